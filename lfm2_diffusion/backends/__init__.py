@@ -1,0 +1,1 @@
+"""How the fused operations run: float, int8 and CUDA."""

@@ -1,0 +1,1 @@
+"""Requests, frames, the reveal rule and the decoders. No Flask, no kernels."""

@@ -1,0 +1,33 @@
+"""One step of an answer. NDJSON, OpenAI deltas, the terminal and the Python API all show these."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from lfm2_diffusion.backends.passes import Choice
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """The canvas after `step` passes. `tokens`, `ids`, `guesses` and `choices` have one entry per slot."""
+
+    step: int
+    tokens: tuple[str | None, ...]  # None while masked
+    revealed: tuple[int, ...]  # this step's slots, sorted; none after a pass that only drafts or fills the cache
+    block: tuple[int, int]  # the slots being worked on, half-open
+    ms: float  # spent writing this answer so far
+
+    ids: tuple[int | None, ...]
+    guesses: tuple[str | None, ...]  # what the model would put in a masked slot
+    choices: tuple[Choice | None, ...]  # at the reveal, or the present guess; None for a fixed or unseen slot
+
+    text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
+    completion_tokens: int  # `text` comes from this many slots at the start of the canvas
+    finish_reason: FinishReason | None  # set in the last frame alone
+
+    @property
+    def confidence(self) -> tuple[float | None, ...]:
+        """By slot, the probability of its token when it was revealed, or of its present guess."""
+        return tuple(choice and math.exp(choice.logprob) for choice in self.choices)

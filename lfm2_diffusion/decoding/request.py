@@ -1,0 +1,99 @@
+"""What a caller asks for. `plan` checks it against the model and fills in the defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+
+MAX_MESSAGES = 512
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_STEPS = 4096
+MAX_BLOCK_SIZE = 256
+MAX_TEMPERATURE = 2.0
+
+Mode = Literal["diffusion", "ar", "speculative"]
+Order = Literal["confidence", "left_to_right"]
+CacheUse = Literal["block", "none"]
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not a boolean")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, BeforeValidator(_no_boolean)]
+Stops = Annotated[
+    tuple[Annotated[str, Field(max_length=MAX_STOP_LENGTH)], ...],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Request(BaseModel):
+    """One answer to write: the body of `POST /api/generate`. What is left out takes the model's default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
+    messages: tuple[Message, ...] | None = Field(default=None, max_length=MAX_MESSAGES, description="A chat.")
+    max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
+    steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The budget of denoising passes.")
+    block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
+    temperature: Number = Field(default=0.0, ge=0, le=MAX_TEMPERATURE, description="0 takes the likeliest token.")
+    top_p: Number = Field(default=1.0, ge=0, le=1, description="Sample among the likeliest tokens with this share.")
+    threshold: Number | None = Field(
+        default=None, ge=0, le=1, description="Guesses this sure are revealed together. 1 turns that off."
+    )
+    seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64, description="Drawn when left out.")
+    stop: Stops = Field(default=(), description="Text that ends the answer and is left out of it.")
+    mode: Mode | None = None
+    order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
+    cache: CacheUse = Field(default="block", description="`none` recomputes everything, where the cache is approximate.")
+    canvas: tuple[StrictInt | str | None, ...] | None = Field(
+        default=None, description="The answer to start from: fixed text, fixed token ids, and null for one mask."
+    )
+    details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read:
+    """vLLM's diffusion fields. Positions count from the start of the canvas, spans from that of the prompt."""
+
+    canvas: tuple[int, ...] | None = None  # the mask id marks an open slot
+    length: int | None = None
+    max_steps: int | None = None
+    read_only: bool = False  # False writes an ordinary answer that starts from `canvas`
+    pinned: tuple[int, ...] = ()
+    constrained: bool = False  # the distribution is over `Extras.watched_ids` alone
+    bidirectional_spans: tuple[tuple[int, int], ...] = ()  # half-open
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What the OpenAI and vLLM protocols add to a `Request`."""
+
+    raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
+    suffix: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    template_options: Mapping[str, object] = field(default_factory=dict)
+    alternatives: int | None = None  # how many of the likeliest tokens each choice lists
+    watched_ids: tuple[int, ...] = ()  # listed in place of the likeliest
+    read: Read | None = None

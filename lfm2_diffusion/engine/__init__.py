@@ -1,0 +1,1 @@
+"""Loading, calibration, the queue and the thread that owns the model."""

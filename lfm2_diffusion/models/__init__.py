@@ -1,0 +1,1 @@
+"""Checkpoint files, the architectures and what each model can do."""

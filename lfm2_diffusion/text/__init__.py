@@ -1,0 +1,1 @@
+"""Chat formats, slot-by-slot detokenising and stop strings. No tensors."""
