@@ -1,0 +1,99 @@
+/** @import { Run } from "./run.js" */
+/** @import { Edits } from "./inspector.js" */
+import { Canvas } from "./canvas.js";
+import { byId, choice, element } from "./dom.js";
+import { drawFigures, waitingText } from "./figures.js";
+import { Inspector } from "./inspector.js";
+import { renderMarkdown } from "./markdown.js";
+import { Player } from "./player.js";
+import { Timeline } from "./timeline.js";
+
+const VIEWS = { plain: "Plain", confidence: "Confidence", order: "Order", markdown: "Markdown" };
+/** @type {Record<string, string[]>} */
+const LEGENDS = { confidence: ["unsure", "sure"], order: ["first", "last"] };
+
+/** One run on the page: its canvas, timeline and figures. */
+export class Answer {
+	/** The end has been shown once. */
+	settled = false;
+	#view = "plain";
+	#drawn = -1;
+	#paint = 0;
+	#reading = element("div", { className: "reading", hidden: true });
+	#waiting = element("p", { className: "waiting", role: "status" });
+	#figures = element("ul", "figures");
+	#legend = element("div", "legend");
+	#views = choice("View", VIEWS, (view) => this.#setView(view));
+	/** The row where a turn adds its own buttons. */
+	tools = element("div", "tools", this.#views.node, this.#legend);
+
+	/** @param {Run} run @param {() => Edits | undefined} edits @param {() => void} onsettle */
+	constructor(run, edits, onsettle) {
+		this.run = run;
+		this.onsettle = onsettle;
+		const realTime = /** @type {HTMLInputElement} */ (byId("real-time"));
+		const speed = () => Number(realTime.checked);
+		this.player = new Player(run, speed, () => this.#draw());
+		this.canvas = new Canvas(run);
+		this.timeline = new Timeline(this.player);
+		this.inspector = new Inspector(this.canvas, edits);
+		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
+		this.node = element("div", "answer", this.#waiting, sheet, this.timeline.node, this.#figures, this.tools);
+		run.onchange = () => {
+			// The model may share this CPU, so lines that come in a burst are drawn once.
+			cancelAnimationFrame(this.#paint);
+			if (run.failure) this.player.seek(Infinity);
+			else if (run.done) this.player.advance();
+			else this.#paint = requestAnimationFrame(() => this.player.advance());
+		};
+	}
+
+	/** @param {string} view */
+	#setView(view) {
+		this.#view = view;
+		if (view === "markdown") {
+			this.player.seek(Infinity);
+			renderMarkdown(this.#reading, this.run.text);
+		}
+		this.#draw();
+	}
+
+	#draw() {
+		const { run, player, canvas } = this;
+		const settling = player.atEnd && !this.settled;
+		this.settled ||= settling;
+		if (this.#view === "markdown" && !player.atEnd) {
+			this.#view = "plain";
+			this.#views.set("plain");
+		}
+		const view = this.#view;
+		this.node.dataset.view = view;
+		this.node.classList.toggle("settled", this.settled);
+		this.node.classList.toggle("ended", run.ended);
+		this.node.classList.toggle("closed", run.closed);
+		canvas.node.hidden = view === "markdown";
+		this.#reading.hidden = view !== "markdown";
+		this.tools.hidden = !run.first;
+
+		const waiting = waitingText(run);
+		if (this.#waiting.textContent !== waiting) this.#waiting.textContent = waiting;
+		const [low, high] = LEGENDS[view] ?? [];
+		this.#legend.replaceChildren(...(low ? [low, element("i"), high] : []));
+		const following = player.playing && this.#activeOverflow() <= 0;
+		canvas.draw(player.index, this.settled, view);
+		// Until the end the canvas only grows, so nothing under it bobs up and down.
+		canvas.node.style.minHeight = this.settled ? "" : `${canvas.node.offsetHeight}px`;
+		if (following && !this.settled) scrollBy(0, Math.max(0, this.#activeOverflow()));
+		if (player.index !== this.#drawn) this.inspector.close();
+		this.#drawn = player.index;
+		this.timeline.draw(view);
+		drawFigures(this.#figures, run);
+		if (settling) this.onsettle();
+	}
+
+	/** How far the active block lies below the visible part of the page, in pixels. */
+	#activeOverflow() {
+		const active = this.canvas.node.querySelector(".active")?.getBoundingClientRect();
+		return active?.height ? Math.floor(active.bottom + 64 - byId("dock").getBoundingClientRect().top) : 0;
+	}
+}

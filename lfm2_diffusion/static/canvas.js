@@ -1,0 +1,97 @@
+/** @import { Run } from "./run.js" */
+import { clamp, element } from "./dom.js";
+
+/** The width of a mask whose token is not known yet, in characters. */
+const BLANK_WIDTH = 5;
+
+/** Where a slot lies on a colour scale, from 0 to 1. @param {Run} run @param {number} slot @param {string} scale */
+export function level(run, slot, scale) {
+	const frame = run.reveals[slot];
+	if (scale === "order") return frame && (frame.step - 1) / Math.max(1, run.latest.step - 1);
+	return scale === "confidence" ? (frame?.confidence?.[slot] ?? undefined) : undefined;
+}
+
+/**
+ * Draws a frame as running text. A guess never takes room of its own, and a mask whose token has already arrived
+ * is exactly as wide as that token, so words appear in place.
+ */
+export class Canvas {
+	node = element("div", "canvas");
+	/** The visible part of each slot, without its leading space. @type {HTMLElement[]} */ slots = [];
+	/** The frame on show. @type {Frame | undefined} */ frame;
+	/** @type {string[]} */ #drawn = [];
+
+	/** @param {Run} run */
+	constructor(run) {
+		this.run = run;
+	}
+
+	/** @param {number} index @param {boolean} settled The end has been seen, so unused slots are left out. */
+	draw(index, settled, scale = "plain") {
+		const { run, slots } = this;
+		const frame = run.frames[index];
+		if (!frame) return;
+		this.frame = frame;
+		const length = settled ? run.length : frame.tokens.length;
+		const [start, stop] = frame.block ?? [0, 0];
+		const last = run.ended && frame === run.latest;
+		for (let slot = slots.length; slot < length; slot++) {
+			slots.push(element("span"));
+			slots[slot].dataset.slot = String(slot);
+			this.node.append("", slots[slot]);
+		}
+		while (slots.length > length) {
+			slots.at(-1)?.previousSibling?.remove();
+			slots.pop()?.remove();
+		}
+		this.#drawn.length = length;
+		const known = settled || run.ask.canvas ? length : stop;
+		for (let slot = 0; slot < length; slot++) {
+			const token = frame.tokens[slot];
+			const active = !last && slot >= start && slot < stop;
+			const room = token ?? ((slot < known && run.latest.tokens[slot]) || null);
+			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
+			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
+			const tint = token === null ? undefined : level(run, slot, scale);
+			const drawn = JSON.stringify([kind, active, room, guess, tint]);
+			if (drawn !== this.#drawn[slot]) this.#drawSlot(slot, kind, active, room, guess, tint);
+			this.#drawn[slot] = drawn;
+		}
+	}
+
+	/**
+	 * @param {number} slot @param {string} kind @param {boolean} active
+	 * @param {string | null} room The text that sets its width. @param {string} guess @param {number} [tint]
+	 */
+	#drawSlot(slot, kind, active, room, guess, tint) {
+		const node = this.slots[slot];
+		const word = room?.trimStart() ?? "";
+		const space = room === null ? " " : room.slice(0, room.length - word.length);
+		/** @type {Text} */ (node.previousSibling).data = slot ? space : "";
+		node.textContent = kind === "mask" ? "" : word;
+		node.classList.remove("mask", "fixed", "token");
+		node.classList.add(kind);
+		node.classList.toggle("active", active);
+		node.classList.toggle("blank", room === null);
+		node.classList.toggle("tinted", tint !== undefined);
+		Object.assign(node.dataset, { room: word, guess });
+		const width = room === null ? BLANK_WIDTH : word.length;
+		node.style.setProperty("--fit", String(clamp(width / (guess.length || 1), 0.7, 1)));
+		node.style.setProperty("--level", String(tint ?? 0));
+	}
+
+	/** The slots that the visitor's text selection touches, by more than a space. */
+	selected() {
+		const selection = getSelection();
+		if (!selection?.rangeCount || selection.isCollapsed) return [];
+		const range = selection.getRangeAt(0);
+		if (!range.intersectsNode(this.node)) return [];
+		return this.slots.flatMap((node, slot) => {
+			const text = /** @type {Text | null} */ (node.firstChild);
+			if (!text || !range.intersectsNode(text)) return [];
+			const from = range.startContainer === text ? range.startOffset : 0;
+			const to = range.endContainer === text ? range.endOffset : text.length;
+			return from < to ? [slot] : [];
+		});
+	}
+}

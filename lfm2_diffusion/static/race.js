@@ -1,0 +1,133 @@
+import { Canvas } from "./canvas.js";
+import { failureNote } from "./composer.js";
+import { announce, button, choice, element, note } from "./dom.js";
+import { drawFigures, waitingText } from "./figures.js";
+import { startJob } from "./job.js";
+import { Player } from "./player.js";
+import { Run } from "./run.js";
+import { generate } from "./server.js";
+
+/** One timing on a shared machine cannot tell smaller leads apart. */
+const CLEAR_LEAD = 1.05;
+
+/** The ways this model can write. @param {Ask} ask @param {Model} model @returns {[string, string, Ask][]} */
+function entries(ask, { modes, limits }) {
+	const steps = Math.min(ask.max_tokens ?? 1, limits.steps[1]);
+	const leftToRight = modes.includes("ar")
+		? { mode: "ar" }
+		: { mode: "diffusion", order: "left_to_right", threshold: 1, steps };
+	/** @type {[string, string, Ask][]} */
+	const all = [
+		["Parallel denoising", "Surest slots first", { ...ask, mode: "diffusion", order: "confidence" }],
+		["Left to right", "One token a pass", { ...ask, ...leftToRight }],
+		["Speculation", "Drafts a block, then checks it", { ...ask, mode: "speculative" }],
+	];
+	return all.filter(([, , { mode }]) => modes.includes(mode ?? ""));
+}
+
+class Lane {
+	#clock = element("p", "clock");
+	#bar = element("div", "bar");
+	#figures = element("ul", "figures");
+
+	/** @param {[string, string, Ask]} entry @param {() => number} speed @param {() => void} onchange */
+	constructor([name, method, ask], speed, onchange) {
+		this.name = name;
+		this.run = new Run(ask);
+		this.canvas = new Canvas(this.run);
+		this.player = new Player(this.run, speed, () => {
+			this.#draw();
+			onchange();
+		});
+		this.run.onchange = () => {
+			this.#clock.textContent = this.run.ended ? "" : waitingText(this.run) || "Measuring…";
+			drawFigures(this.#figures, this.run);
+			this.canvas.draw(0, this.run.ended);
+		};
+		Object.assign(this.canvas.node, { tabIndex: 0, role: "group", ariaLabel: name });
+		const head = element("header", {}, element("h3", {}, name), element("p", {}, method), this.#clock);
+		this.node = element("section", "lane", head, this.#bar, this.canvas.node, this.#figures);
+	}
+
+	#draw() {
+		const { run, player } = this;
+		const { ms = 0, tokens } = run.frames[player.index];
+		const shown = tokens.slice(0, run.length).filter((token) => token !== null).length;
+		this.canvas.draw(player.index, true);
+		// On a phone a lane shows only a few lines.
+		const { node, slots } = this.canvas;
+		const newest = slots[Math.max(0, shown - 1)];
+		node.scrollTop = newest ? newest.offsetTop + newest.offsetHeight - node.clientHeight + 4 : 0;
+		this.#clock.textContent = `${((player.atEnd ? run.figures.ms : ms) / 1000).toFixed(2)} s`;
+		this.#bar.style.setProperty("--share", String(shown / (run.length || 1)));
+	}
+}
+
+/** Measures the lanes one after another, so that each has the whole machine, then replays them together. */
+export class Race {
+	/** @type {Lane[]} */ #lanes = [];
+	#speed = 1;
+	#onfinish = () => {};
+	#track = element("div", "lanes");
+	#notes = element("div", { className: "notes", role: "status" });
+
+	/** @param {Ask} ask @param {Model} model */
+	constructor(ask, model) {
+		this.entries = entries({ ...ask, seed: Math.floor(Math.random() * 2 ** 32) }, model);
+		this.prompt = ask.messages[0].content;
+		this.node = element("article", "turn race", element("h2", "prompt", this.prompt), this.#track, this.#notes);
+	}
+
+	remove() {
+		this.node.remove();
+	}
+
+	async start() {
+		const { signal, finish } = startJob();
+		const speed = () => this.#speed;
+		const check = () => this.#lanes.every((lane) => lane.player.atEnd) && this.#onfinish();
+		const lanes = this.entries.map((entry) => new Lane(entry, speed, check));
+		this.#lanes = lanes;
+		this.#track.replaceChildren(...lanes.map((lane) => lane.node));
+		this.#notes.replaceChildren(element("p", "remark", "Timing each lane alone. Then they replay side by side."));
+		for (const { run } of lanes) {
+			await generate(run, signal);
+			if (!run.failure) continue;
+			const retry = button("Retry", () => this.start());
+			this.#notes.replaceChildren(failureNote(run.failure, this.prompt, retry));
+			return finish();
+		}
+		this.#onfinish = () => {
+			this.#onfinish = () => {};
+			finish();
+			this.#showResult();
+		};
+		signal.addEventListener("abort", () => {
+			for (const { player } of lanes) player.seek(Infinity);
+		});
+		this.#replay();
+	}
+
+	#replay() {
+		for (const { player } of this.#lanes) player.seek(0);
+		for (const { player } of this.#lanes) player.play();
+	}
+
+	#showResult() {
+		const rate = (/** @type {Lane} */ lane) => lane.run.figures.perSecond;
+		const [best, second] = this.#lanes.toSorted((one, other) => rate(other) - rate(one));
+		const lead = rate(best) / rate(second);
+		const won = lead >= CLEAR_LEAD;
+		best.node.classList.toggle("fastest", won);
+		const ratio = Number.isFinite(lead) ? `, ${lead.toFixed(2)}× the next lane` : "";
+		const verdict = won
+			? `${best.name} wrote the most tokens a second in this run${ratio}.`
+			: `Too close to call between ${best.name.toLowerCase()} and ${second.name.toLowerCase()}.`;
+		const speeds = choice("Replay speed", { 1: "Real time", 0.25: "¼ speed" }, (value) => {
+			this.#speed = Number(value);
+		});
+		const replay = button("Replay", () => this.#replay());
+		this.#notes.replaceChildren(note(verdict, speeds.node, replay));
+		announce(this.#lanes.map(({ name, run }) => `${name}: ${run.text}`).join(" "));
+	}
+}

@@ -1,0 +1,94 @@
+/** Saved runs: the NDJSON stream itself, format 1. */
+import { element } from "./dom.js";
+import { Run } from "./run.js";
+
+const FORMAT = 1;
+const MAX_MEGABYTES = 32;
+const MAX_SLOTS = 8192;
+
+/** @typedef {(value: any) => boolean} Check */
+/** @type {Check} */ const text = (value) => typeof value === "string";
+/** @type {Check} */ const number = (value) => Number.isFinite(value) && value >= 0;
+/** @type {(check: Check) => Check} */ const optional = (check) => (value) => value == null || check(value);
+/** @type {(check: Check) => Check} */ const list = (check) => (value) => Array.isArray(value) && value.every(check);
+/** @type {Check} */ const message = (value) => text(value?.role) && text(value.content);
+/** @type {Check} */ const alternative = (value) => number(value?.id) && text(value.token) && number(value.probability);
+/** @type {Check} */ export const isChat = (value) => list(message)(value) && value.length > 0;
+/** @type {Check} */ export const isCanvas = optional(list(optional((value) => text(value) || number(value))));
+
+/** The fields that the page reads from a line of this kind. @param {object} line @param {number} slots */
+function fields(line, slots) {
+	/** @type {Check} */ const slot = (value) => Number.isInteger(value) && value >= 0 && value < slots;
+	/** @type {Record<string, Check>} */
+	const done = {
+		text,
+		usage: (value) => number(value?.completion_tokens) && number(value.passes),
+		timing: (value) => number(value?.total_ms),
+	};
+	/** @type {Record<string, Check>} */
+	const frame = {
+		step: number,
+		tokens: (value) => list(optional(text))(value) && value.length === slots && slots <= MAX_SLOTS,
+		revealed: (value) => list(slot)(value) && new Set(value).size === value.length,
+		block: (value) => value === undefined || (list(number)(value) && value.length === 2),
+		ms: optional(number),
+		ids: optional(list(optional(number))),
+		confidence: optional(list(optional(number))),
+		guesses: optional(list(optional(text))),
+		alternatives: optional((value) => Object.values(value).every(list(alternative))),
+		...("format" in line && {
+			model: text,
+			messages: isChat,
+			settings: (value) => number(value?.max_tokens),
+			seed: Number.isFinite,
+			canvas: isCanvas,
+		}),
+	};
+	return "done" in line ? done : "error" in line ? { error: text } : frame;
+}
+
+/** Throws an error that names the cause. @param {File} file */
+export async function openRun(file) {
+	if (file.size > MAX_MEGABYTES * 2 ** 20) throw new Error(`it is larger than ${MAX_MEGABYTES} MB`);
+	const run = new Run({ messages: [] });
+	const sources = (await file.text()).split(/\r\n?|\n/);
+	for (const [index, source] of sources.entries()) {
+		if (!source.trim()) continue;
+		const where = `line ${index + 1}`;
+		const line = parseObject(source);
+		// A download that was interrupted ends within a line.
+		if (!line && run.first && !run.ended && index === sources.length - 1 && source.startsWith("{")) break;
+		if (!line) throw new Error(`${where} is not a JSON object in UTF-8`);
+		if (run.ended || (run.frames.length > 1 && "format" in line)) throw new Error(`${where} follows the run's end`);
+		if (!run.first && text(line.error)) throw new Error(`it holds only the server's refusal: ${line.error}`);
+		if (!run.first && !("format" in line && "step" in line)) throw new Error(`${where} is not a run's first frame`);
+		if ("format" in line && line.format !== FORMAT) {
+			throw new Error(`it has format ${JSON.stringify(line.format)}, and this page reads format ${FORMAT}`);
+		}
+		for (const [name, check] of Object.entries(fields(line, (run.first ?? line).tokens?.length))) {
+			if (!check(line[name])) throw new Error(`${where} has no valid "${name}"`);
+		}
+		run.add(line);
+	}
+	if (!run.first) throw new Error("it is empty");
+	if (!run.ended) run.add({ code: "unfinished", error: "This saved run ends before the answer does." });
+	return run;
+}
+
+/** @param {string} source */
+export function parseObject(source) {
+	try {
+		const value = JSON.parse(source);
+		return value?.constructor === Object ? value : undefined;
+	} catch {
+		return undefined;
+	}
+}
+
+/** @param {Run} run */
+export function downloadRun(run) {
+	const lines = [...run.frames, run.done ?? run.failure].map((line) => `${JSON.stringify(line)}\n`);
+	const href = URL.createObjectURL(new Blob(lines, { type: "application/x-ndjson" }));
+	element("a", { href, download: `run-${run.first?.seed}.ndjson` }).click();
+	setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

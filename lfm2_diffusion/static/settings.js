@@ -1,0 +1,107 @@
+/** The settings sheet. Its ranges, defaults and modes are the server's. */
+import { byId, choice, clamp, element } from "./dom.js";
+
+/** Label, increment and help. @type {Record<Ranged, [string, number, string]>} */
+const SLIDERS = {
+	max_tokens: ["Length", 1, "Slots on the canvas. The answer may end sooner."],
+	steps: ["Steps", 1, "The budget of passes. Fewer steps force more tokens out at once."],
+	threshold: ["Threshold", 0.01, "Guesses this sure are revealed together. 1 turns that off."],
+	block_size: ["Block", 1, "How many slots the model works on at a time."],
+	temperature: ["Temperature", 0.05, "0 takes the likeliest token. Higher is more varied."],
+	top_p: ["Top-p", 0.01, "Samples only from the likeliest tokens that add up to this share."],
+};
+
+/** @type {Record<string, string>} */
+const MODES = { diffusion: "Diffusion", ar: "Left to right", speculative: "Speculative" };
+const PRESETS = { careful: "Careful", balanced: "Balanced", fast: "Fast" };
+const FAST_THRESHOLD = 0.6;
+/** Below this share of the model's default steps a token, words double and sentences break. */
+const TIGHT_SHARE = 0.75;
+
+/** A warning, or "". @param {Partial<Settings>} settings @param {Model} model */
+export function tightBudget({ mode, steps = Infinity, max_tokens = 0 }, { defaults }) {
+	const advised = Math.ceil(max_tokens * defaults.steps_per_token);
+	if (mode !== "diffusion" || steps >= TIGHT_SHARE * advised) return "";
+	return `Tight step budget: ${steps} for ${max_tokens} slots. Expect repeated or broken words; this model's default is ${advised}.`;
+}
+
+/** Fills the sheet. The object returned always holds the current values. @param {Model} model */
+export function buildSettings(model) {
+	const { steps_per_token, ...defaults } = model.defaults;
+	/** @type {Settings} */ const settings = { ...defaults };
+	let stepsPerToken = steps_per_token;
+	/** @type {(() => void)[]} */ const painters = [];
+
+	/** @param {number} share */
+	const stepsFor = (share) => clamp(Math.ceil(share * settings.max_tokens), ...model.limits.steps);
+	/** @returns {Record<string, { steps: number, threshold: number }>} */
+	const presets = () => ({
+		careful: { steps: stepsFor(1), threshold: 1 },
+		balanced: { steps: stepsFor(steps_per_token), threshold: defaults.threshold },
+		fast: { steps: stepsFor(steps_per_token), threshold: clamp(FAST_THRESHOLD, ...model.limits.threshold) },
+	});
+
+	/** @param {Partial<Settings>} change */
+	function apply(change) {
+		Object.assign(settings, change);
+		if (change.steps) stepsPerToken = change.steps / settings.max_tokens;
+		else if (change.max_tokens) settings.steps = stepsFor(stepsPerToken);
+		for (const paint of painters) paint();
+	}
+
+	/** @param {(Node | string)[]} head @param {Node} control @param {string} help */
+	const field = (head, control, help) =>
+		element("div", "field", element("div", "title", ...head), control, element("p", {}, help));
+
+	/** @param {"mode" | "order" | "cache"} name @param {string} label @param {Record<string, string>} options @param {string} help */
+	function options(name, label, options, help) {
+		const control = choice(label, options, (value) => apply({ [name]: value }));
+		painters.push(() => control.set(settings[name]));
+		return field([label], control.node, help);
+	}
+
+	const sliders = Object.entries(SLIDERS).map(([key, [label, step, help]]) => {
+		const name = /** @type {Ranged} */ (key);
+		const [min, max] = model.limits[name].map(String);
+		const input = element("input", { type: "range", min, max, step: String(step), ariaLabel: label });
+		const value = element("span");
+		input.oninput = () => apply({ [name]: input.valueAsNumber });
+		painters.push(() => {
+			input.value = value.textContent = String(settings[name]);
+		});
+		return field([label, value], input, help);
+	});
+
+	const warning = element("p", { className: "warning", role: "status" });
+	sliders[1].append(warning);
+	const preset = choice("Preset", PRESETS, (name) => apply(presets()[name]));
+	painters.push(() => {
+		const [name] =
+			Object.entries(presets()).findLast(
+				([, { steps, threshold }]) => steps === settings.steps && threshold === settings.threshold,
+			) ?? [];
+		preset.set(name);
+		warning.textContent = tightBudget(settings, model);
+		byId("preset").textContent = warning.textContent ? "tight step budget" : (name ?? "custom");
+		byId("preset").classList.toggle("warning", Boolean(warning.textContent));
+	});
+
+	const modes = Object.fromEntries(model.modes.map((mode) => [mode, MODES[mode] ?? mode]));
+	const orders = { confidence: "Surest first", left_to_right: "From the left" };
+	const caches = { block: "On", none: "Off" };
+	const fields = [
+		field(["Preset"], preset.node, "Careful reveals one token a pass. Fast accepts less sure guesses."),
+		...sliders,
+		options("order", "Order", orders, "Which slots of a block are revealed first."),
+	];
+	if (model.modes.length > 1) {
+		fields.push(options("mode", "Mode", modes, "Speculative drafts by diffusion, then checks from the left."));
+	}
+	if (model.approximate_cache) {
+		fields.push(options("cache", "Cache", caches, "Off recomputes everything each pass: exact, and slower."));
+	}
+	byId("fields").replaceChildren(...fields);
+	byId("reset").onclick = () => apply(defaults);
+	apply({});
+	return settings;
+}

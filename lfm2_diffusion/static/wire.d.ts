@@ -1,0 +1,75 @@
+// What the server sends and accepts.
+
+type Message = { role: string; content: string };
+type Alternative = { id: number; token: string; probability: number };
+type CanvasItem = string | number | null;
+type Failure = { error: string; code: string; field?: string };
+
+interface Settings {
+	mode: string;
+	max_tokens: number;
+	steps: number;
+	block_size: number;
+	temperature: number;
+	top_p: number;
+	threshold: number;
+	order: string;
+	cache: string;
+}
+
+interface Ask extends Partial<Settings> {
+	messages: Message[];
+	canvas?: CanvasItem[];
+	seed?: number;
+}
+
+interface Frame {
+	step: number;
+	tokens: (string | null)[];
+	revealed: number[];
+	block?: [number, number];
+	ms?: number;
+	ids?: (number | null)[];
+	confidence?: (number | null)[];
+	guesses?: (string | null)[];
+	alternatives?: Record<string, Alternative[]>;
+}
+
+interface FirstFrame extends Frame {
+	format: number;
+	model: string;
+	messages: Message[];
+	settings: Settings;
+	seed: number;
+	canvas?: CanvasItem[];
+	queue?: number;
+}
+
+interface Done {
+	done: true;
+	text: string;
+	finish_reason: string;
+	usage: { completion_tokens: number; passes: number };
+	timing: { total_ms: number; tokens_per_second: number };
+}
+
+type Line = FirstFrame | Frame | Done | Failure;
+type Ranged = "max_tokens" | "steps" | "block_size" | "temperature" | "top_p" | "threshold";
+
+interface Model {
+	model: string;
+	backend: string;
+	threads: number;
+	modes: string[];
+	lookahead: "canvas" | "block";
+	approximate_cache: boolean;
+	defaults: Settings & { steps_per_token: number };
+	limits: Record<Ranged, [number, number]>;
+	examples: string[];
+	fill_examples: { prompt: string; text: string }[];
+	notice: string | null;
+	warning: string | null;
+	auth: boolean;
+}
+
+type Loading = { stage: string; progress?: number | null; error?: string; notice?: string | null };
