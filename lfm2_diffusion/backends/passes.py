@@ -21,6 +21,7 @@ class Sampling:
     alternatives: int = 0
     watched_ids: Sequence[int] = ()
     constrained: bool = False  # only watched ids are possible
+    given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one
 
 
 @dataclass(frozen=True)

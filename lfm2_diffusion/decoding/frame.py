@@ -2,11 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 from lfm2_diffusion.backends.passes import Choice
-
-FinishReason = Literal["stop", "length"]
+from lfm2_diffusion.text.answer import FinishReason
 
 
 @dataclass(frozen=True, kw_only=True)

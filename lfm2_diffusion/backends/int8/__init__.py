@@ -1,0 +1,1 @@
+"""Smoothed, rotated int8: quantisation, and the kernels that run it."""

@@ -1,0 +1,101 @@
+"""From a partly masked canvas to text: what each slot shows, how much is settled, and where the answer ends."""
+
+import codecs
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+# spaces: strip the ends. tidy: also drop an echoed "Answer" in front and an ellipsis behind.
+Trim = Literal["none", "spaces", "tidy"]
+FinishReason = Literal["stop", "length"]
+
+_ECHO = re.compile(r"(?:\[answer\]|answer\b):?\s*", re.IGNORECASE)
+_ECHO_SPELLINGS = ("[answer]:", "answer:")
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: tuple[str | None, ...]  # by slot; once finished, cut so that they join to `text`
+    text: str  # no later canvas takes any of it back
+    completion_tokens: int
+    finish_reason: FinishReason | None
+
+
+def slot_texts(tokenizer: Tokenizer, ids: Iterable[int | None]) -> list[str | None]:
+    """None for a mask. A character that is split over slots shows in its last one, once all of them are revealed."""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    texts: list[str | None] = []
+    for token in ids:
+        if token is None:
+            decoder.reset()
+        texts.append(None if token is None else decoder.decode(tokenizer.token_bytes(token)))
+    return texts
+
+
+@dataclass(frozen=True)
+class AnswerReader:
+    tokenizer: Tokenizer
+    end_ids: frozenset[int] = frozenset()
+    markers: tuple[str, ...] = ()  # the model's own ways to end, as text
+    stops: tuple[str, ...] = ()  # the caller's
+    trim: Trim = "none"
+
+    def read(self, ids: Sequence[int | None]) -> Answer:
+        """Ends count only where nothing to their left is masked."""
+        tokens = slot_texts(self.tokenizer, ids)
+        settled = next((slot for slot, token in enumerate(ids) if token is None or token in self.end_ids), len(ids))
+        pieces = [token or "" for token in tokens[:settled]]
+        raw = "".join(pieces)
+
+        reason: FinishReason | None
+        if (cut := _first_match(raw, self.markers + self.stops)) is not None:
+            reason = "stop"
+        elif settled == len(ids):
+            begun = _begun_match(raw, self.markers)
+            # The canvas may end inside the model's marker. One character of it is too little to tell.
+            reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
+        elif ids[settled] is not None:
+            reason = "stop"
+        else:
+            reason, cut = None, len(raw) - _begun_match(raw, self.markers + self.stops)
+
+        start, stop = self._trimmed(raw[:cut], finished=reason is not None)
+        offsets = list(accumulate(map(len, pieces), initial=0))[:-1]
+        count = settled if cut is None else bisect_left(offsets, stop)
+        if reason:
+            kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
+            tokens = [*kept, *[""] * (len(ids) - settled)]
+        return Answer(tuple(tokens), raw[start:stop], count, reason)
+
+    def _trimmed(self, raw: str, finished: bool) -> tuple[int, int]:
+        """The span to keep. Until the end, what might still be trimmed is held back."""
+        if self.trim == "none":
+            return 0, len(raw)
+        start = len(raw) - len(raw.lstrip())
+        body = raw.rstrip()
+        if self.trim == "tidy":
+            if not finished and any(echo.startswith(raw[start:].lower()) for echo in _ECHO_SPELLINGS):
+                return 0, 0
+            if echo := _ECHO.match(raw, start):
+                start = echo.end()
+            if finished:
+                body = body.removesuffix("..." if body.endswith(".") else "…").rstrip()
+            while not finished and body.endswith((".", "…")):
+                body = body[:-1].rstrip()
+        return (start, len(body)) if start < len(body) else (0, 0)
+
+
+def _first_match(text: str, endings: Sequence[str]) -> int | None:
+    """Where the ending that is complete first begins. That is the same however many slots a step reveals."""
+    matches = [(at + len(ending), at) for ending in endings if (at := text.find(ending)) >= 0]
+    return min(matches)[1] if matches else None
+
+
+def _begun_match(text: str, endings: Sequence[str]) -> int:
+    """The length of the longest tail of `text` that begins an ending."""
+    return max((size for end in endings for size in range(1, len(end)) if text.endswith(end[:size])), default=0)
