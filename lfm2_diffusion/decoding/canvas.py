@@ -1,0 +1,53 @@
+"""The answer being written. Decoders change it, and `frames` takes a picture of it after each pass."""
+
+import random
+from collections.abc import Sequence
+
+from lfm2_diffusion.backends.passes import Choice, Sampling
+from lfm2_diffusion.decoding.plan import Plan
+
+
+class Canvas:
+    def __init__(self, plan: Plan, mask_id: int) -> None:
+        self.plan = plan
+        self.ids = list(plan.canvas)
+        self.choices: list[Choice | None] = [None] * len(self.ids)  # for a masked slot, its guess
+        self.block = range(0)
+        self.revealed: list[int] = []  # since the last frame
+        self._mask_id = mask_id
+        self._last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
+
+    def sequence(self) -> list[int]:
+        """What the model sees: the prompt, the canvas with its masks, and the tail."""
+        slots = (self._mask_id if token is None else token for token in self.ids)
+        return [*self.plan.prompt_ids, *slots, *self.plan.tail_ids]
+
+    def masked(self, slots: range) -> list[int]:
+        return [slot for slot in slots if self.ids[slot] is None]
+
+    def first_mask(self) -> int:
+        return self.ids.index(None)
+
+    def guess(self, slot: int, choice: Choice) -> None:
+        # An answer must not end before the text that the caller fixed.
+        if slot < self._last_fixed and choice.id in self.plan.end_ids and not self.plan.read.read_only:
+            others = (other for other in choice.alternatives if other[0] not in self.plan.end_ids)
+            choice = Choice(*next(others, choice[:2]), choice.alternatives)
+        self.choices[slot] = choice
+
+    def reveal(self, slot: int, choice: Choice | None = None) -> None:
+        """Settles `choice`, or else the slot's guess."""
+        if choice:
+            self.guess(slot, choice)
+        settled = self.choices[slot]
+        assert settled is not None
+        self.ids[slot] = settled.id
+        self.revealed.append(slot)
+
+    def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
+        """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
+        plan = self.plan
+        uniforms = [random.Random(f"{plan.seed} {slot} {draw}").random() for slot in slots] if plan.temperature else ()
+        return Sampling(
+            plan.temperature, plan.top_p, uniforms, plan.alternatives, plan.watched_ids, plan.read.constrained
+        )

@@ -1,0 +1,79 @@
+"""Checkpoints from the Hugging Face Hub. Only data is fetched: code in a model's repository is never run."""
+
+import errno
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+from tqdm import tqdm
+
+from lfm2_diffusion.errors import LoadError
+
+CONFIG = ["config.json"]
+ALL_FILES = [
+    *CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*.safetensors",
+    "linear_spec_lora/adapter_*",
+    "LICENSE*",
+]
+
+
+class Unavailable(LoadError):
+    """The Hub refuses a checkpoint or cannot be reached."""
+
+    def __init__(self, cause: str, mend: str) -> None:
+        super().__init__(f"{cause}: {mend}.")
+        self.cause = cause
+
+
+def cached(repo: str, revision: str | None) -> Path | None:
+    """The checkpoint's folder, if all of it has been fetched. Asks nothing of the network."""
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=ALL_FILES, local_files_only=True))
+        # Another program may have fetched only some of the files.
+        if all(any(folder.glob(pattern)) for pattern in ("config.json", "tokenizer.json", "model*.safetensors")):
+            return folder
+    return None
+
+
+def download(repo: str, revision: str | None, files: list[str], report: Callable[[float], None]) -> Path:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """Reports the share of the bytes, and draws nothing."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+            self._counts_bytes = options.get("unit") == "B"
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self._counts_bytes and self.total:
+                report(min(self.n / self.total, 1.0))
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
+    except errors.HFValidationError as error:
+        raise LoadError(f"{repo!r} is no preset, folder or Hub id: name lfm2, smol, a folder or owner/name.") from error
+    except Exception as error:  # the library, its HTTP client and its transfer backend share no base class
+        raise _explain(repo, error) from error
+
+
+def _explain(repo: str, error: BaseException) -> LoadError:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return LoadError(f"{repo} cannot be saved ({error.strerror}): point HF_HOME at a writable folder with room.")
+    answer = next((link for link in (error, error.__cause__) if isinstance(link, errors.HfHubHTTPError)), None)
+    if answer is None:
+        return Unavailable(f"The Hub cannot be reached to fetch {repo}", "check the network, or name a local folder")
+    status = answer.response.status_code
+    if isinstance(answer, errors.GatedRepoError) or status == 403:
+        return Unavailable(f"The Hub refuses {repo} ({status})", "accept its licence on the Hub and set HF_TOKEN")
+    if status in (401, 404):
+        return Unavailable(f"{repo} is neither a folder nor on the Hub", "check the name, and HF_TOKEN if it is private")
+    return Unavailable(f"The Hub answered {status} for {repo}", "try again later, or name a local folder")

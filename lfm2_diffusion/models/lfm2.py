@@ -1,0 +1,146 @@
+"""LFM2.5-Encoder: gated short convolutions and attention, both looking both ways."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+
+from lfm2_diffusion.backends.operations import Attention, Linear, Mixer, Norm, ShortConv
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models.card import Card
+from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.models.network import Layer, Network
+from lfm2_diffusion.models.rotary import RotaryConfig
+from lfm2_diffusion.models.weights import CheckpointWeights
+from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+TRAINED_CONTEXT = 8192  # the config says 128,000
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% set tag = {'system': 'SYS', 'user': 'Question', 'assistant': 'Answer'}[message.role] %}"
+    "[{{ tag }}]\n{{ message.content }}\n[/{{ tag }}]\n\n{% endfor %}{{ '[Answer]\\n' }}"
+)
+
+
+class Lfm2Config(RotaryConfig):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    layer_types: list[Literal["conv", "full_attention"]] | None = None
+    full_attn_idxs: list[int] | None = None
+    norm_eps: PositiveFloat = 1e-5
+    conv_L_cache: Literal[3] = 3
+    conv_bias: Literal[False] = False
+    stated_ffn_width: PositiveInt = Field(validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))
+    block_auto_adjust_ff_dim: bool = True
+    block_ffn_dim_multiplier: PositiveFloat | None = 1.0
+    block_multiple_of: PositiveInt = 256
+    tied: bool = Field(default=True, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings"))
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads or self.hidden_size % (2 * self.num_attention_heads):
+            raise ValueError("the head counts do not divide the hidden size")
+        return self
+
+    @property
+    def ffn_width(self) -> int:
+        """The file's 6656 means 4608."""
+        if not self.block_auto_adjust_ff_dim:
+            return self.stated_ffn_width
+        width = 2 * self.stated_ffn_width // 3
+        if self.block_ffn_dim_multiplier is None:
+            return width
+        return -(-int(width * self.block_ffn_dim_multiplier) // self.block_multiple_of) * self.block_multiple_of
+
+    @property
+    def attention_layers(self) -> list[int]:
+        if self.layer_types:
+            return [index for index, kind in enumerate(self.layer_types) if kind == "full_attention"]
+        return list(range(self.num_hidden_layers)) if self.full_attn_idxs is None else self.full_attn_idxs
+
+
+def network(config: Lfm2Config, prefix: str, vocabulary: int) -> Network:
+    embedding = f"{prefix}embed_tokens.weight"
+    final_norm = Norm(f"{prefix}embedding_norm.weight", config.norm_eps)  # despite its name
+    return Network(
+        embedding=embedding,
+        table_rows=config.vocab_size,
+        layers=tuple(_layer(config, prefix, index) for index in range(config.num_hidden_layers)),
+        head=Linear({embedding if config.tied else "lm_head.weight": vocabulary}, config.hidden_size, final_norm),
+        rotary=config.rotary(config.hidden_size // config.num_attention_heads),
+    )
+
+
+def _layer(config: Lfm2Config, prefix: str, index: int) -> Layer:
+    def name(module: str) -> str:
+        return f"{prefix}layers.{index}.{module}.weight"
+
+    def norm(module: str) -> Norm:
+        return Norm(name(module), config.norm_eps)
+
+    width, ffn = config.hidden_size, config.ffn_width
+    mixer: Mixer
+    if index in config.attention_layers:
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        mixer = Attention(heads, kv_heads, width // heads, norm("self_attn.q_layernorm"), norm("self_attn.k_layernorm"))
+        kv_width = kv_heads * mixer.head_dim
+        into = {name("self_attn.q_proj"): width, name("self_attn.k_proj"): kv_width, name("self_attn.v_proj"): kv_width}
+        out = name("self_attn.out_proj")
+    else:
+        mixer = ShortConv(name("conv.conv"), width)
+        into, out = {name("conv.in_proj"): 3 * width}, name("conv.out_proj")
+    return Layer(
+        Linear(into, width, norm("operator_norm")),
+        mixer,
+        Linear({out: width}, width),
+        Linear({name("feed_forward.w1"): ffn, name("feed_forward.w3"): ffn}, width, norm("ffn_norm"), gated=True),
+        Linear({name("feed_forward.w2"): width}, ffn),
+    )
+
+
+def read(folder: Path, name: str) -> Blueprint:
+    config = read_config(folder / "config.json", Lfm2Config)
+    tokenizer = Tokenizer(folder / "tokenizer.json")
+    files = TensorFiles.in_folder(folder)
+    table = "embed_tokens.weight"
+    prefix = next((tensor.removesuffix(table) for tensor in files.shapes if tensor.endswith(table)), "lfm2.")
+    vocabulary = min(tokenizer.size, config.vocab_size)
+    layers = network(config, prefix, vocabulary)
+    files.expect(layers.shapes, tolerated=["lm_head.weight"])
+
+    try:
+        mask_id, pad_id, end_id, _ = (
+            tokenizer.control_ids[f"<|{token}|>"] for token in ("mask", "pad", "im_end", "startoftext")
+        )
+    except KeyError as error:
+        raise LoadError(f"tokenizer.json has no {error.args[0]}: use the one that came with the weights.") from None
+    card = Card(
+        name=name,
+        scheme="bidirectional",
+        modes=("diffusion",),
+        vocabulary=vocabulary,
+        mask_id=mask_id,
+        end_ids=(pad_id, end_id),  # the model pads its canvas, so padding must stay allowed
+        banned_ids=(mask_id,),
+        end_markers=("[/Answer]", "[Question]", "[SYS]"),
+        closing_ids=tuple(tokenizer.encode("\n[/Answer]\n\n")),
+        tidy=True,
+        open_ended_tokens=192,
+        block_size=16,
+        steps_per_token=0.5,
+        max_canvas=512,
+        context=min(config.max_position_embeddings, TRAINED_CONTEXT),
+    )
+    return Blueprint(
+        card=card,
+        tokenizer=tokenizer,
+        chat=ChatFormat(tokenizer, CHAT_TEMPLATE, {"bos_token": "<|startoftext|>"}),
+        network=layers,
+        weights=CheckpointWeights(files),
+        files=(folder / "config.json", folder / "tokenizer.json", *files.paths),
+    )
