@@ -1,11 +1,14 @@
 """Settings, from environment variables and flags."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 class SettingError(ValueError):
@@ -27,6 +30,35 @@ class Settings(BaseModel):
 
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(7860, ge=0, le=65535, description="the port to listen on")
+    queue_size: int = Field(64, ge=0, le=256, description="how many requests may wait for the model")
+    per_address: int | None = Field(
+        None, ge=1, description="open requests per address (default: 16; for a private one, 3/4 of the queue)"
+    )
+    proxy_hops: int = Field(0, ge=0, le=16, description="trusted proxies that append to X-Forwarded-For")
+    deadline_seconds: float = Field(600, gt=0, description="the longest a request may take, its wait included")
+    stall_seconds: float = Field(120, gt=0, description="a pass longer than this turns /health to 503")
+    api_key: SecretStr | None = Field(None, description="the bearer key that running the model needs")
+    cors_origins: tuple[str, ...] = Field((), description="origins whose pages may call the API, comma-separated, or *")
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not re.fullmatch("[ -~]+", key.get_secret_value()):
+            raise ValueError("Input should be printable ASCII")
+        return key
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _split(cls, origins: object) -> object:
+        return origins.replace(",", " ").split() if isinstance(origins, str) else origins
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.lower().removesuffix("/") for origin in given)
+        if not all(map(ORIGIN.fullmatch, origins)):
+            raise ValueError("Input should be origins such as https://example.com")
+        return origins
 
     @classmethod
     def read(cls, flags: Mapping[str, object] | None = None) -> Self:
@@ -39,7 +71,8 @@ class Settings(BaseModel):
             problem = error.errors()[0]
             field = str(problem["loc"][0])
             name = flag_name(field) if field in given else variable_name(field)
-            raise SettingError(f"{name}: {problem['msg']}, not {problem['input']!r}.") from None
+            value = "" if field == "api_key" else f", not {problem['input']!r}"
+            raise SettingError(f"{name}: {problem['msg'].removeprefix('Value error, ')}{value}.") from None
 
 
 def variable_name(field: str) -> str:

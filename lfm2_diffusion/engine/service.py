@@ -1,0 +1,99 @@
+"""A model's life in a server: loaded in the background, then served, on one thread."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lfm2_diffusion.engine.progress import Progress
+from lfm2_diffusion.engine.scheduler import Scheduler, ServiceError
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.settings import Settings
+
+if TYPE_CHECKING:
+    from lfm2_diffusion.engine.engine import Engine
+
+Loader = Callable[[Settings, Callable[[Progress], None]], "Engine"]
+
+LOADING_RETRY_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+def load_engine(settings: Settings, report: Callable[[Progress], None]) -> "Engine":
+    """Imports torch only now: on the model's thread, after any fork, while the page is already served."""
+    from lfm2_diffusion.engine import loading
+
+    return loading.load_engine(settings, report)
+
+
+class Service:
+    def __init__(self, settings: Settings, load: Loader = load_engine) -> None:
+        self.scheduler = Scheduler(
+            queue_size=settings.queue_size,
+            deadline_seconds=settings.deadline_seconds,
+            stall_seconds=settings.stall_seconds,
+        )
+        self._progress = Progress("starting", None, None)
+        self._engine: Engine | None = None
+        self._description: dict[str, Any] = {}
+        self._failure: str | None = None
+        self._settled = threading.Event()
+        self._thread = threading.Thread(target=self._live, args=(settings, load), name="model", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Returns once the model is ready. Raises `LoadError`."""
+        self._settled.wait()
+        if self._failure:
+            raise LoadError(self._failure)
+
+    def engine(self) -> "Engine":
+        """Raises `ServiceError` unless the model takes work."""
+        if self._failure:
+            raise ServiceError("unavailable", self._failure)
+        self.scheduler.check()
+        if not self._thread.is_alive():  # as in a worker that was forked after `start`
+            raise ServiceError("unavailable", "The model has stopped.")
+        if self._engine is None:
+            raise ServiceError("loading", "The model is still loading.", LOADING_RETRY_SECONDS)
+        return self._engine
+
+    def readiness(self) -> dict[str, Any]:
+        try:
+            self.engine()
+        except ServiceError as error:
+            progress = self._progress
+            state = {"ready": False, "stage": progress.stage, "progress": progress.fraction, "notice": progress.notice}
+            return state if error.code == "loading" else state | {"stage": "failed", "error": str(error)}
+        return {"ready": True} | self._description
+
+    def _live(self, settings: Settings, load: Loader) -> None:
+        try:
+            engine = load(settings, self._report)
+            self._description = engine.describe()
+            self._engine = engine
+            log.info(
+                "Ready: %s on %s (%s), threads: %d",
+                engine.model.card.name,
+                engine.backend,
+                engine.kernel,
+                engine.threads,
+            )
+        except LoadError as error:
+            self._failure = str(error)
+            log.error("%s", error)
+        except Exception:
+            self._failure = "Loading failed unexpectedly; the server's log has the cause."
+            log.exception("Loading failed")
+        finally:
+            self._settled.set()
+        if self._engine:
+            self.scheduler.serve(self._engine.run)
+
+    def _report(self, progress: Progress) -> None:
+        if progress.stage != self._progress.stage:
+            log.info("Loading: %s", progress.stage)
+        self._progress = Progress(progress.stage, progress.fraction, progress.notice or self._progress.notice)

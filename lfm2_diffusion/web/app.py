@@ -1,0 +1,70 @@
+"""The app factory."""
+
+import logging
+import re
+from pathlib import Path
+
+from flask import Flask, Response
+from flask_cors import CORS
+from werkzeug.middleware.proxy_fix import ProxyFix
+
+from lfm2_diffusion.engine.service import Loader, Service, load_engine
+from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.web import errors, ndjson, openapi, probes, telemetry
+from lfm2_diffusion.web.body import body_limit
+from lfm2_diffusion.web.gate import Gate
+from lfm2_diffusion.web.openai import routes as openai
+
+STATIC = Path(__file__).parent.parent / "static"
+# No frame-ancestors and no X-Frame-Options: a Hugging Face Space is a cross-site frame.
+SECURITY_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+
+
+def create_app(settings: Settings | None = None, *, wait: bool = False, load: Loader = load_engine) -> Flask:
+    """The WSGI app, whose model loads in the background. With `wait` it returns when ready, or raises `LoadError`."""
+    settings = settings or Settings.read()
+    _start_logging()
+    service = Service(settings, load)
+    gate = Gate(settings, service)
+
+    app = Flask(__name__, static_folder=STATIC)
+    app.extensions["service"] = service
+    app.config["MAX_CONTENT_LENGTH"] = body_limit(settings.max_prompt_tokens)
+    app.json.sort_keys = False  # type: ignore[attr-defined]
+    app.register_error_handler(Exception, errors.respond)
+    app.register_blueprint(probes.blueprint(settings, service))
+    app.register_blueprint(ndjson.blueprint(gate))
+    app.register_blueprint(openai.blueprint(gate))
+    app.register_blueprint(telemetry.blueprint(service))
+    app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
+    app.add_url_rule("/openapi.json", "openapi", openapi.document)
+
+    @app.after_request
+    def secure(response: Response) -> Response:
+        response.headers.update(SECURITY_HEADERS)
+        return response
+
+    if origins := settings.cors_origins:
+        # Patterns of our own, as flask-cors would guess that an IPv6 address is one.
+        allowed = "*" if "*" in origins else [re.compile(re.escape(origin) + r"\Z") for origin in origins]
+        CORS(app, origins=allowed, send_wildcard=True, always_send=False, expose_headers=["Retry-After"], max_age=3600)
+    if settings.proxy_hops:
+        app.wsgi_app = ProxyFix(app.wsgi_app, x_for=settings.proxy_hops, x_proto=0)  # type: ignore[method-assign]
+
+    service.start()
+    if wait:
+        service.wait()
+    return app
+
+
+def _start_logging() -> None:
+    """In gunicorn's format, unless the host has set up logging of its own."""
+    logging.basicConfig(
+        format="[%(asctime)s] [%(process)d] [%(levelname)s] %(message)s", datefmt="%Y-%m-%d %H:%M:%S %z"
+    )
+    logging.getLogger("lfm2_diffusion").setLevel(logging.INFO)

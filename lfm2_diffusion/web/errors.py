@@ -1,0 +1,69 @@
+"""Every failure as a status and a sentence, in OpenAI's shape under /v1 and in ours elsewhere."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flask import Response, g, jsonify, request
+from werkzeug.exceptions import HTTPException
+
+from lfm2_diffusion.engine.scheduler import Code, Job, ServiceError, log_failure
+from lfm2_diffusion.errors import RequestError
+
+STATUSES: dict[Code, int] = {
+    "overloaded": 429,
+    "disconnected": 499,
+    "unread": 499,
+    "internal": 500,
+    "loading": 503,
+    "unavailable": 503,
+    "shutdown": 503,
+    "deadline": 504,
+}
+HTTP_CODES = {401: "invalid_api_key", 404: "not_found", 405: "method_not_allowed", 413: "too_large"}
+OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    code: str
+    message: str
+    field: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        match error:
+            case RequestError():
+                return cls(400, "invalid_request", str(error), error.field or None)
+            case ServiceError():
+                return cls(STATUSES[error.code], error.code, str(error))
+            case HTTPException(code=int(status), description=str(message)):
+                return cls(status, HTTP_CODES.get(status, "invalid_request"), message)
+        log_failure(error)
+        return cls(500, "internal", "The server failed on this request.")
+
+    def native(self) -> dict[str, Any]:
+        return {"error": self.message, "code": self.code} | ({"field": self.field} if self.field else {})
+
+    def openai(self) -> dict[str, Any]:
+        kind = OPENAI_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        param = "extra_args" if self.field == "read" else self.field  # as vLLM names it
+        return {"error": {"message": self.message, "type": kind, "param": param, "code": self.code}}
+
+
+def respond(error: Exception) -> Response:
+    failure = Failure.of(error)
+    g.outcome = failure.code
+    response = jsonify(failure.openai() if request.path.startswith("/v1/") else failure.native())
+    response.status_code = failure.status
+    if isinstance(error, HTTPException):
+        response.headers.extend(header for header in error.get_headers() if header[0] != "Content-Type")
+    elif isinstance(error, ServiceError) and error.retry_seconds:
+        response.headers["Retry-After"] = error.retry_seconds
+    return response
+
+
+def cut_short(job: Job, error: Exception) -> Failure:
+    """The failure of a stream, whose status is already sent."""
+    job.outcome = job.outcome or "internal"
+    return Failure.of(error)

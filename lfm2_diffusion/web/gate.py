@@ -1,0 +1,108 @@
+"""The way to the model for the current request: its key, its allowance and its place in the queue."""
+
+import hmac
+import ipaddress
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flask import Response, g, request
+from werkzeug.datastructures import WWWAuthenticate
+from werkzeug.exceptions import Unauthorized
+
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.engine.scheduler import Job, Step
+from lfm2_diffusion.engine.service import Service
+from lfm2_diffusion.settings import Settings
+
+if TYPE_CHECKING:
+    from lfm2_diffusion.engine.engine import Engine
+
+PUBLIC_ALLOWANCE = 16
+STREAM_HEADERS = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
+
+
+class Gate:
+    def __init__(self, settings: Settings, service: Service) -> None:
+        self._settings, self._service = settings, service
+
+    def check_key(self) -> None:
+        key = self._settings.api_key
+        if key is None or request.method == "OPTIONS":  # a browser's preflight carries no key
+            return
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.get_secret_value().encode())
+        if not matches or scheme.lower() != "bearer":
+            message = "This server needs its API key, as Authorization: Bearer KEY."
+            raise Unauthorized(message, www_authenticate=WWWAuthenticate("bearer"))
+
+    def engine(self) -> "Engine":
+        return self._service.engine()
+
+    def finish(self, plans: Sequence[Plan]) -> list[Frame]:
+        """The last frame of each plan."""
+        job = self._submit(plans)
+        try:
+            return [event.frame for event in job.events() if isinstance(event, Step) and event.frame.finish_reason]
+        finally:
+            self._service.scheduler.release(job)
+
+    def stream(self, plans: Sequence[Plan], write: Callable[[Job], Iterator[bytes]], mimetype: str) -> Response:
+        """A response of what `write` makes of the job. A refusal is raised here, ahead of the first byte."""
+        response = Response(iter(()), mimetype=mimetype, headers=STREAM_HEADERS)
+        if request.method == "HEAD":
+            return response
+        job = self._submit(plans)
+        release = partial(self._service.scheduler.release, job)
+
+        def chunks() -> Iterator[bytes]:
+            yield from write(job)
+            release()  # before the client sees the end and sends its next request
+
+        response.response = chunks()
+        response.call_on_close(release)
+        return response
+
+    def _submit(self, plans: Sequence[Plan]) -> Job:
+        visitor, allowance = allowance_of(request.remote_addr or "", self._settings)
+        job = g.job = self._service.scheduler.submit(plans, visitor=visitor, allowance=allowance, gone=_watch_client())
+        return job
+
+
+def allowance_of(address: str, settings: Settings) -> tuple[str, int]:
+    """Who is asking, and how many requests they may have open.
+
+    A private address is a local client or a proxy with many visitors behind it, so it gets most of the queue.
+    """
+    shared = 1 + settings.queue_size * 3 // 4
+    host = address.partition(":")[0] if address.count(":") == 1 else address.lstrip("[").partition("]")[0]
+    try:
+        parsed = ipaddress.ip_address(host)
+    except ValueError:
+        return "unknown", settings.per_address or shared
+    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
+    # One subscriber has a whole IPv6 /64.
+    visitor = parsed.packed[:8].hex()
+    return visitor, settings.per_address or (min(PUBLIC_ALLOWANCE, shared) if parsed.is_global else shared)
+
+
+def _watch_client() -> Callable[[], bool]:
+    """Tells whether the client has left, without a write. It never blocks, and is safe on any thread."""
+    if event := request.environ.get("asgi.scope", {}).get("client_gone"):
+        return lambda: bool(event.is_set())
+    connection = request.environ.get("gunicorn.socket")
+
+    def gone() -> bool:
+        try:
+            # Through the base class, which under TLS peeks at the raw bytes.
+            return connection is not None and not socket.socket.recv(
+                connection, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT
+            )
+        except BlockingIOError:
+            return False
+        except OSError:
+            return True
+
+    return gone

@@ -1,0 +1,55 @@
+"""Both forms of `/api/generate`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import flask
+from flask import Blueprint, Response
+from flask.typing import ResponseReturnValue
+
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.engine.scheduler import Job, Place
+from lfm2_diffusion.web.body import read_body, validate
+from lfm2_diffusion.web.encoding import json_line
+from lfm2_diffusion.web.errors import cut_short
+from lfm2_diffusion.web.gate import Gate
+from lfm2_diffusion.web.lines import done_line, first_line, frame_line
+from lfm2_diffusion.web.space_query import read_query
+
+if TYPE_CHECKING:
+    from lfm2_diffusion.engine.engine import Engine
+
+
+def blueprint(gate: Gate) -> Blueprint:
+    routes = Blueprint("ndjson", __name__)
+    routes.before_request(gate.check_key)
+
+    @routes.route("/api/generate", methods=["GET", "POST"])
+    def generate() -> ResponseReturnValue:
+        if flask.request.method == "POST":
+            return respond(validate(Request, read_body()))
+        if not flask.request.args.get("prompt", "").strip():
+            return {"error": "empty prompt"}, 400  # the Space's reply, to the letter
+        return respond(read_query(flask.request.args, gate.engine().model.card))
+
+    def respond(request: Request) -> Response:
+        engine = gate.engine()
+        return gate.stream([engine.plan(request)], lambda job: _lines(engine, request, job), "application/x-ndjson")
+
+    return routes
+
+
+def _lines(engine: "Engine", request: Request, job: Job) -> Iterator[bytes]:
+    [plan], piece = job.plans, engine.model.tokenizer.piece
+    try:
+        blank = frame_line(engine.first_frame(plan), request.details, piece)
+        first = first_line(blank, engine.model.card.name, request, plan)
+        for event in job.events():
+            if isinstance(event, Place):
+                yield json_line({**first, "queue": event.ahead} if event.ahead else first)
+                continue
+            yield json_line(frame_line(event.frame, request.details, piece))
+            if reason := event.frame.finish_reason:
+                yield json_line(done_line(event.frame, reason, job))
+    except Exception as error:
+        yield json_line(cut_short(job, error).native())

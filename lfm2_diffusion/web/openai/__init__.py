@@ -1,0 +1,1 @@
+"""OpenAI's completions protocols, with vLLM's diffusion reads and Mercury's `diffusing` stream."""

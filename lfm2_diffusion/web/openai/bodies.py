@@ -1,0 +1,201 @@
+"""The bodies of the two completions routes, and the plans that they ask for."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.request import (
+    MAX_BLOCK_SIZE,
+    MAX_MESSAGES,
+    MAX_STEPS,
+    MAX_TEMPERATURE,
+    CacheUse,
+    Extras,
+    Integer,
+    Message,
+    Mode,
+    Number,
+    Order,
+    Request,
+    Stops,
+)
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
+
+if TYPE_CHECKING:
+    from lfm2_diffusion.engine.engine import Engine
+
+MAX_TOP_LOGPROBS = 20
+MAX_TOKEN_IDS = 128
+# These mean the same in `Request`.
+SHARED_FIELDS = {"temperature", "top_p", "seed", "stop", "mode", "steps", "block_size", "threshold", "order", "cache"}
+
+
+class Lenient(BaseModel):
+    """Unknown fields are ignored, and null is the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+
+class StreamOptions(Lenient):
+    include_usage: bool = False
+
+
+class Body(Lenient):
+    model: str = Field("", description="Any name. The reply names the model that answered.")
+    max_tokens: Integer | None = Field(None, ge=1, description="Capped at the model's canvas.")
+    max_completion_tokens: Integer | None = Field(None, ge=1, description="Wins over `max_tokens`.")
+    temperature: Number = Field(0.0, ge=0, le=MAX_TEMPERATURE)
+    top_p: Number = Field(1.0, ge=0, le=1)
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64, description="Choice i of a prompt uses seed + i.")
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Stops = ()
+    stop_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    diffusing: bool = Field(
+        False, description="Each streamed chunk holds the whole text so far, and replaces the last."
+    )
+
+    logprob_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS, description="Listed in place of the likeliest.")
+    return_tokens_as_token_ids: bool = Field(False, description="Logprobs name their tokens `token_id:N`.")
+    vllm_xargs: ReadOptions = ReadOptions()
+
+    mode: Mode | None = None
+    steps: Integer | None = Field(None, ge=1, le=MAX_STEPS)
+    block_size: Integer | None = Field(None, ge=1, le=MAX_BLOCK_SIZE)
+    threshold: Number | None = Field(None, ge=0, le=1)
+    order: Order = "confidence"
+    cache: CacheUse = "block"
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to list; None for no logprobs."""
+        raise NotImplementedError
+
+    @property
+    def samples(self) -> int:
+        """Choices per prompt."""
+        return self.vllm_xargs.diffusion_samples or self.n
+
+    @property
+    def length(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
+        """The options, once with each of the body's prompts."""
+        raise NotImplementedError
+
+    def plans(self, engine: "Engine") -> list[Plan]:
+        """One per choice, prompt by prompt. Raises `RequestError`."""
+        card, read = engine.model.card, self.vllm_xargs.read()
+        if self.logprob_token_ids and self.alternatives is None:
+            raise RequestError("logprob_token_ids", "logprob_token_ids needs logprobs.")
+        if read and read.constrained and not self.logprob_token_ids:
+            raise RequestError("read", "diffusion_constrained needs logprob_token_ids.")
+        if self.n not in (1, self.samples):
+            raise RequestError("n", "Give n or diffusion_samples, not both.")
+
+        length = self.length or max(card.open_ended_tokens, len(read.canvas or ()) if read else 0)
+        options = Request(max_tokens=min(length, card.max_canvas), **self.model_dump(include=SHARED_FIELDS))
+        extras = Extras(
+            stop_token_ids=self.stop_token_ids,
+            alternatives=self.alternatives,
+            watched_ids=self.logprob_token_ids,
+            read=read,
+        )
+        prompts = self.prompts(options, extras)
+        if len(prompts) * self.samples > MAX_CHOICES:
+            raise RequestError("n", f"That makes {len(prompts) * self.samples} choices; the limit is {MAX_CHOICES}.")
+        plans = [_plan_within_context(engine, *prompt) for prompt in prompts]
+        return [replace(plan, seed=plan.seed + sample) for plan in plans for sample in range(self.samples)]
+
+
+def _plan_within_context(engine: "Engine", request: Request, extras: Extras) -> Plan:
+    """Here a length is only an upper bound, so it yields to a long prompt."""
+    try:
+        return engine.plan(request, extras)
+    except RequestError as error:
+        if error.field != "max_tokens":
+            raise
+    least = engine.plan(request.model_copy(update={"max_tokens": 1}), extras)
+    room = engine.model.card.context - len(least.prompt_ids) - len(least.tail_ids)
+    return engine.plan(request.model_copy(update={"max_tokens": room}), extras)
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+def _as_parts(content: object) -> object:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
+            raise ValueError(f"This server reads only text, not a part of type {kind[:40]}")
+    return content
+
+
+Parts = Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+class ChatMessage(Lenient):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
+
+    def message(self) -> Message:
+        text = "\n".join(part.text for part in self.content)
+        return Message(role="system" if self.role == "developer" else self.role, content=text)
+
+
+class ChatBody(Body):
+    """OpenAI's chat completion. Unknown fields are ignored, and null is the default."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Template variables, such as `enable_thinking`.")
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true.")
+        chat = request.model_copy(update={"messages": tuple(message.message() for message in self.messages)})
+        return [(chat, replace(extras, template_options=self.chat_template_kwargs))]
+
+
+Prompts = Annotated[list[str | Integers], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
+
+
+class CompletionBody(Body):
+    """OpenAI's text completion: no chat template. Unknown fields are ignored, and null is the default."""
+
+    prompt: Prompts = Field(description="Text or token ids, or a list of either.")
+    suffix: str | None = Field(None, description="The text after the completion, which then fills the middle.")
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[StrictInt] | Prompts)
+    @classmethod
+    def _as_list(cls, prompt: object) -> object:
+        is_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+        return [prompt] if is_ids or isinstance(prompt, str) else prompt
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
+        return [(request, replace(extras, raw_prompt=prompt, suffix=self.suffix)) for prompt in self.prompt]

@@ -1,0 +1,50 @@
+"""`vllm_xargs`: the options of a diffusion read, as vLLM takes them."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+
+from lfm2_diffusion.decoding.request import Read
+
+MAX_CHOICES = 64
+
+Positive = Annotated[StrictInt, Field(ge=1)]
+Integers = Annotated[tuple[StrictInt, ...], Field(fail_fast=True)]
+Flag = Annotated[StrictBool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
+
+
+class ReadOptions(BaseModel):
+    """A diffusion read. Other keys are ignored."""
+
+    diffusion_seed_canvas: Integers | None = Field(None, description="Token ids; the mask id marks an open slot.")
+    diffusion_canvas_length: Positive | None = Field(None, description="The width of the canvas.")
+    diffusion_max_steps: Positive | None = Field(None, description="The most denoising passes.")
+    diffusion_read_only: Flag | None = Field(None, description="Return every slot of the canvas, and stop there.")
+    diffusion_pinned: Integers | None = Field(None, description="Slots that keep their given ids.")
+    diffusion_constrained: Flag | None = Field(None, description="Only `logprob_token_ids` are possible.")
+    diffusion_samples: Annotated[Positive, Field(le=MAX_CHOICES)] | None = Field(None, description="Like `n`.")
+    djev_bidir: Integers | None = Field(None, description="Start, end pairs: prompt spans that attend both ways.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.diffusion_seed_canvas == ():
+            raise ValueError("diffusion_seed_canvas is empty")
+        if self.diffusion_pinned is not None and self.diffusion_seed_canvas is None:
+            raise ValueError("diffusion_pinned needs diffusion_seed_canvas")
+        if len(self.djev_bidir or ()) % 2:
+            raise ValueError("djev_bidir must hold start, end pairs")
+        return self
+
+    def read(self) -> Read | None:
+        """None if nothing here asks for one."""
+        edges = self.djev_bidir or ()
+        read = Read(
+            canvas=self.diffusion_seed_canvas,
+            length=self.diffusion_canvas_length,
+            max_steps=self.diffusion_max_steps,
+            read_only=bool(self.diffusion_read_only),
+            pinned=self.diffusion_pinned or (),
+            constrained=bool(self.diffusion_constrained),
+            bidirectional_spans=tuple(zip(edges[::2], edges[1::2], strict=True)),
+        )
+        return None if read == Read() else read

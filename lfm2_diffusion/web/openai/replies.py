@@ -1,0 +1,128 @@
+"""Frames as OpenAI's replies, whole and streamed."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.engine.scheduler import Job, Place
+from lfm2_diffusion.web.encoding import json_line
+from lfm2_diffusion.web.errors import cut_short
+from lfm2_diffusion.web.openai.bodies import Body, ChatBody
+from lfm2_diffusion.web.openai.logprobs import Logprobs
+
+if TYPE_CHECKING:
+    from lfm2_diffusion.engine.engine import Engine
+
+MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
+
+
+class Reply:
+    def __init__(self, engine: "Engine", body: Body, plans: Sequence[Plan]) -> None:
+        self._body, self._plans = body, plans
+        self._card, self._tokenizer = engine.model.card, engine.model.tokenizer
+        self._chat = isinstance(body, ChatBody)
+        self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
+        self._created = int(time.time())
+
+    def whole(self, last_frames: Sequence[Frame]) -> dict[str, Any]:
+        choices = []
+        for index, frame in enumerate(last_frames):
+            text, slots = self._settled(frame)
+            content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+            choices.append(self._choice(index, content, self._logprobs(frame, range(slots)), frame.finish_reason))
+        return self._envelope(choices) | {"usage": self._usage(last_frames)}
+
+    def stream(self, job: Job) -> Iterator[bytes]:
+        """Server-sent events."""
+        try:
+            last_frames = []
+            sent: tuple[str, int] | None = None  # of the choice being written: its text, and slots with logprobs
+            for event in job.events():
+                if isinstance(event, Place):
+                    if event.ahead:
+                        yield b": queue %d\n\n" % event.ahead
+                    continue
+                index, frame = event
+                if self._body.diffusing:
+                    yield _event(self._diffusing(index, frame))
+                elif (settled := self._settled(frame)) != sent:
+                    text, slots = sent or ("", 0)
+                    logprobs = self._logprobs(frame, range(slots, settled[1])) if settled[1] > slots else None
+                    if settled[0] != text or logprobs or not sent:
+                        yield _event(self._delta(index, settled[0][len(text) :], logprobs, with_role=not sent))
+                    sent = settled
+                if frame.finish_reason:
+                    # No content, not even "": a client that replaces text would blank the answer.
+                    content: dict[str, Any] = {"delta": {}} if self._chat else {"text": ""}
+                    yield _event(self._envelope([self._choice(index, content, None, frame.finish_reason)]))
+                    last_frames.append(frame)
+                    sent = None
+            if self._body.stream_options.include_usage:
+                yield _event(self._envelope([]) | {"usage": self._usage(last_frames)})
+        except Exception as error:
+            yield _event(cut_short(job, error).openai())
+        yield b"data: [DONE]\n\n"
+
+    def _settled(self, frame: Frame) -> tuple[str, int]:
+        """The text that will not change, and the slots that it comes from."""
+        if not self._plans[0].read.read_only:
+            return frame.text, frame.completion_tokens
+        if not frame.finish_reason:
+            return "", 0
+        slots = min(self._body.length or len(frame.ids), len(frame.ids))
+        return self._tokenizer.decode([token for token in frame.ids[:slots] if token is not None]), slots
+
+    def _diffusing(self, index: int, frame: Frame) -> dict[str, Any]:
+        if frame.finish_reason:
+            text, slots = self._settled(frame)
+            chunk = self._delta(index, text, self._logprobs(frame, range(slots)), with_role=True)
+        else:
+            chunk = self._delta(index, self._draft(frame, self._plans[index]), None, with_role=True)
+        # A full canvas may still need a pass, so only the last frame reaches 1.
+        progress = 1.0 if frame.finish_reason else min(1 - frame.ids.count(None) / len(frame.ids), 0.999)
+        return chunk | {"diffusion_meta": {"diffusion_content": True, "diffusion_progress": round(progress, 3)}}
+
+    def _draft(self, frame: Frame, plan: Plan) -> str:
+        """The canvas up to the end of the active block, with the model's guesses in its masks."""
+        pieces = []
+        for slot in range(frame.block[1]):
+            if frame.ids[slot] in plan.end_ids:
+                break
+            token, guess = frame.tokens[slot], frame.guesses[slot]
+            pieces.append(token if token is not None else guess if guess is not None else MASK)
+        text = "".join(pieces)
+        for stop in (*plan.stop, *self._card.end_markers):
+            text = text.partition(stop)[0]
+        return text.lstrip() if self._chat else text
+
+    def _delta(self, index: int, text: str, logprobs: dict[str, Any] | None, *, with_role: bool) -> dict[str, Any]:
+        delta = ({"role": "assistant"} if with_role else {}) | {"content": text}
+        return self._envelope([self._choice(index, {"delta": delta} if self._chat else {"text": text}, logprobs, None)])
+
+    @staticmethod
+    def _choice(index: int, content: dict[str, Any], logprobs: object, finish_reason: str | None) -> dict[str, Any]:
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _logprobs(self, frame: Frame, slots: range) -> dict[str, Any] | None:
+        if self._body.alternatives is None:
+            return None
+        logprobs = Logprobs(self._body, self._tokenizer)
+        return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots)
+
+    def _usage(self, last_frames: Sequence[Frame]) -> dict[str, int]:
+        prompt = sum(len(plan.prompt_ids) + len(plan.tail_ids) for plan in self._plans[:: self._body.samples])
+        completion = sum(self._settled(frame)[1] for frame in last_frames)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+    def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
+        kind = chat_kind if self._chat else "text_completion"
+        envelope = {"id": self._id, "object": kind, "created": self._created, "model": self._card.name}
+        return envelope | {"choices": choices} | ({"usage": None} if self._body.stream_options.include_usage else {})
+
+
+def _event(value: object) -> bytes:
+    return b"data: " + json_line(value) + b"\n"

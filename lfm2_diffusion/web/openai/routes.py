@@ -1,0 +1,64 @@
+"""The routes under /v1."""
+
+import time
+from typing import Any
+
+from flask import Blueprint, Response
+
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.web.body import read_body, validate
+from lfm2_diffusion.web.encoding import json_line
+from lfm2_diffusion.web.gate import Gate
+from lfm2_diffusion.web.openai.bodies import Body, ChatBody, CompletionBody
+from lfm2_diffusion.web.openai.replies import Reply
+from lfm2_diffusion.web.openai.unsupported import refuse_unsupported
+
+
+def blueprint(gate: Gate) -> Blueprint:
+    routes = Blueprint("openai", __name__, url_prefix="/v1")
+    routes.before_request(gate.check_key)
+    started = int(time.time())
+
+    @routes.get("/models")
+    def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model()]}
+
+    @routes.get("/models/<path:name>")
+    def model(name: str = "") -> dict[str, Any]:
+        """Any name finds the one model."""
+        return {
+            "id": gate.engine().model.card.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "lfm2-diffusion",
+        }
+
+    @routes.post("/chat/completions")
+    def chat() -> Response:
+        return complete(read_completion(ChatBody, read_body()))
+
+    @routes.post("/completions")
+    def completions() -> Response:
+        return complete(read_completion(CompletionBody, read_body()))
+
+    def complete(body: Body) -> Response:
+        engine = gate.engine()
+        plans = body.plans(engine)
+        reply = Reply(engine, body, plans)
+        if body.stream:
+            return gate.stream(plans, reply.stream, "text/event-stream")
+        return Response(json_line(reply.whole(gate.finish(plans))), mimetype="application/json")
+
+    return routes
+
+
+def read_completion(model: type[Body], fields: dict[str, Any]) -> Body:
+    """Raises `RequestError`."""
+    try:
+        body = validate(model, fields)
+    except RequestError as error:
+        if error.field == "vllm_xargs":
+            error.field = "read"
+        raise
+    refuse_unsupported(fields, sampling=body.temperature > 0, choices=body.n)
+    return body

@@ -1,0 +1,50 @@
+"""Fields of OpenAI and vLLM that would change the answer, and that we cannot honour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lfm2_diffusion.errors import RequestError
+
+# By field, the values that change nothing. null always does.
+HARMLESS: dict[str, tuple[object, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "repeat_penalty": (1,),
+    "logit_bias": ({},),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "response_format": ({"type": "text"}, {}),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "json_schema": (),
+    "grammar": ("",),
+    "tool_choice": ("auto", "none"),
+    "function_call": ("auto", "none"),
+    "web_search_options": (),
+    "modalities": (["text"], []),
+    "audio": (),
+    "echo": (False,),
+    "prompt_logprobs": (),
+    "prompt_embeds": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    "include_stop_str_in_output": (False,),
+    "chat_template": (),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+}
+# These cannot change a greedy answer.
+HARMLESS_WHEN_SAMPLING: dict[str, tuple[object, ...]] = {"top_k": (0, -1), "min_p": (0,), "typical_p": (1,)}
+
+
+def refuse_unsupported(fields: Mapping[str, Any], *, sampling: bool, choices: int) -> None:
+    harmless = HARMLESS | (HARMLESS_WHEN_SAMPLING | {"best_of": (1, choices)} if sampling else {})
+    for name, values in harmless.items():
+        if fields.get(name) is not None and fields[name] not in values:
+            raise RequestError(name, f"This server cannot honour {name}. Leave it out.")

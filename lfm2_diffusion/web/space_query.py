@@ -1,0 +1,44 @@
+"""The query of `GET /api/generate`, with the names, units and clamping of the Space LiquidAI/masked-diffusion."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.models.card import Card
+
+
+class Option(NamedTuple):
+    meaning: str
+    low: int
+    high: int
+
+
+OPTIONS = {
+    "mnt": Option("Slots on the canvas", 16, 192),
+    "steps": Option("The budget of denoising passes", 8, 128),
+    "blk": Option("Slots worked on at a time", 8, 64),
+    "temp": Option("Temperature times 100", 0, 100),
+    "tau": Option("Threshold times 100", 50, 100),
+}
+DEFAULT_SLOTS = 64
+DEFAULT_STEPS = 32
+
+
+def read_query(query: Mapping[str, str], card: Card) -> Request:
+    def option(name: str, default: int) -> int:
+        try:
+            value = float(query.get(name, ""))
+        except ValueError:
+            return default
+        return max(OPTIONS[name].low, min(int(value), OPTIONS[name].high)) if math.isfinite(value) else default
+
+    slots = min(option("mnt", DEFAULT_SLOTS), card.max_canvas)
+    return Request(
+        prompt=query.get("prompt", ""),
+        max_tokens=slots,
+        steps=option("steps", slots if card.steps_per_token >= 1 else DEFAULT_STEPS),
+        block_size=option("blk", card.block_size),
+        temperature=option("temp", 0) / 100,
+        threshold=option("tau", round(card.threshold * 100)) / 100,
+    )

@@ -1,0 +1,58 @@
+"""gunicorn's threaded worker, mended for long streams and careless clients."""
+
+import logging
+import os
+import socket
+import struct
+from typing import Any
+
+from gunicorn.workers.gthread import ThreadWorker
+
+SILENCE_SECONDS = 20  # a client that neither sends nor reads for this long is dropped
+DRAIN_SECONDS = 5  # after SIGTERM; Docker kills at 10
+
+
+class Worker(ThreadWorker):  # type: ignore[misc]
+    def run(self) -> None:
+        self.log.error_log.addFilter(_without_client_text)
+        status = 0
+        try:
+            super().run()
+        except SystemExit as request:
+            status = int(request.code or 0)
+        # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.
+        logging.shutdown()
+        os._exit(status)
+
+    def handle_exit(self, *signal: Any) -> None:
+        super().handle_exit(*signal)
+        if app := getattr(self, "wsgi", None):
+            app.extensions["service"].scheduler.drain(DRAIN_SECONDS)
+
+    def handle(self, connection: Any) -> Any:
+        if not connection.initialized:
+            # The kernel's timeouts: under Python's own, a peek at the socket would block.
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                connection.sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
+        keep = super().handle(connection)
+        if not keep:
+            # This waits up to 2 s for the client to close. gunicorn would do so on the thread that accepts everyone.
+            connection.close(graceful=True)
+        return keep
+
+    def finish_request(self, connection: Any, future: Any) -> None:
+        if connection.sock.fileno() < 0:
+            self.nr_conns -= 1
+        else:
+            super().finish_request(connection, future)
+
+
+def _without_client_text(record: logging.LogRecord) -> bool:
+    """gunicorn quotes malformed request lines and headers, which may hold a prompt or a key."""
+    message = str(record.msg)
+    if message.startswith("Invalid request from"):
+        record.msg, record.args = "Refused a request that is not valid HTTP, or too long", ()
+    elif message.startswith("Error handling request"):
+        record.msg, record.args = "Error handling request", ()
+    timed_out = record.exc_info and isinstance(record.exc_info[1], BlockingIOError)
+    return not timed_out
