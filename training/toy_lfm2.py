@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import Tensor, nn
 from torch.nn import functional
-from tqdm import trange  # type: ignore[import-untyped]
+from tqdm import trange
 
 from training.toy_network import BidirectionalLfm2
 from training.toy_pairs import Pair, context_pairs, fact_pairs, one_off_pairs
