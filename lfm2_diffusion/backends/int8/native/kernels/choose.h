@@ -1,0 +1,87 @@
+// From logits to tokens, so that a vocabulary's worth of floats per row never reaches Python.
+
+// The `count` largest logits, falling. Of equal ones the lower id comes first.
+void find_likeliest(const float* logits, int vocabulary, Candidate* best, int count) {
+  std::fill_n(best, count, Candidate{0, -kInfinity});
+  for (int at = 0; at < vocabulary; at += kLanes) {
+    if (!any_above(load(logits + at), splat(best[count - 1].logprob))) continue;
+    for (int id = at; id < at + kLanes; ++id) {
+      int rank = count;
+      for (; rank > 0 && logits[id] > best[rank - 1].logprob; --rank) {
+        if (rank < count) best[rank] = best[rank - 1];
+      }
+      if (rank < count) best[rank] = {id, logits[id]};
+    }
+  }
+}
+
+// Writes exp((logit - most) / temperature) and returns the sum.
+float weigh(const float* logits, int vocabulary, float most, float temperature, float* weights) {
+  Floats sum = splat(0);
+  for (int at = 0; at < vocabulary; at += kLanes) {
+    const Floats below = load(logits + at) - splat(most);
+    const Floats weight = exp(temperature == 1 ? below : below / splat(temperature));
+    store(weights + at, weight);
+    sum += weight;
+  }
+  return sum_of(sum);
+}
+
+// The sum of the weights from `least` up. Summed in short runs, so that small weights are not lost.
+double mass_from(const float* weights, int count, float least) {
+  constexpr int kRun = 1024;
+  double mass = 0;
+  for (int run = 0; run < count; run += kRun) {
+    Floats sum = splat(0);
+    for (int at = run; at < std::min(run + kRun, count); at += kLanes) {
+      const Floats weight = load(weights + at);
+      sum += zero_where_below(weight, weight, splat(least));
+    }
+    mass += sum_of(sum);
+  }
+  return mass;
+}
+
+// The smallest weight among the likeliest tokens that hold `top_p` of the mass. Positive floats are ordered as their
+// bits are, so this finds it bit by bit, without sorting.
+float nucleus_edge(const float* weights, int vocabulary, float top_p) {
+  const double wanted = top_p * mass_from(weights, vocabulary, 0);
+  uint32_t bits = 0;
+  float edge = 0;
+  for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
+    const uint32_t trial_bits = bits | bit;
+    float trial;
+    std::memcpy(&trial, &trial_bits, sizeof trial);
+    if (trial <= 1 && mass_from(weights, vocabulary, trial) >= wanted) bits = trial_bits, edge = trial;
+  }
+  return edge;
+}
+
+// Cuts the cumulative distribution, in the order of ids, at `uniform`. Returns -1 if rounding leaves the cut beyond it.
+int draw(const float* weights, int vocabulary, float top_p, double uniform) {
+  const float edge = top_p < 1 ? nucleus_edge(weights, vocabulary, top_p) : 0;
+  double left = uniform * mass_from(weights, vocabulary, edge);
+  for (int id = 0; id < vocabulary; ++id) {
+    if (weights[id] >= edge && (left -= weights[id]) < 0) return id;
+  }
+  return -1;
+}
+
+void choose(const Rows& logits, int rows, const Sampling& sampling, Candidate* out, Workspace& work) {
+  const int vocabulary = logits.width, listed = sampling.alternatives;
+  work.scratch.resize(work.pool.threads(), vocabulary);
+  work.pool.for_each(rows, [&](int row, int thread) {
+    float* weights = work.scratch[thread];
+    Candidate *chosen = out + size_t(row) * (1 + listed), *best = listed ? chosen + 1 : chosen;
+    pad_with_minus_infinity(logits[row], vocabulary);
+    find_likeliest(logits[row], vocabulary, best, std::max(listed, 1));
+    *chosen = *best;
+    const float most = best->logprob, log_sum = std::log(weigh(logits[row], vocabulary, most, 1, weights));
+    if (sampling.temperature > 0) {
+      weigh(logits[row], vocabulary, most, sampling.temperature, weights);
+      const int id = draw(weights, vocabulary, sampling.top_p, sampling.uniforms[row]);
+      if (id >= 0) *chosen = {id, logits[row][id]};
+    }
+    for (int i = 0; i <= listed; ++i) chosen[i].logprob = chosen[i].logprob - most - log_sum;
+  });
+}

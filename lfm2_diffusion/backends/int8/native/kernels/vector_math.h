@@ -1,0 +1,52 @@
+// Sums, maxima and exponentials.
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <int kDistance = kLanes / 2>
+float sum_of(Floats v) {
+  if constexpr (kDistance == 0) return v[0];
+  else return sum_of<kDistance / 2>(v + swap_lanes<kDistance>(v));
+}
+
+template <int kDistance = kLanes / 2>
+float max_of(Floats v) {
+  if constexpr (kDistance == 0) return v[0];
+  else return max_of<kDistance / 2>(max(v, swap_lanes<kDistance>(v)));
+}
+
+// `values` must hold whole vectors.
+float max_of(const float* values, int count) {
+  Floats most = splat(-kInfinity);
+  for (int at = 0; at < count; at += kLanes) most = max(most, load(values + at));
+  return max_of(most);
+}
+
+// Fills up the last vector of `values` with what neither a maximum nor a softmax will notice.
+void pad_with_minus_infinity(float* values, int count) {
+  std::fill(values + count, values + round_up(count, kLanes), -kInfinity);
+}
+
+// e^x = 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. Exactly 0 below -87.
+Floats exp(Floats x) {
+  const Floats low = splat(-87.0f), clamped = min(splat(87.0f), max(low, x));
+  const Floats n = round(clamped * splat(1.44269504f));
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));  // ln(2) in two parts
+  Floats series = splat(1.0f / 720);
+  LFM2_UNROLL for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(term));
+  }
+  return zero_where_below(times_power_of_two(series, n), x, low);
+}
+
+// What an RMS norm multiplies by.
+float inverse_rms(const float* values, int count, float eps) {
+  Floats squares = splat(0);
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats v = load_first(values + at, count - at);
+    squares = fma(v, v, squares);
+  }
+  return 1 / std::sqrt(sum_of(squares) / count + eps);
+}
+
+// Where part `index` begins when `count` things are split as evenly as can be.
+constexpr int part_start(int count, int parts, int index) { return static_cast<int>(int64_t{count} * index / parts); }

@@ -1,0 +1,99 @@
+#include "pool.h"
+
+#include <immintrin.h>
+
+#include <chrono>
+
+namespace lfm2 {
+namespace {
+
+// Longer than Python takes between two passes of one answer.
+constexpr auto kPatience = std::chrono::milliseconds(1);
+constexpr int kSpinsPerYield = 256;
+
+// False if `ready` has not come true within kPatience.
+template <typename Ready>
+bool spin_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  do {
+    for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+      if (ready()) return true;
+      _mm_pause();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+    ++loops_;
+  }
+  wake_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Pool::run(int count, const void* body, Call call) {
+  if (count == 1) return call(body, 0, 0);
+  body_ = body;
+  call_ = call;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int thread = 0; thread < threads(); ++thread) {
+    const int end = shares_[thread].end = share_start(count, thread + 1);
+    shares_[thread].left.store(end - share_start(count, thread), std::memory_order_release);
+  }
+  ++loops_;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  work(0);
+  while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+}
+
+void Pool::work(int thread) {
+  int finished = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    Share& share = shares_[(thread + offset) % threads()];
+    while (share.left.load(std::memory_order_relaxed) > 0) {
+      const int left = share.left.fetch_sub(1, std::memory_order_acquire);
+      if (left <= 0) break;
+      call_(body_, share.end - left, thread);
+      ++finished;
+    }
+  }
+  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+void Pool::serve(int thread) {
+  uint64_t seen = 0;
+  const auto new_loop = [&] { return loops_ != seen; };
+  while (!stopping_) {
+    if (!spin_until(new_loop)) {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wake_.wait(lock, new_loop);
+      --sleepers_;
+    }
+    seen = loops_;
+    work(thread);
+  }
+}
+
+}  // namespace lfm2

@@ -1,0 +1,73 @@
+"""Calibrates and quantises a model in one float32 sweep, and gives the float32 logits to check the result against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lfm2_diffusion.backends.int8.quantize import Int8Weights, quantize
+from lfm2_diffusion.backends.operations import Backend, Linear
+from lfm2_diffusion.engine.fidelity import Comparison, Fidelity
+from lfm2_diffusion.engine.float_sweep import float_logits
+from lfm2_diffusion.engine.samples import Sample, read_chats, sample
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.blueprint import Blueprint
+
+CHATS_PER_CPU = 4
+FEWEST_CHATS, MOST_CHATS = 2, 8
+CHATS_PER_SWEEP = 8  # in a full check; bounds the logits held
+
+
+@dataclass(frozen=True)
+class Calibration:
+    weights: Int8Weights
+    held_out: list[Sample]
+    held_out_logits: list[Tensor]
+
+    def check(self, backend: Backend) -> Fidelity:
+        comparison = Comparison(backend)
+        comparison.add(self.held_out, self.held_out_logits)
+        return comparison.result()
+
+
+def chats_for(cpus: float) -> int:
+    """How many chats a CPU budget can afford to calibrate on."""
+    return min(max(int(cpus * CHATS_PER_CPU), FEWEST_CHATS), MOST_CHATS)
+
+
+def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], None]) -> Calibration:
+    chats = read_chats()
+    seen = [sample(blueprint, chat, outputs=False) for chat in chats.calibration[:chat_count]]
+    held_out = [sample(blueprint, chat) for chat in chats.held_out[: max(chat_count // 3, 1)]]
+    positions = torch.tensor([pass_.start + row for one in seen for pass_ in one for row in range(len(pass_.ids))])
+    # A sequence's first token has huge activations of its own kind, which would spoil the scales for all others.
+    observed = positions.nonzero()[:, 0]
+
+    quantized: Int8Weights = {}
+    work = {linear: linear.inputs * linear.outputs for linear in blueprint.network.linears}
+    total = sum(work.values())
+
+    def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
+        peaks = x[observed].abs_().amax(0)
+        quantized[linear.name, False] = quantize(matrix, peaks, linear)
+        if not quantized[linear.name, False].scales.isfinite().all():
+            raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
+        if blueprint.weights.adapts(linear):
+            quantized[linear.name, True] = quantize(matrix.addmm(*blueprint.weights.low_rank(linear)), peaks, linear)
+        del work[linear]
+        report(1 - sum(work.values()) / total)
+
+    logits = float_logits(blueprint, seen + held_out, observe)
+    return Calibration(quantized, held_out, logits[sum(map(len, seen)) :])
+
+
+def full_check(blueprint: Blueprint, backend: Backend, report: Callable[[float], None]) -> Fidelity:
+    """On every held-out chat."""
+    chats = read_chats().held_out
+    comparison = Comparison(backend)
+    for start in range(0, len(chats), CHATS_PER_SWEEP):
+        report(start / len(chats))
+        samples = [sample(blueprint, chat) for chat in chats[start : start + CHATS_PER_SWEEP]]
+        comparison.add(samples, float_logits(blueprint, samples))
+    return comparison.result()

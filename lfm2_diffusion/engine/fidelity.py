@@ -1,0 +1,78 @@
+"""How closely a backend follows float32, pass by pass on the same inputs."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from lfm2_diffusion.backends.operations import Backend
+from lfm2_diffusion.engine.samples import Sample
+
+SURE = 0.5
+# Ten times what int8 does to a healthy model, so that a short check does not warn by chance.
+HARMFUL_KL = 0.03
+HARMFUL_DISAGREEMENT = 0.05
+
+
+class Agreement(BaseModel):
+    positions: int
+    same_top_token: float
+    mean_kl: float  # in nats, from float32
+    sure_positions: int  # where float32 gives its top token at least a half
+    same_when_sure: float | None
+
+    @property
+    def harmed(self) -> bool:
+        misses = (1 - self.same_when_sure) * self.sure_positions if self.same_when_sure is not None else 0
+        return not self.mean_kl <= HARMFUL_KL or misses > max(HARMFUL_DISAGREEMENT * self.sure_positions, 2.5)
+
+
+class Fidelity(BaseModel):
+    causal: Agreement | None  # None for a model without causal passes
+    denoising: Agreement
+
+    @property
+    def warning(self) -> str | None:
+        for part in (self.causal, self.denoising):
+            if part and part.harmed:
+                return (
+                    f"int8 has hurt this model: it picks float32's token at {part.same_top_token:.0%} of positions, "
+                    f"with a mean KL of {part.mean_kl:.3f}. Set LFM2_BACKEND=float for faithful answers."
+                )
+        return None
+
+
+class Comparison:
+    """Collects, for each output position: whether the top tokens agree, the KL, and whether float32 is sure."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._causal: list[Tensor] = []
+        self._denoising: list[Tensor] = []
+
+    def add(self, samples: Sequence[Sample], float_logits: Iterable[Tensor]) -> None:
+        references = iter(float_logits)
+        for sample in samples:
+            cache = self._backend.new_cache(max(max(pass_.sees) for pass_ in sample))
+            for pass_ in sample:
+                expected = next(references).log_softmax(-1)
+                found = self._backend.logits(cache, pass_).cpu().log_softmax(-1)
+                kl = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found)).sum(-1)
+                same, sure = expected.argmax(-1) == found.argmax(-1), expected.amax(-1).exp() >= SURE
+                causal = pass_.sees[0] < pass_.sees[-1]
+                (self._causal if causal else self._denoising).append(torch.stack([same, kl, sure], dim=1))
+
+    def result(self) -> Fidelity:
+        return Fidelity(causal=_sum_up(self._causal) if self._causal else None, denoising=_sum_up(self._denoising))
+
+
+def _sum_up(parts: list[Tensor]) -> Agreement:
+    same, kl, sure = torch.cat(parts).double().T
+    return Agreement(
+        positions=len(same),
+        same_top_token=round(float(same.mean()), 4),
+        mean_kl=round(float(kl.mean()), 5),
+        sure_positions=int(sure.sum()),
+        same_when_sure=round(float(same[sure > 0].mean()), 4) if sure.any() else None,
+    )

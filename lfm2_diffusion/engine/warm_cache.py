@@ -1,0 +1,128 @@
+"""Calibrated int8 weights on disk, so that a second start only maps them. The layout suits every kernel and CPU."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lfm2_diffusion.backends.int8.quantize import GROUP, PANEL, Int8Matrix, Int8Weights
+from lfm2_diffusion.engine.fidelity import Fidelity
+from lfm2_diffusion.models.blueprint import Blueprint
+
+FORMAT = 1  # raise it with any change to the quantisation or to this file's contents
+ALIGNMENT = 64
+HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
+ABANDONED_SECONDS = 3600
+
+_TYPE_NAMES = {torch.int8: "I8", torch.int32: "I32", torch.float32: "F32"}
+
+logger = logging.getLogger(__name__)
+
+
+class _Label(BaseModel):
+    key: str
+    chats: int
+    checksum: int
+    fidelity: Fidelity
+
+
+@dataclass(frozen=True)
+class Stored:
+    weights: Int8Weights
+    fidelity: Fidelity
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "lfm2-diffusion"  # noqa: PTH111
+
+
+class WarmCache:
+    """One file for a model in one place. When the model changes there, the file is replaced."""
+
+    def __init__(self, folder: Path, blueprint: Blueprint) -> None:
+        self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, blueprint.files)])
+        name = re.sub(r"[^\w.+-]+", "--", blueprint.card.name, flags=re.ASCII)[-100:]
+        self.path = folder.expanduser() / f"{name}-{_digest([str(blueprint.files[0].parent.resolve())])[:8]}.safetensors"
+
+    def load(self, chats: int) -> Stored | None:
+        """None unless the file is whole, is this model's, and was calibrated on at least `chats` chats."""
+        try:
+            with safe_open(self.path, "pt") as file:
+                label = _Label.model_validate_json((file.metadata() or {})["label"])
+                if label.key != self._key or label.chats < chats:
+                    return None
+                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        except (OSError, SafetensorError, KeyError, ValueError):
+            return None
+        if _checksum(tensors) != label.checksum:
+            logger.warning("The stored int8 weights are damaged, and will be made again.")
+            return None
+        weights: Int8Weights = {}
+        for prefix in dict.fromkeys(name.rpartition("/")[0] for name in tensors):
+            linear, _, variant = prefix.partition("/")
+            weights[linear, variant == "adapted"] = Int8Matrix(*(tensors[f"{prefix}/{f}"] for f in Int8Matrix._fields))
+        return Stored(weights, label.fidelity)
+
+    def save(self, stored: Stored, chats: int) -> None:
+        """The file appears whole or not at all. Raises `OSError`."""
+        tensors = {
+            f"{linear}/{'adapted' if adapted else 'plain'}/{field}": tensor
+            for (linear, adapted), matrix in stored.weights.items()
+            for field, tensor in matrix._asdict().items()
+        }
+        label = _Label(key=self._key, chats=chats, checksum=_checksum(tensors), fidelity=stored.fidelity)
+        folder = self.path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        for left in folder.glob("*.partial/*"):  # by starts that were killed
+            with suppress(OSError):
+                if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
+                    left.unlink()
+                    left.parent.rmdir()
+        with tempfile.TemporaryDirectory(suffix=".partial", dir=folder) as scratch:
+            _write_aligned(Path(scratch, "weights"), tensors, {"label": label.model_dump_json()})
+            Path(scratch, "weights").replace(self.path)
+
+
+def _write_aligned(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """A safetensors file whose tensors begin on cache lines. The library aligns to 8 bytes, which splits every load."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name, tensor in tensors.items():  # each is a whole number of cache lines
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(tensor.numpy().data for tensor in tensors.values())
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    checksum = 0
+    for name, tensor in tensors.items():
+        checksum = zlib.crc32(tensor.numpy().data, zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum))
+    return checksum
+
+
+def _identity(path: Path) -> str:
+    real, status = path.resolve(), path.stat()
+    if status.st_size <= HASHED_BYTES:
+        return hashlib.sha256(real.read_bytes()).hexdigest()
+    return f"{status.st_size} {real.name if re.fullmatch('[0-9a-f]{64}', real.name) else status.st_mtime_ns}"
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()

@@ -1,0 +1,22 @@
+"""Builds the int8 kernels. Without a compiler, or off x86-64, the package installs without them and runs on torch."""
+
+import platform
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+SOURCE = Path("lfm2_diffusion/backends/int8/native")
+
+kernels = Pybind11Extension(
+    "lfm2_diffusion.backends.int8._native",
+    sources=sorted(map(str, SOURCE.glob("*.cpp"))),
+    depends=sorted(map(str, SOURCE.rglob("*.h"))),
+    cxx_std=17,
+    # A compiler that fuses multiplies and adds as it likes could round one row differently in two tile sizes.
+    extra_compile_args=["-O3", "-ffp-contract=off", "-pthread"],
+    extra_link_args=["-pthread"],
+    optional=True,
+)
+ParallelCompile().install()
+setup(ext_modules=[kernels] if platform.machine() == "x86_64" else [])
