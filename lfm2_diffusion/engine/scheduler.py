@@ -213,8 +213,9 @@ class Scheduler:
         now = self._pass_began = time.monotonic()
         if frame.revealed and job.first_reveal_seconds is None:
             job.first_reveal_seconds = now - job.arrived
-        job.passes += 1
-        self.passes += 1
+        if frame.step:  # a canvas without masks takes no pass
+            job.passes += 1
+            self.passes += 1
         if frame.finish_reason:
             job.tokens += frame.completion_tokens
             self.tokens += frame.completion_tokens

@@ -6,10 +6,11 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from lfm2_diffusion.decoding.frame import FinishReason, Frame
+from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.scheduler import Job
+from lfm2_diffusion.text.answer import FinishReason
 
 FORMAT = 1
 
@@ -97,7 +98,7 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
 
 def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> FirstLine:
     messages = [message.model_dump() for message in plan.messages]
-    line: FirstLine = {
+    line: FirstLine = {  # type: ignore[typeddict-item]  # mypy wants the optional keys too
         **frame,
         "format": FORMAT,
         "model": model,

@@ -15,14 +15,12 @@ DRAIN_SECONDS = 5  # after SIGTERM; Docker kills at 10
 class Worker(ThreadWorker):  # type: ignore[misc]
     def run(self) -> None:
         self.log.error_log.addFilter(_without_client_text)
-        status = 0
-        try:
-            super().run()
-        except SystemExit as request:
-            status = int(request.code or 0)
+        super().run()
+        self.handle_quit()
+
+    def handle_quit(self, *signal: Any) -> None:
         # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.
-        logging.shutdown()
-        os._exit(status)
+        os._exit(0)
 
     def handle_exit(self, *signal: Any) -> None:
         super().handle_exit(*signal)

@@ -16,14 +16,20 @@ Flag = Annotated[StrictBool, BeforeValidator(lambda value: bool(value) if value 
 class ReadOptions(BaseModel):
     """A diffusion read. Other keys are ignored."""
 
-    diffusion_seed_canvas: Integers | None = Field(None, description="Token ids; the mask id marks an open slot.")
-    diffusion_canvas_length: Positive | None = Field(None, description="The width of the canvas.")
-    diffusion_max_steps: Positive | None = Field(None, description="The most denoising passes.")
-    diffusion_read_only: Flag | None = Field(None, description="Return every slot of the canvas, and stop there.")
-    diffusion_pinned: Integers | None = Field(None, description="Slots that keep their given ids.")
-    diffusion_constrained: Flag | None = Field(None, description="Only `logprob_token_ids` are possible.")
-    diffusion_samples: Annotated[Positive, Field(le=MAX_CHOICES)] | None = Field(None, description="Like `n`.")
-    djev_bidir: Integers | None = Field(None, description="Start, end pairs: prompt spans that attend both ways.")
+    diffusion_seed_canvas: Integers | None = Field(
+        default=None, description="Token ids; the mask id marks an open slot."
+    )
+    diffusion_canvas_length: Positive | None = Field(default=None, description="The width of the canvas.")
+    diffusion_max_steps: Positive | None = Field(default=None, description="The most denoising passes.")
+    diffusion_read_only: Flag | None = Field(
+        default=None, description="Return every slot of the canvas, and stop there."
+    )
+    diffusion_pinned: Integers | None = Field(default=None, description="Slots that keep their given ids.")
+    diffusion_constrained: Flag | None = Field(default=None, description="Only `logprob_token_ids` are possible.")
+    diffusion_samples: Annotated[Positive, Field(le=MAX_CHOICES)] | None = Field(default=None, description="Like `n`.")
+    djev_bidir: Integers | None = Field(
+        default=None, description="Start, end pairs: prompt spans that attend both ways."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

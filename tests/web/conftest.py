@@ -1,0 +1,33 @@
+import json
+
+import openai
+import pytest
+
+from tests.serving import eventually, serve
+from tests.web.scripted import APP
+
+
+@pytest.fixture(scope="package")
+def scripted_server():
+    with serve(app=APP) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    """The shared scripted server. A test that leaves a request stuck in it fails."""
+    yield scripted_server
+    eventually(lambda: scripted_server.metric("lfm2_open_requests") + scripted_server.metric("lfm2_busy") == 0, 15)
+
+
+@pytest.fixture(scope="package")
+def client_of():
+    return lambda server, key="none": openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture(scope="package")
+def toy_answers(toy_folder):
+    """What the toy was taught to answer, by prompt."""
+    pairs = json.loads((toy_folder / "pairs.json").read_text())
+    single = (pair for pair in pairs if len(pair["messages"]) == 1 and not pair.get("several"))
+    return {pair["messages"][0]["content"]: pair["answer"] for pair in single}

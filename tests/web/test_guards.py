@@ -1,0 +1,134 @@
+"""The key, CORS, headers, limits, and what the log and metrics may hold."""
+
+import json
+import re
+
+import openai
+import pytest
+import requests
+
+from tests.serving import eventually, serve
+from tests.web.raw import connect, user
+from tests.web.scripted import APP
+
+KEY = "open-sesame"
+ORIGIN = "https://app.example"
+GUARDED = [
+    ("GET", "/api/generate?prompt=hi", None),
+    ("HEAD", "/api/generate?prompt=hi", None),
+    ("POST", "/api/generate", {"prompt": "hi"}),
+    ("POST", "/v1/chat/completions", {"messages": user("hi")}),
+    ("POST", "/v1/completions", {"prompt": "hi"}),
+    ("GET", "/v1/models", None),
+]
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    with serve(app=APP, api_key=KEY, cors_origins=f"{ORIGIN}, http://[::1]:3000") as server:
+        yield server
+
+
+@pytest.mark.parametrize(("method", "path", "body"), GUARDED)
+def test_the_key_guards_the_model(guarded, method, path, body):
+    def call(authorization):
+        return requests.request(method, guarded.url + path, json=body, headers={"Authorization": authorization})
+
+    for wrong in (None, "Bearer", f"Bearer {KEY[:-1]}", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer sésame"):
+        response = call(wrong)
+        assert (response.status_code, response.headers["WWW-Authenticate"].strip()) == (401, "Bearer")
+    assert call(f"Bearer {KEY}").status_code == call(f"bearer  {KEY}").status_code == 200
+    assert KEY[:-1] not in guarded.log
+
+
+def test_the_page_and_the_probes_need_no_key(guarded, client_of):
+    assert {guarded.get(path).status_code for path in ("/", "/health", "/metrics", "/openapi.json")} == {200}
+    assert guarded.get("/api/ready").json()["auth"] is True
+    with pytest.raises(openai.AuthenticationError):
+        client_of(guarded, "wrong").models.list()
+
+
+def test_cors_is_for_the_named_origins_alone(guarded, scripted):
+    def preflight(server, origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        return requests.options(f"{server.url}/v1/completions", headers={"Origin": origin} | asked)
+
+    for origin in (ORIGIN, "http://[::1]:3000"):
+        reply = preflight(guarded, origin)
+        assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (200, origin)
+        assert reply.headers["Access-Control-Allow-Headers"] == "authorization"
+    for server, origin in [(guarded, f"{ORIGIN}.other.example"), (guarded, "https://appxexample"), (scripted, ORIGIN)]:
+        assert "Access-Control-Allow-Origin" not in preflight(server, origin).headers
+    refusal = guarded.get("/v1/models", headers={"Origin": ORIGIN})
+    assert (refusal.status_code, refusal.headers["Access-Control-Allow-Origin"]) == (401, ORIGIN)
+
+
+def test_the_page_runs_only_its_own_scripts_and_may_be_framed(scripted):
+    headers = scripted.get("/").headers
+    assert "default-src 'none'; script-src 'self';" in headers["Content-Security-Policy"]
+    assert "frame-ancestors" not in headers["Content-Security-Policy"]
+    assert "X-Frame-Options" not in headers
+    script = scripted.get("/static/main.js").headers
+    assert (script["Content-Type"], script["Cache-Control"]) == ("text/javascript; charset=utf-8", "no-cache")
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "words"),
+    [
+        (b"", 400, "not JSON"),
+        (b'{"prompt": "hi",\n}', 400, "line 2, column 1"),
+        (b'["hi"]', 400, "a JSON object"),
+        (b'{"prompt": "caf\xe9"}', 400, "UTF-8"),
+        (b'{"prompt": "\\ud83e"}', 400, "Unicode"),
+        (b'{"seed": ' + b"1" * 5000 + b"}", 400, "too many digits"),
+        (b'{"a": ' + b"[" * 70 + b"]" * 70 + b"}", 400, "limit of 64 levels"),
+        (b"[" * 100_000, 400, "limit of 64 levels"),
+        (b" " * (2**20 + 1), 413, "limit of 1048576 bytes"),
+        ([b" " * 2**19] * 2 + [b"{}"], 413, "limit of 1048576 bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("path", ["/api/generate", "/v1/chat/completions"])
+def test_a_bad_body_is_refused_with_its_cause(scripted, path, data, status, words):
+    response = scripted.post(path, data=iter(data) if isinstance(data, list) else data)
+    error = response.json()["error"]
+    assert response.status_code == status
+    assert words in (error["message"] if path.startswith("/v1") else error)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_is_read_as_editors_save_it_and_curl_sends_it(scripted, encoding):
+    data = '{\r\n  "prompt": "café"\r\n}\r\n'.encode(encoding)
+    response = scripted.post("/api/generate", data=data, headers={"Content-Type": "application/x-www-form-urlencoded"})
+    assert json.loads(response.content.splitlines()[-1])["text"] == "café"
+
+
+def test_a_wrong_path_or_method_is_json_too(scripted):
+    assert scripted.get("/v1/embeddings").json()["error"]["code"] == "not_found"
+    wrong = scripted.get("/v1/completions")
+    assert (wrong.status_code, "POST" in wrong.headers["Allow"]) == (405, True)
+    assert scripted.get("/static/nothing.js").json()["code"] == "not_found"
+
+
+def test_each_request_is_one_line_and_one_count_without_its_text():
+    with serve(app=APP) as server:
+        server.get("/api/generate?prompt=private")
+        server.post("/v1/completions", {"prompt": "private", "private": 1})
+        server.post("/api/generate", {"private": "private"})
+        requests.request("PRIVATE", f"{server.url}/private%0Aforged")
+        with connect(server) as connection:
+            connection.sendall(b"GET /api/generate?prompt=private words HTTP/1.1\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 400"
+        eventually(lambda: server.log.count(" seconds=") == 4)
+
+        assert sorted(re.sub(r"\d+\.\d+", "T", line) for line in re.findall(r"INFO\] (.* seconds=.*)", server.log)) == [
+            "- - 404 not_found seconds=T",
+            "GET /api/generate 200 done seconds=T wait=T prompt=7 tokens=7 passes=8",
+            "POST /api/generate 400 invalid_request seconds=T",
+            "POST /v1/completions 200 done seconds=T wait=T prompt=7 tokens=7 passes=8",
+        ]
+        assert "private" not in (server.log + server.get("/metrics").text).lower()
+        assert server.metric("lfm2_requests_total", outcome="done") == 2
+        assert (server.metric("lfm2_passes_total"), server.metric("lfm2_completion_tokens_total")) == (16, 14)
+        assert server.metric("lfm2_wait_seconds_count") == server.metric("lfm2_first_reveal_seconds_count") == 2
+        assert "lfm2_cpu_throttled_seconds_total" in server.get("/metrics").text
