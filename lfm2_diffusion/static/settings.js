@@ -62,11 +62,14 @@ export function buildSettings(model) {
 
 	const sliders = Object.entries(SLIDERS).map(([key, [label, step, help]]) => {
 		const name = /** @type {Ranged} */ (key);
-		const [min, max] = model.limits[name].map(String);
-		const input = element("input", { type: "range", min, max, step: String(step), ariaLabel: label });
+		const [low, high] = model.limits[name];
+		const input = element("input", { type: "range", min: String(low), step: String(step), ariaLabel: label });
 		const value = element("span");
 		input.oninput = () => apply({ [name]: input.valueAsNumber });
 		painters.push(() => {
+			// Steps and block slots beyond the canvas would go unused.
+			const useful = name === "steps" || name === "block_size" ? settings.max_tokens : high;
+			input.max = String(clamp(useful, settings[name], high));
 			input.value = value.textContent = String(settings[name]);
 		});
 		return field([label, value], input, help);

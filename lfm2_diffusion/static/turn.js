@@ -126,7 +126,7 @@ export class Turn {
 		/** @type {HTMLElement[]} */ const notes = [];
 		/** @param {string} text */ const remark = (text) => notes.push(element("p", "remark", text));
 		if (failure) {
-			const outgrown = failure.field === "messages" && ask.messages.length > 1;
+			const outgrown = ["prompt", "messages"].includes(failure.field ?? "") && ask.messages.length > 1;
 			const retry = outgrown
 				? button("Send without earlier turns", () => this.send({ ...ask, messages: ask.messages.slice(-1) }))
 				: button("Retry", () => this.send(ask));

@@ -1,0 +1,120 @@
+"""Chat on the living canvas."""
+
+import requests
+from playwright.sync_api import expect
+from pytest import approx
+
+from tests.page.visitor import BLUE, FRANCE, MARKUP, PARIS, SKY
+
+
+def test_a_chat_carries_its_turns_until_a_new_one_starts(visitor):
+    assert visitor.ask("My name is Ada.") == "Hello, Ada!"
+    assert visitor.ask("What is my name?") == "Your name is Ada."
+    assert [message["role"] for message in visitor.request()["messages"]] == ["user", "assistant", "user"]
+    assert visitor.copied("Copy answer") == "Your name is Ada."
+
+    visitor.button("New chat").click()
+    expect(visitor.page.locator(".turn")).to_have_count(0)
+    assert visitor.ask("Show a fox and a kanji.") == "🦊 語"
+    assert len(visitor.request()["messages"]) == 1
+
+
+def test_examples_are_the_servers_and_shift_enter_does_not_send(visitor, toy_server):
+    examples = requests.get(f"{toy_server.url}/api/ready").json()["examples"]
+    expect(visitor.page.locator(".example:visible")).to_have_text(examples[:4])
+    visitor.prompt.press("Enter")
+    visitor.prompt.fill("Hi")
+    visitor.prompt.press("Shift+Enter")
+    expect(visitor.prompt).to_have_value("Hi\n")
+    expect(visitor.page.locator(".turn")).to_have_count(0)
+
+    visitor.page.locator(".example").first.click()
+    assert visitor.answer() == visitor.reply()[-1]["text"]
+    assert visitor.request()["messages"] == [{"role": "user", "content": examples[0]}]
+
+
+def test_frames_show_as_they_arrive_even_split_across_reads(visit, relay):
+    relay.stall_at = 3
+    visitor = visit(relay.url)
+    visitor.set("Careful")
+    visitor.send(SKY)
+    expect(visitor.turn.locator(".position")).to_have_text("step 2 of 2")
+    shown = visitor.canvas.evaluate("""canvas => [...canvas.children].map(slot => ({
+        masked: slot.matches(".mask"), active: slot.matches(".active"),
+        guess: getComputedStyle(slot, "::after").content,
+    }))""")
+    relay.resume.set()
+    assert visitor.answer() == BLUE
+
+    frame = visitor.reply()[2]
+    assert [slot["masked"] for slot in shown] == [token is None for token in frame["tokens"]]
+    assert [index for index, slot in enumerate(shown) if slot["active"]] == list(range(*frame["block"]))
+    guesses = {index: guess.strip() for index, guess in enumerate(frame["guesses"]) if guess}
+    assert guesses
+    assert all(shown[index]["guess"].startswith(f'"{guess}"') for index, guess in guesses.items())
+
+
+def test_stop_hangs_up_and_keeps_what_was_written(visit, relay):
+    relay.stall_at = 3
+    visitor = visit(relay.url)
+    visitor.set("Careful")
+    visitor.send(SKY)
+    expect(visitor.canvas.locator(".token")).to_have_count(2)
+    with visitor.page.expect_event("requestfailed"):
+        visitor.button("Stop").click()
+    expect(visitor.turn).to_contain_text("Stopped.")
+    expect(visitor.canvas.locator(".token")).to_have_count(2)
+    expect(visitor.button("Send")).to_be_visible()
+
+
+def test_paced_playback_shows_the_true_figures_and_real_time_catches_up(visit):
+    visitor = visit(paced=True)
+    visitor.set("Careful")
+    visitor.page.clock.install(time=0)
+    visitor.page.clock.pause_at(3600)
+    visitor.send(SKY)
+    done = visitor.reply()[-1]
+    tokens, passes, ms = done["usage"]["completion_tokens"], done["usage"]["passes"], done["timing"]["total_ms"]
+    expect(visitor.turn.locator(".answer.ended")).to_be_visible()
+    figures = [float(text) for text in visitor.turn.locator(".figures b").all_text_contents()]
+    assert figures == [tokens, passes, approx(tokens / passes, abs=0.006), approx(1000 * tokens / ms, abs=0.06)]
+
+    visitor.page.clock.run_for(500)
+    expect(visitor.slider).to_have_value("3")
+    visitor.page.get_by_role("switch", name="Real time").check()
+    visitor.page.clock.run_for(int(ms) + 200)
+    assert visitor.answer() == BLUE
+
+
+def test_regenerating_samples_anew_and_keeps_the_earlier_version(visitor):
+    assert visitor.ask(FRANCE) == PARIS
+    visitor.button("Regenerate").click()
+    expect(visitor.turn.locator(".actions")).to_have_text("2/2")
+    assert visitor.request()["temperature"] > 0
+    assert "seed" not in visitor.request()
+    expect(visitor.turn).to_contain_text(f"with seed {visitor.reply()[0]['seed']}")
+
+    visitor.button("Previous version").click()
+    expect(visitor.turn.locator(".actions")).to_have_text("1/2")
+    expect(visitor.button("Next version")).to_be_focused()
+    expect(visitor.turn).not_to_contain_text("with seed")
+
+
+def test_markdown_has_lists_and_code_and_markup_stays_text(visitor):
+    reading = visitor.turn.locator(".reading")
+
+    def read(prompt):
+        visitor.button("New chat").click()
+        answer = visitor.ask(prompt)
+        visitor.pick("Markdown")
+        return answer
+
+    read("List three animals.")
+    expect(reading.locator("li")).to_have_text(["cat", "dog", "cow"])
+    read("Write some code.")
+    expect(reading.locator("pre code")).to_have_text("print(1 + 2)")
+    html = "<b>bold</b> & <img src=x onerror=alert(1)>"
+    assert read("Show some HTML.") == html
+    expect(reading).to_have_text(html)
+    visitor.ask(MARKUP)
+    expect(visitor.page.locator("main :is(img, .prompt *, .reading b, .canvas b)")).to_have_count(0)

@@ -1,0 +1,49 @@
+"""The settings sheet."""
+
+import requests
+from playwright.sync_api import expect
+
+from tests.page.visitor import FRANCE
+
+
+def test_ranges_defaults_and_presets_come_from_the_server(visitor, toy_server):
+    ready = requests.get(f"{toy_server.url}/api/ready").json()
+    defaults = {name: value for name, value in ready["defaults"].items() if name != "steps_per_token"}
+    visitor.ask(FRANCE)
+    assert defaults.items() <= visitor.request().items()
+
+    visitor.page.locator("#open-settings").click()
+    for label, name in {"Length": "max_tokens", "Temperature": "temperature", "Threshold": "threshold"}.items():
+        slider = visitor.page.get_by_role("slider", name=label)
+        assert [float(slider.get_attribute(end)) for end in ("min", "max")] == ready["limits"][name]
+    expect(visitor.page.get_by_role("radiogroup", name="Mode")).to_have_count(0)
+    visitor.button("Done").click()
+
+    visitor.set("Careful", "From the left", Length=20, Temperature=0.5)
+    visitor.ask("Hi")
+    changes = {"max_tokens": 20, "steps": 20, "threshold": 1, "temperature": 0.5, "order": "left_to_right"}
+    assert changes.items() <= visitor.reply()[0]["settings"].items()
+    visitor.set("Fast")
+    visitor.ask("Hello")
+    assert visitor.request()["threshold"] < defaults["threshold"]
+
+    visitor.page.locator("#open-settings").click()
+    visitor.button("Reset").click()
+    expect(visitor.page.get_by_role("radio", name="Balanced")).to_be_checked()
+    expect(visitor.page.get_by_role("slider", name="Length")).to_have_value(str(defaults["max_tokens"]))
+
+
+def test_a_tight_step_budget_is_flagged_before_and_after(visitor):
+    visitor.set(Length=192)
+    expect(visitor.page.locator("#preset")).to_have_text("balanced")
+    visitor.set(Steps=8)
+    expect(visitor.page.locator("#preset")).to_have_text("tight step budget")
+    visitor.ask("Describe a harbour")
+    expect(visitor.turn).to_contain_text("Tight step budget: 8 for 192 slots")
+
+
+def test_the_modes_are_the_models(visit, causal_server):
+    visitor = visit(causal_server.url)
+    visitor.set("Speculative", Length=8)
+    visitor.ask("Hi")
+    assert visitor.reply()[0]["settings"]["mode"] == "speculative"

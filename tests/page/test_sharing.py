@@ -1,0 +1,118 @@
+"""Share links and saved runs. The files in data/ were written by version 1 and must open forever: never edit them."""
+
+import json
+from urllib.parse import urlencode
+
+import requests
+from playwright.sync_api import expect
+
+from tests.page.visitor import DATA, FRANCE, MARKUP, PARIS, dump, parse
+
+SAVED = (DATA / "run-v1.ndjson").read_text(encoding="utf-8")
+FIRST, SECOND, *REST = parse(SAVED)
+
+
+def test_a_link_repeats_a_sampled_run(visit):
+    visitor = visit()
+    visitor.set(Length=24, Temperature=1.5)
+    answer = visitor.ask("Pick a colour. 100% & #1 + 語?")
+    guest = visit(visitor.copied("Copy link"), paced=True)
+    guest.page.get_by_role("switch").check()
+    assert guest.answer() == answer
+    for field in ("messages", "settings", "seed"):
+        assert guest.reply()[0][field] == visitor.reply()[0][field]
+
+
+def test_a_version_1_link_opens_and_a_broken_one_names_its_fault(visit, toy_server):
+    fragment = (DATA / "link-v1.txt").read_text().strip()
+    visitor = visit(f"{toy_server.url}/{fragment}")
+    assert visitor.answer() == PARIS
+    first = visitor.reply()[0]
+    assert (first["seed"], first["settings"]["max_tokens"], first["settings"]["threshold"]) == (7, 16, 0.8)
+
+    ids = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "canvas": [300, None]})
+    for broken, cause in [
+        (fragment[:60], "it is damaged or cut short"),
+        (fragment.replace("v=1", "v=2"), "it has version 2"),
+        ("#" + urlencode({"v": 1, "request": ids, "model": MARKUP}), f"it edits an answer by {MARKUP}"),
+    ]:
+        visitor.page.evaluate("fragment => { location.hash = fragment }", broken)
+        expect(visitor.notices).to_contain_text(cause)
+    expect(visitor.page.locator(".turn")).to_have_count(1)
+
+
+def test_a_download_is_the_stream_and_plays_when_dropped(visitor):
+    visitor.ask(FRANCE)
+    with visitor.page.expect_download() as download:
+        visitor.button("Download run").click()
+    saved = download.value.path().read_text(encoding="utf-8")
+    assert parse(saved) == visitor.reply()
+
+    visitor.button("New chat").click()
+    files = visitor.page.evaluate_handle(
+        "text => { const files = new DataTransfer(); files.items.add(new File([text], 'run')); return files }", saved
+    )
+    visitor.page.dispatch_event("main", "drop", {"dataTransfer": files})
+    assert visitor.answer() == PARIS
+    expect(visitor.button("Regenerate")).to_be_visible()
+
+
+def test_runs_play_as_curl_and_editors_save_them(visitor, toy_server):
+    route = f"{toy_server.url}/api/generate"
+    for content in [
+        SAVED,
+        (DATA / "run-v1-plain.ndjson").read_bytes(),
+        requests.get(route, params={"prompt": FRANCE}).content,
+        "\ufeff" + SAVED.replace("\n", " \r\n\r\n"),
+        "\n" + SAVED.replace("\n", "\r").rstrip(),
+        dump([FIRST | {"queue": 2}, FIRST | {"queue": 1}, FIRST, SECOND | {"later_field": 1}, *REST]),
+    ]:
+        visitor.open_run(content)
+        assert visitor.answer() == PARIS
+        visitor.page.evaluate("document.getElementById('new').click()")
+    expect(visitor.notices).to_be_empty()
+
+    visitor.open_run(SAVED[:-20])
+    expect(visitor.turn).to_contain_text("This saved run ends before the answer does.")
+
+
+def test_any_other_file_gets_its_cause(visitor):
+    for number, (content, cause) in enumerate(
+        [
+            ("\n", "it is empty"),
+            ("name,age\n", "line 1 is not a JSON object in UTF-8"),
+            (b"\x89PNG\r\n\x1a\n\x00", "line 1 is not a JSON object in UTF-8"),
+            (SAVED.encode("utf-16"), "line 1 is not a JSON object in UTF-8"),
+            ('{"name": "package"}', "line 1 is not a run's first frame"),
+            ('{"error": "empty prompt"}', "it holds only the server's refusal: empty prompt"),
+            (dump([FIRST | {"format": 2}]), "it has format 2, and this page reads format 1"),
+            (dump([FIRST | {"messages": []}]), 'line 1 has no valid "messages"'),
+            (dump([FIRST, SECOND | {"tokens": ["short"]}]), 'line 2 has no valid "tokens"'),
+            (dump([FIRST, SECOND | {"revealed": [10**9]}]), 'line 2 has no valid "revealed"'),
+            (SAVED + SAVED, f"line {len(REST) + 3} follows the run's end"),
+        ]
+    ):
+        visitor.open_run(content, name=f"{number}.txt")
+        expect(visitor.notices).to_contain_text(f"{number}.txt cannot be played: {cause}.")
+    expect(visitor.page.locator(".turn")).to_have_count(0)
+
+
+def test_markup_in_a_run_stays_text(visitor):
+    markdown = f"{MARKUP}\n\n<script>alert(1)</script> ![pic](x.png) [run](javascript:alert(1)) [ok](https://a.example)"
+    first = FIRST | {"model": MARKUP, "messages": [{"role": MARKUP, "content": MARKUP}] * 2, "tokens": [None, None]}
+    frame = {"step": 1, "tokens": [MARKUP, None], "revealed": [0], "guesses": [None, MARKUP]}
+    frame["alternatives"] = {0: [{"id": 1, "token": MARKUP, "probability": 1}]}
+    visitor.open_run(dump([first, frame, REST[-1] | {"text": markdown}]), name=MARKUP)
+    assert visitor.answer() == MARKUP
+    expect(visitor.turn).to_contain_text(f"Written by {MARKUP}")
+    visitor.slot(0).click()
+    expect(visitor.card.locator(".alternative span")).to_have_text(MARKUP)
+    expect(visitor.card.locator(".alternative")).to_be_disabled()
+
+    visitor.page.keyboard.press("Escape")
+    visitor.pick("Markdown")
+    expect(visitor.turn.locator(".reading")).to_have_text(f"{MARKUP} <script>alert(1)</script> pic run ok")
+    expect(visitor.turn.locator("a")).to_have_text(["ok"])
+    visitor.open_run("?", name=MARKUP)
+    expect(visitor.notices).to_contain_text(MARKUP)
+    expect(visitor.page.locator("main :is(img, script)")).to_have_count(0)

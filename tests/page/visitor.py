@@ -1,0 +1,103 @@
+"""What a visitor can do on the page, in the page's own words."""
+
+import json
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+DATA = Path(__file__).parent / "data"
+FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
+SKY = "Why is the sky blue?"
+BLUE = "The sky is blue because the air scatters blue light more than red light, so blue comes to you from all over."
+MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
+
+# Playwright drops some streamed bodies, so the page's fetch keeps a copy of each exchange.
+RECORD_EXCHANGES = """
+const send = fetch;
+window.exchanges = [];
+window.fetch = async (url, options) => {
+    const response = await send(url, options);
+    if (options?.body) exchanges.push({ request: options.body, reply: response.clone().text().catch(() => "") });
+    return response;
+};
+"""
+
+
+class Visitor:
+    """`page` is a Playwright page or frame."""
+
+    def __init__(self, page):
+        self.page = page
+        self.prompt = page.get_by_role("textbox", name="Prompt")
+        self.turn = page.locator(".turn:visible").last
+        self.canvas = self.turn.locator(".canvas")
+        self.slider = self.turn.get_by_role("slider", name="Step")
+        self.card = self.turn.get_by_role("group", name="Token")
+        self.notices = page.locator("#notices")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True).last
+
+    def pick(self, name):
+        self.page.get_by_role("radio", name=name, exact=True).last.check()
+
+    def slot(self, index):
+        return self.canvas.locator(f'[data-slot="{index}"]')
+
+    def send(self, prompt):
+        self.prompt.fill(prompt)
+        self.prompt.press("Enter")
+        expect(self.turn.locator(".prompt")).to_have_text(prompt)
+
+    def ask(self, prompt):
+        self.send(prompt)
+        return self.answer()
+
+    def answer(self):
+        """The text on the canvas, once its playback has ended."""
+        expect(self.turn.locator(".settled")).to_be_visible()
+        return self.canvas.text_content().strip()
+
+    def fill(self, prompt, text):
+        self.pick("Fill the blanks")
+        self.page.get_by_role("textbox", name="Text with gaps").fill(text)
+        return self.ask(prompt)
+
+    def set(self, *choices, **sliders):
+        self.page.locator("#open-settings").click()
+        for choice in choices:
+            self.pick(choice)
+        for label, value in sliders.items():
+            self.page.get_by_role("slider", name=label, exact=True).fill(str(value))
+        self.button("Done").click()
+
+    def select(self, first, last):
+        """Drags the mouse from one slot to another."""
+        start, end = self.slot(first).bounding_box(), self.slot(last).bounding_box()
+        self.page.mouse.move(start["x"] + 1, start["y"] + start["height"] / 2)
+        self.page.mouse.down()
+        self.page.mouse.move(end["x"] + end["width"] - 1, end["y"] + end["height"] / 2)
+        self.page.mouse.up()
+
+    def open_run(self, content, name="run.ndjson"):
+        data = content if isinstance(content, bytes) else content.encode()
+        self.page.locator("#file").set_input_files({"name": name, "mimeType": "text/plain", "buffer": data})
+
+    def copied(self, button):
+        self.button(button).click()
+        expect(self.turn.locator(".receipt")).to_contain_text(f"{button.split()[1].title()} copied")
+        return self.page.evaluate("navigator.clipboard.readText()")
+
+    def request(self, index=-1):
+        return json.loads(self.page.evaluate("index => exchanges.at(index).request", index))
+
+    def reply(self, index=-1):
+        return parse(self.page.evaluate("index => exchanges.at(index).reply", index))
+
+
+def parse(ndjson):
+    return [json.loads(line) for line in ndjson.split("\n") if line]
+
+
+def dump(lines):
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
