@@ -14,7 +14,8 @@ kernels = Pybind11Extension(
     depends=sorted(map(str, SOURCE.rglob("*.h"))),
     cxx_std=17,
     # A compiler that fuses multiplies and adds as it likes could round one row differently in two tile sizes.
-    extra_compile_args=["-O3", "-ffp-contract=off", "-pthread"],
+    # GCC 12 warns of uninitialised values inside its own AVX-512 header.
+    extra_compile_args=["-O3", "-ffp-contract=off", "-pthread", "-Wno-uninitialized"],
     extra_link_args=["-pthread"],
     optional=True,
 )

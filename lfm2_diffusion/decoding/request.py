@@ -28,7 +28,7 @@ Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, BeforeValidator(_no_boolean)]
 Stops = Annotated[
     tuple[Annotated[str, Field(max_length=MAX_STOP_LENGTH)], ...],
-    Field(max_length=MAX_STOPS),
+    Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
 ]
 
@@ -46,7 +46,7 @@ class Request(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
-    messages: tuple[Message, ...] | None = Field(default=None, max_length=MAX_MESSAGES, description="A chat.")
+    messages: tuple[Message, ...] | None = Field(default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat.")
     max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
     steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The budget of denoising passes.")
     block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
@@ -61,7 +61,7 @@ class Request(BaseModel):
     order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
     cache: CacheUse = Field(default="block", description="`none` recomputes everything, where the cache is approximate.")
     canvas: tuple[StrictInt | str | None, ...] | None = Field(
-        default=None, description="The answer to start from: fixed text, fixed token ids, and null for one mask."
+        default=None, fail_fast=True, description="The answer to start from: fixed text, fixed token ids, and null for one mask."
     )
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
 

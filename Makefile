@@ -1,0 +1,44 @@
+PYTHON ?= python3
+# PyPI's torch for Linux is a CUDA build of several GB. For a GPU, set this to nothing.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TORCH := $(shell grep '^torch==' requirements.txt)
+KERNELS := $(shell find lfm2_diffusion/backends/int8/native -type f)
+
+.PHONY: run test lint format
+
+run: .venv/package
+	$(BIN)/lfm2-diffusion serve $(ARGS)
+
+test: .venv/dev node_modules/.package-lock.json
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev node_modules/.package-lock.json
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm run --silent check
+
+format: .venv/dev node_modules/.package-lock.json
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	npm run --silent format
+
+.venv/torch: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(PIP) --retries 1 --index-url $(TORCH_INDEX) $(TORCH) ||) $(PIP) $(TORCH)
+	@touch $@
+
+.venv/package: .venv/torch pyproject.toml setup.py $(KERNELS)
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev: .venv/torch pyproject.toml setup.py $(KERNELS)
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/package
+
+node_modules/.package-lock.json: package-lock.json
+	npm ci --no-audit --no-fund
