@@ -55,7 +55,9 @@ def write(folder: Path, config: dict[str, Any], shard_bytes: int = 2 << 30, lora
         tokenizer = _tokenizer(NEMOTRON_CONTROLS, rows)
         chat = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": NEMOTRON_TEMPLATE}
         (folder / "tokenizer_config.json").write_text(json.dumps(chat | {"tokenizer_class": "PreTrainedTokenizerFast"}))
-        shapes = llama.network(llama.LlamaConfig.model_validate(config), "encoder.", "diffusion_head.weight", rows).shapes
+        shapes = llama.network(
+            llama.LlamaConfig.model_validate(config), "encoder.", "diffusion_head.weight", rows
+        ).shapes
         _write_lora(folder / "linear_spec_lora", shapes, lora_rank)
     tokenizer.save(str(folder / "tokenizer.json"))
     _write_shards(folder, shapes, getattr(torch, config.get("dtype") or config["torch_dtype"]), shard_bytes)
@@ -110,7 +112,9 @@ def _tokenizer(controls: Mapping[int, str], size: int) -> Tokenizer:
     chats = read_chats()
     texts = [part for chat in chats.calibration + chats.held_out for part in (chat.messages[-1].content, chat.answer)]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator([*texts, *["yes", "no"] * 1000], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(f"{controls[1]} $A", special_tokens=[(controls[1], 1)])
 

@@ -33,7 +33,7 @@ class GraphRecorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, forward: Forward) -> Forward:
         # Libraries set themselves up per stream on first use, which a recording must not hold.

@@ -95,7 +95,7 @@ class TorchOperations(RowOperations):
         # The query heads that share a key head become rows of one head: [1, kv_heads, group * rows, head_dim].
         grouped = (q * self._query_growth).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
         mixed = functional.scaled_dot_product_attention(grouped, keys, values, self._bias(heads // kv_heads, q.dtype))
-        return mixed[0].unflatten(1, (-1, len(qkv))).permute(2, 0, 1, 3).flatten(1)
+        return torch.unflatten(mixed[0], 1, (-1, len(qkv))).permute(2, 0, 1, 3).flatten(1)
 
     def short_conv(self, bcx: Tensor, conv: ShortConv) -> Tensor:
         b, c, x = bcx.chunk(3, dim=-1)

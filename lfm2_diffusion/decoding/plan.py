@@ -3,7 +3,6 @@
 import math
 import secrets
 from dataclasses import dataclass
-from typing import cast
 
 from lfm2_diffusion.decoding.request import MAX_STEPS, CacheUse, Extras, Message, Mode, Order, Read, Request
 from lfm2_diffusion.errors import RequestError
@@ -103,7 +102,7 @@ class Planner:
         )
 
     def _mode(self, request: Request, needs_diffusion: bool) -> Mode:
-        mode = request.mode or cast(Mode, "diffusion" if needs_diffusion else self.default_mode)
+        mode = request.mode or ("diffusion" if needs_diffusion else self.default_mode)
         if mode not in self.card.modes:
             raise RequestError("mode", f"This model has no mode {mode}. It has: {', '.join(self.card.modes)}.")
         if needs_diffusion and mode != "diffusion":

@@ -46,7 +46,9 @@ class Request(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
-    messages: tuple[Message, ...] | None = Field(default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat.")
+    messages: tuple[Message, ...] | None = Field(
+        default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
+    )
     max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
     steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The budget of denoising passes.")
     block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
@@ -59,9 +61,13 @@ class Request(BaseModel):
     stop: Stops = Field(default=(), description="Text that ends the answer and is left out of it.")
     mode: Mode | None = None
     order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
-    cache: CacheUse = Field(default="block", description="`none` recomputes everything, where the cache is approximate.")
+    cache: CacheUse = Field(
+        default="block", description="`none` recomputes everything, where the cache is approximate."
+    )
     canvas: tuple[StrictInt | str | None, ...] | None = Field(
-        default=None, fail_fast=True, description="The answer to start from: fixed text, fixed token ids, and null for one mask."
+        default=None,
+        fail_fast=True,
+        description="The answer to start from: fixed text, fixed token ids, and null for one mask.",
     )
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
 

@@ -35,6 +35,6 @@ def reveal_some(canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice],
     """Notes a guess for each of `slots`, and reveals those that `pick_slots` takes."""
     for slot, guess in zip(slots, guesses, strict=True):
         canvas.guess(slot, guess)
-    confidence = {slot: math.exp(guess.logprob) for slot in slots if (guess := canvas.choices[slot])}
+    confidence = {slot: math.exp(noted.logprob) for slot in slots if (noted := canvas.choices[slot])}
     for slot in pick_slots(confidence, max(budget, 1), canvas.plan.threshold, canvas.plan.order, neighbours):
         canvas.reveal(slot)

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -84,7 +85,19 @@ class Loader:
         _release_memory()
         return engine
 
-    def warm_cache(self, blueprint: Blueprint) -> WarmCache:
+    def prepare(self, blueprint: Blueprint) -> Path:
+        """Fills the warm cache, and returns its file."""
+        cache, chats = self._warm_cache(blueprint), chats_for(self.cpus)
+        if not cache.load(chats):
+            try:
+                cache.save(self._quantize(blueprint, chats), chats)
+            except OSError as error:
+                raise LoadError(
+                    f"{cache.path} cannot be written ({error.strerror}): set LFM2_CACHE_DIR to a writable folder."
+                ) from error
+        return cache.path
+
+    def _warm_cache(self, blueprint: Blueprint) -> WarmCache:
         return WarmCache(self.settings.cache_dir or default_folder(), blueprint)
 
     def _open(self, model: str) -> Blueprint:
@@ -95,26 +108,33 @@ class Loader:
             kind = cuda.CudaBackend if self.settings.backend == "cuda" else TorchBackend
             return kind(blueprint.network, blueprint.weights, blueprint.card.banned_ids), None
         if self.kernel == "torch" and self.settings.kernel == "auto":
-            logger.warning("The native kernels are not built or need AVX2, so int8 runs on torch, which is much slower.")
-        cache = self.warm_cache(blueprint)
-        stored = cache.load(chats_for(self.cpus)) or self._quantize(blueprint, cache)
+            logger.warning(
+                "The native kernels are not built or need AVX2, so int8 runs on torch, which is much slower."
+            )
+        stored = self._stored(blueprint)
         if stored.fidelity.warning:
             logger.warning(stored.fidelity.warning)
         return self._int8(blueprint, stored.weights), stored.fidelity
 
-    def _quantize(self, blueprint: Blueprint, cache: WarmCache) -> Stored:
-        chats = chats_for(self.cpus)
+    def _stored(self, blueprint: Blueprint) -> Stored:
+        cache, chats = self._warm_cache(blueprint), chats_for(self.cpus)
+        if stored := cache.load(chats):
+            return stored
+        stored = self._quantize(blueprint, chats)
+        try:
+            cache.save(stored, chats)
+        except OSError as error:
+            logger.warning("The int8 weights cannot be kept (%s): the next start will calibrate again.", error)
+        return cache.load(chats) or stored  # mapped, they are shared between processes
+
+    def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:
         self._tell("calibrating", 0.0)
         calibration = calibrate(blueprint, chats, lambda fraction: self._tell("calibrating", fraction))
         self._tell("checking")
         stored = Stored(calibration.weights, calibration.check(self._int8(blueprint, calibration.weights)))
         del calibration
         _release_memory()
-        try:
-            cache.save(stored, chats)
-        except OSError as error:
-            logger.warning("The int8 weights cannot be kept (%s): the next start will calibrate again.", error)
-        return cache.load(chats) or stored  # mapped, they are shared between processes
+        return stored
 
     def _int8(self, blueprint: Blueprint, weights: Int8Weights) -> Backend:
         banned_ids = blueprint.card.banned_ids

@@ -62,7 +62,9 @@ def _causal_prefix(card: Card, prompt: list[int], answer: list[int], chance: ran
         masked = _some(range(1, len(block)), chance)
         rows = [card.mask_id if row in masked else token for row, token in enumerate(block)]
         adapter = card.adapter_denoises or turn == 0
-        passes.append(Pass(rows, start, [start + len(rows)] * len(rows), [row - card.shifted for row in masked], adapter))
+        passes.append(
+            Pass(rows, start, [start + len(rows)] * len(rows), [row - card.shifted for row in masked], adapter)
+        )
     return passes
 
 

@@ -55,7 +55,9 @@ class WarmCache:
     def __init__(self, folder: Path, blueprint: Blueprint) -> None:
         self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, blueprint.files)])
         name = re.sub(r"[^\w.+-]+", "--", blueprint.card.name, flags=re.ASCII)[-100:]
-        self.path = folder.expanduser() / f"{name}-{_digest([str(blueprint.files[0].parent.resolve())])[:8]}.safetensors"
+        self.path = (
+            folder.expanduser() / f"{name}-{_digest([str(blueprint.files[0].parent.resolve())])[:8]}.safetensors"
+        )
 
     def load(self, chats: int) -> Stored | None:
         """None unless the file is whole, is this model's, and was calibrated on at least `chats` chats."""
@@ -113,7 +115,9 @@ def _write_aligned(path: Path, tensors: dict[str, Tensor], metadata: dict[str, s
 def _checksum(tensors: dict[str, Tensor]) -> int:
     checksum = 0
     for name, tensor in tensors.items():
-        checksum = zlib.crc32(tensor.numpy().data, zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum))
+        checksum = zlib.crc32(
+            tensor.numpy().data, zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum)
+        )
     return checksum
 
 

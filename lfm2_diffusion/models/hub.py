@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from lfm2_diffusion.errors import LoadError
 
@@ -49,7 +49,8 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
         """Reports the share of the bytes, and draws nothing."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*arguments, **options)
             self._counts_bytes = options.get("unit") == "B"
 
         def update(self, n: float | None = 1) -> None:
@@ -75,5 +76,7 @@ def _explain(repo: str, error: BaseException) -> LoadError:
     if isinstance(answer, errors.GatedRepoError) or status == 403:
         return Unavailable(f"The Hub refuses {repo} ({status})", "accept its licence on the Hub and set HF_TOKEN")
     if status in (401, 404):
-        return Unavailable(f"{repo} is neither a folder nor on the Hub", "check the name, and HF_TOKEN if it is private")
+        return Unavailable(
+            f"{repo} is neither a folder nor on the Hub", "check the name, and HF_TOKEN if it is private"
+        )
     return Unavailable(f"The Hub answered {status} for {repo}", "try again later, or name a local folder")

@@ -135,7 +135,9 @@ def read_nemotron(folder: Path, name: str) -> Blueprint:
         context=config.max_position_embeddings,
     )
     if card.mask_id >= card.vocabulary:
-        raise LoadError(f"tokenizer.json has no token {card.mask_id}, the mask: use the one that came with the weights.")
+        raise LoadError(
+            f"tokenizer.json has no token {card.mask_id}, the mask: use the one that came with the weights."
+        )
     layers = network(config, "encoder.", "diffusion_head.weight", card.vocabulary)
     adapter = folder / "linear_spec_lora"
     chat = read_chat_format(folder, tokenizer)

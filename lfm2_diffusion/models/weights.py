@@ -62,7 +62,7 @@ class CheckpointWeights:
             adapted = part in lora.targets
             ups.append(lora.files.tensor(_factor(part, "B")).float() if adapted else torch.zeros(outputs, 0))
             downs.append(lora.files.tensor(_factor(part, "A")).float() if adapted else torch.zeros(0, linear.inputs))
-        return torch.block_diag(*ups) * lora.scale, torch.cat(downs)  # type: ignore[no-untyped-call]
+        return torch.block_diag(*ups) * lora.scale, torch.cat(downs)
 
 
 def _factor(part: str, letter: str) -> str:

@@ -58,7 +58,7 @@ def stored_order(linear: Linear) -> Tensor:
     halves = 2 if linear.gated else 1
     outputs = torch.arange(linear.outputs).view(halves, -1)
     padded = functional.pad(outputs, (0, -outputs.shape[1] % (PANEL // halves)), value=-1)
-    return padded.unflatten(1, (-1, PANEL // halves)).transpose(0, 1).flatten()
+    return padded.view(halves, -1, PANEL // halves).transpose(0, 1).flatten()
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def rotate(x: Tensor) -> Tensor:
 @cache
 def _hadamard() -> Tensor:
     signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-    return torch.tensor(signs) / GROUP**0.5
+    return torch.tensor(signs).div(GROUP**0.5)
 
 
 def _floored(peaks: Tensor) -> Tensor:

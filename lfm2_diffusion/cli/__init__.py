@@ -1,0 +1,65 @@
+"""The `lfm2-diffusion` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.errors import LoadError, RequestError
+from lfm2_diffusion.settings import SettingError, Settings, flag_name, variable_name
+
+MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
+REQUEST_OPTIONS = ("max_tokens", "steps", "block_size", "temperature", "top_p", "threshold", "seed")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        settings = Settings.read(
+            {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
+        )
+        # Only the chosen command is imported: `serve` must fork before torch is.
+        importlib.import_module(f"{__name__}.{arguments.command}").run(settings, arguments)
+    except (SettingError, LoadError, RequestError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lfm2-diffusion", description="Run and watch a masked-diffusion language model.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, settings: Iterable[str]) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a flag is added.
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for field in settings:
+            info = Settings.model_fields[field]
+            default = "" if info.default in (None, ()) else f" (default: {info.default})"
+            subparser.add_argument(flag_name(field), help=f"{info.description}{default} [{variable_name(field)}]")
+        return subparser
+
+    command("serve", "Serve the page and the API.", Settings.model_fields)
+
+    chat = command("chat", "Chat in the terminal. Piped, it prints the answer alone.", (*MODEL_SETTINGS, "mode"))
+    chat.add_argument("prompt", nargs="*", help="answer this and exit (default: read standard input)")
+    chat.add_argument("--system", help="a system message")
+    for option in REQUEST_OPTIONS:
+        chat.add_argument(flag_name(option), help=Request.model_fields[option].description)
+
+    check = command("check", "Measure how closely the backend follows float32.", MODEL_SETTINGS)
+    bench = command("bench", "Time the model on this machine.", MODEL_SETTINGS)
+    for reporting in (check, bench):
+        reporting.add_argument("--json", action="store_true", help="print JSON")
+
+    command(
+        "prepare", "Fetch and calibrate the model, so that the next start is quick.", ("model", "threads", "cache_dir")
+    )
+    return parser

@@ -1,0 +1,45 @@
+"""`lfm2-diffusion check`"""
+
+import json
+import sys
+from argparse import Namespace
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from lfm2_diffusion.cli.status import showing_progress
+from lfm2_diffusion.engine.calibration import full_check
+from lfm2_diffusion.engine.fidelity import Fidelity
+from lfm2_diffusion.engine.loading import Loader
+from lfm2_diffusion.engine.progress import Progress
+from lfm2_diffusion.settings import Settings
+
+
+def run(settings: Settings, arguments: Namespace) -> None:
+    with showing_progress() as report:
+        loader = Loader(settings, report)
+        blueprint = loader.blueprint()
+        engine = loader.engine(blueprint)
+        fidelity = full_check(blueprint, engine.model.backend, lambda share: report(Progress("checking", share)))
+    name = blueprint.card.name
+    if arguments.json:
+        subject = {"model": name, "backend": engine.backend, "kernel": engine.kernel}
+        print(json.dumps(subject | fidelity.model_dump() | {"warning": fidelity.warning}))
+    else:
+        print(f"{name} on {engine.backend} ({engine.kernel}) against float32, on held-out chats")
+        Console().print(_table(fidelity))
+    if fidelity.warning:
+        sys.exit(fidelity.warning)
+
+
+def _table(fidelity: Fidelity) -> Table:
+    headings = ("Positions", "Same top token", "Mean KL", "Same where float is sure")
+    table = Table(
+        "Pass", *(Column(heading, justify="right") for heading in headings), box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+    )
+    for kind, part in fidelity:
+        if part:
+            sure = f"{part.same_when_sure:.1%} of {part.sure_positions}" if part.sure_positions else "never sure"
+            table.add_row(kind, str(part.positions), f"{part.same_top_token:.1%}", f"{part.mean_kl:.4f}", sure)
+    return table
