@@ -24,7 +24,7 @@ def graphed(function: Callable[[], T]) -> Callable[[], T]:
     """
     if not GPU:
         return function
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         function()
         function()

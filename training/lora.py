@@ -31,7 +31,7 @@ def adapted(layer: Layer, factors: Layer) -> Layer:
     side = {}
     for name, parts in FUSED.items():
         side[f"{name}.A"] = torch.cat([factors[f"{part}.lora_A"] for part in parts])
-        up = torch.block_diag(*(factors[f"{part}.lora_B"] for part in parts))  # type: ignore[no-untyped-call]
+        up = torch.block_diag(*(factors[f"{part}.lora_B"] for part in parts))
         side[f"{name}.B"] = up * (ALPHA / RANK)
     return layer | {name: factor.to(layer["qkv"].dtype) for name, factor in side.items()}
 

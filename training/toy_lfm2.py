@@ -175,7 +175,7 @@ def train(examples: list[Example], vocabulary: int, steps: int, seed: int) -> Bi
         losses = functional.cross_entropy(logits, targets[masked], reduction="none")
         loss = losses @ weights[masked] / weights.sum()
         network.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
 
         schedule = min((step + 1) / 50, 1.0, (steps - step) / (0.8 * steps))
