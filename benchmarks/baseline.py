@@ -1,0 +1,69 @@
+"""The baseline: the eager model with smoothed `quantize_dynamic` linears, as a backend under our own decoder."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch.ao import quantization
+
+from benchmarks.eager import BlockCache, Eager, embed
+from lfm2_diffusion.backends import choosing
+from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.cli.bench import random_pass
+from lfm2_diffusion.models.blueprint import Blueprint
+
+CALIBRATION_ROWS = 48
+
+
+class Smoothed(nn.Module):
+    def __init__(self, linear: nn.Linear, input_peaks: Tensor) -> None:
+        super().__init__()
+        self.multipliers = (linear.weight.abs().amax(0) / input_peaks).sqrt()
+        linear.weight = nn.Parameter(linear.weight / self.multipliers)
+        with warnings.catch_warnings(action="ignore"):  # it is deprecated
+            per_channel = {nn.Linear: quantization.per_channel_dynamic_qconfig}
+            [self.linear] = quantization.quantize_dynamic(nn.Sequential(linear), per_channel, inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x * self.multipliers)
+
+
+class Baseline:
+    kernel = "quantize_dynamic"
+    exact_rows = False
+    free_rows = 1.0  # only drafts use it
+
+    def __init__(self, blueprint: Blueprint, quantized: bool = True) -> None:
+        self._model = Eager(blueprint)
+        self._table = blueprint.weights.tensor(blueprint.network.embedding)
+        self._banned = torch.tensor(blueprint.card.banned_ids)
+        if quantized:
+            _quantize(self._model, embed(blueprint, random_pass(CALIBRATION_ROWS, blueprint.card.vocabulary).ids))
+
+    def new_cache(self, positions: int) -> BlockCache:
+        return BlockCache()
+
+    @torch.inference_mode()
+    def logits(self, cache: BlockCache, pass_: Pass) -> Tensor:
+        cache.start = pass_.start
+        logits = self._model(self._table[list(pass_.ids)].float(), torch.tensor(pass_.outputs), cache)
+        return logits.index_fill_(1, self._banned, -torch.inf)
+
+    def choose(self, cache: BlockCache, pass_: Pass, sampling: Sampling) -> list[Choice]:
+        return choosing.choose(self.logits(cache, pass_), sampling)
+
+
+@torch.no_grad()
+def _quantize(model: Eager, x: Tensor) -> None:
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    peaks: dict[nn.Module, Tensor] = {}
+    hooks = [
+        linear.register_forward_pre_hook(lambda module, inputs: peaks.update({module: inputs[0].abs().amax(0)}))
+        for linear in linears.values()
+    ]
+    model(x, torch.arange(len(x)))
+    for hook in hooks:
+        hook.remove()
+    for name in list(linears):
+        linear = linears.pop(name)
+        model.set_submodule(name, Smoothed(linear, peaks.pop(linear)))

@@ -1,0 +1,81 @@
+"""One pass of the network, by each contender."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from benchmarks.floor import Arithmetic
+from benchmarks.peers import Logits, peers
+from benchmarks.subject import Subject
+from lfm2_diffusion.backends.operations import Backend
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.cli.bench import Figures, medians, random_pass
+from lfm2_diffusion.engine.float_sweep import float_logits
+from lfm2_diffusion.models.blueprint import Blueprint
+
+OURS, BASELINE, PRODUCTS, READ = "lfm2-diffusion", "baseline", "bare dot products", "bare weight read"
+CHECKED_ROWS = 20  # more than the outputs, and not a size that a peer was exported or calibrated with
+MOST_ERROR = 0.5  # another network's logits are off by about 1.4
+
+
+def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) -> Figures:
+    """`ms` is by contender, with one median for each size."""
+    blueprint, engine, floor = subject.blueprint, subject.engine, subject.floor
+
+    def on(backend: Backend) -> Logits:
+        return partial(backend.logits, backend.new_cache(max(*sizes, CHECKED_ROWS)))
+
+    contenders = {OURS: on(engine.model.backend)}
+    if "baseline" in against:
+        contenders[BASELINE] = on(subject.baseline)
+    if "peers" in against:
+        version = max(path.stat().st_mtime_ns for path in blueprint.files)
+        contenders |= peers(blueprint, engine.threads, subject.work / f"peers-{version}")
+    errors = errors_against_float(blueprint, contenders)
+
+    ms: dict[str, list[float]] = {}
+    for rows in sizes:
+        pass_ = random_pass(rows, blueprint.card.vocabulary)
+        calls: dict[str, Callable[[], object]] = {name: partial(logits, pass_) for name, logits in contenders.items()}
+        calls |= {PRODUCTS: partial(floor.multiply, Arithmetic(blueprint.network, pass_).int8), READ: floor.read}
+        for call in calls.values():
+            call()
+        for name, seconds in medians(calls, subject.rounds).items():
+            ms.setdefault(name, []).append(1000 * seconds)
+    return {"rows": list(sizes), "ms": ms, "errors": errors}
+
+
+def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits]) -> dict[str, float]:
+    """The relative L2 error of each contender's logits. Raises if one computes something else."""
+    pass_: Pass = random_pass(CHECKED_ROWS, blueprint.card.vocabulary)
+    [expected] = float_logits(blueprint, [[pass_]])
+    allowed = expected.isfinite()
+
+    def error(logits: Tensor) -> float:
+        return float((logits - expected)[allowed].norm() / expected[allowed].norm())
+
+    errors = {name: error(logits(pass_)) for name, logits in contenders.items()}
+    if wrong := {name: value for name, value in errors.items() if not value < MOST_ERROR}:
+        raise ValueError(f"These do not compute the float network: {wrong}")
+    return errors
+
+
+def floors(figures: Figures) -> list[float]:
+    return list(map(max, figures["ms"][PRODUCTS], figures["ms"][READ]))
+
+
+def table(figures: Figures) -> list[list[str]]:
+    ms, errors = figures["ms"], figures["errors"]
+
+    def ratios(name: str, above: Sequence[float], below: Sequence[float]) -> list[str]:
+        return [f"**{name}**", *(f"{a / b:.2f}x" for a, b in zip(above, below, strict=True)), ""]
+
+    rows = [["Rows in the pass", *map(str, figures["rows"]), "Error"]]
+    for name, times in ms.items():
+        rows.append([f"{name}, ms", *(f"{t:.1f}" for t in times), f"{errors[name]:.3f}" if name in errors else ""])
+    if BASELINE in ms:
+        rows.append(ratios("Speed against the baseline", ms[BASELINE], ms[OURS]))
+    if of_peers := [ms[name] for name in errors if name not in (OURS, BASELINE)]:
+        rows.append(ratios("Speed against the best peer", list(map(min, zip(*of_peers, strict=True))), ms[OURS]))
+    return [*rows, ratios("Time against the floor", ms[OURS], floors(figures))]

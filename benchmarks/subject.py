@@ -1,0 +1,52 @@
+"""What the measures share: the model under test, and the contenders, each made when first needed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from benchmarks.baseline import Baseline
+from benchmarks.floor import Floor
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.loading import Loader
+from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.settings import Settings
+
+
+@dataclass
+class Subject:
+    settings: Settings
+    work: Path  # for what is kept between runs
+    rounds: int
+
+    @cached_property
+    def _loader(self) -> Loader:
+        return Loader(self.settings, lambda _: None)
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        return self._loader.blueprint()
+
+    @cached_property
+    def engine(self) -> Engine:
+        return self._loader.engine(self.blueprint)
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline(self.blueprint)
+
+    @cached_property
+    def floor(self) -> Floor:
+        return Floor(self.blueprint.network, self.engine.kernel, self.engine.threads)
+
+    def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
+        """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""
+        options = {"max_tokens": max_tokens, "steps": max_tokens // 2, "block_size": 16, "threshold": 1.0}
+
+        def of(words: int) -> Request:
+            return Request.model_validate({"prompt": "a" + " a" * words} | options)
+
+        request = of(prompt_tokens - len(self.engine.plan(of(0)).prompt_ids))
+        if len(self.engine.plan(request).prompt_ids) != prompt_tokens:
+            raise ValueError(f"This tokenizer cannot make a prompt of {prompt_tokens} tokens.")
+        return request
