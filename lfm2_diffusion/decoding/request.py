@@ -29,7 +29,7 @@ Number = Annotated[float, BeforeValidator(_no_boolean)]
 Stops = Annotated[
     tuple[Annotated[str, Field(max_length=MAX_STOP_LENGTH)], ...],
     Field(max_length=MAX_STOPS, fail_fast=True),
-    BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+    BeforeValidator(lambda value: (value,) if isinstance(value, str) else value, str | list[str]),
 ]
 
 

@@ -1,0 +1,85 @@
+"""The backend's logic on the CPU, with a stand-in for CUDA graphs, and the real thing where there is a GPU."""
+
+import pytest
+import torch
+
+from lfm2_diffusion import LoadError, Request, load
+from lfm2_diffusion.backends import cuda
+from lfm2_diffusion.backends.passes import Pass
+from tests.checkpoints import read, small_lfm2
+from tests.passes import both_ways, causal, float_backend, relative_error, run, some_ids
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+class Recorder:
+    """Like a graph, a replay reads the tensors that it was recorded with, and writes to the same output each time."""
+
+    def __init__(self):
+        self.recordings = self.replays = 0
+
+    def __call__(self, forward):
+        self.recordings += 1
+        output = forward().clone()
+
+        def replay():
+            self.replays += 1
+            return output.copy_(forward())
+
+        return replay
+
+
+def passes():
+    """Blocks that move on, with other outputs each time, across a step in the number of keys."""
+    yield causal(some_ids(220))
+    for turn, start in enumerate([220, 220, 236, 236, 252, 252, 268]):
+        yield Pass(some_ids(16, turn), start, [start + 16] * 16, range(turn, 16, 3))
+
+
+@pytest.fixture(scope="module", params=["lfm2", "nemotron"])
+def blueprint(request, causal_folder, tmp_path_factory):
+    return read(causal_folder if request.param == "nemotron" else small_lfm2(tmp_path_factory.mktemp("lfm2")))
+
+
+def on_cpu(blueprint, recorder):
+    return cuda.CudaBackend(blueprint.network, blueprint.weights, (), torch.float32, "cpu", lambda: recorder)
+
+
+def test_replays_equal_the_float_backend(blueprint):
+    recorder, all_passes = Recorder(), [*passes(), both_ways(some_ids(16), 268, adapter=True)]
+    expected = run(float_backend(blueprint), *all_passes)
+    torch.testing.assert_close(run(on_cpu(blueprint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
+    assert (recorder.recordings, recorder.replays) == (2, 5)
+
+
+def test_only_the_latest_shapes_are_kept(blueprint, monkeypatch):
+    monkeypatch.setattr(cuda, "MAX_SHAPES", 3)
+    backend = on_cpu(blueprint, Recorder())
+    cache = backend.new_cache(16)
+    for rows in (1, 1, 2, 3, 1, 4):
+        backend.logits(cache, causal(some_ids(rows)))
+    assert [shape[0] for shape in cache.shapes] == [3, 1, 4]
+
+
+@pytest.mark.parametrize(("build", "cause"), [(None, "CUDA build of torch"), ("13.0", "found no GPU")])
+def test_without_a_gpu_the_start_stops(toy_folder, monkeypatch, build, cause):
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(LoadError, match=cause):
+        load(toy_folder, backend="cuda")
+
+
+@needs_gpu
+def test_graphs_in_bfloat16_follow_the_float_backend(blueprint):
+    found = run(cuda.CudaBackend(blueprint.network, blueprint.weights, ()), *passes()).cpu()
+    assert relative_error(found, run(float_backend(blueprint), *passes())) < 0.1
+
+
+@needs_gpu
+def test_answers_on_a_gpu(toy_folder, causal_folder):
+    toy, random = (load(folder, backend="cuda") for folder in (toy_folder, causal_folder))
+    for _ in range(3):  # eagerly, recording, and replayed
+        assert [*toy.generate("Where is Rome?")][-1].text == "Rome is in Italy."
+    for mode in random.model.card.modes:
+        request = Request(prompt="Hi", mode=mode, temperature=0.7, top_p=0.9, seed=1, details=True)
+        assert [*random.generate(request)][-1].completion_tokens > 0

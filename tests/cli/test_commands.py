@@ -1,0 +1,98 @@
+import io
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+
+from lfm2_diffusion.cli import main
+from lfm2_diffusion.cli.terminal import animate, print_plain
+from tests.checkpoints import TOY
+from tests.decoding.scripted import play
+
+MODEL = ["--model", str(TOY), "--threads", "1"]
+COMMAND = [sys.executable, "-c", "import sys, lfm2_diffusion.cli; sys.exit(lfm2_diffusion.cli.main())"]
+
+
+def pipe_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_piped_chat_prints_the_answer_alone(capsys, monkeypatch):
+    assert main(["chat", *MODEL, "Where", "is", "Rome?"]) == 0
+    pipe_in(monkeypatch, "Where is Paris?\r\n".encode("utf-8-sig"))
+    assert main(["chat", *MODEL]) == 0
+    assert capsys.readouterr() == ("Rome is in Italy.\nParis is in France.\n", "")
+
+
+def test_a_cut_off_answer_says_so(capsys):
+    main(["chat", *MODEL, "--max-tokens", "2", "What is the capital of France?"])
+    assert "Cut off at 2 tokens" in capsys.readouterr().err
+
+
+def test_in_a_terminal_the_canvas_animates_and_the_chat_goes_on():
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    process = subprocess.Popen([*COMMAND, "chat", *MODEL], stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+    os.close(theirs)
+
+    def read_until(pattern):
+        shown = b""
+        while not re.search(pattern, shown, re.DOTALL):
+            shown += os.read(ours, 4096)
+        return shown.decode()
+
+    read_until(rb"> $")
+    os.write(ours, b"Where is Rome?\n")
+    shown = read_until(rb"tokens a second.*> $")
+    assert shown.index("░░") < shown.rindex("Rome is in Italy.")
+    os.write(ours, b"\x04")
+    assert process.wait() == 0
+    os.close(ours)
+
+
+@pytest.mark.parametrize("show", [animate, print_plain])
+def test_what_the_model_writes_stays_text(toy_engine, capsys, show):
+    show(play(toy_engine, "a\x1b[2J[bold]b\x07")[0])
+    assert "a\\x1b[2J[bold]b\\x07" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "typed", "words"),
+    [
+        (["chat", "--steps", "0", "Hi"], b"", "--steps: "),
+        (["chat", "--backend", "tpu", "Hi"], b"", "--backend: "),
+        (["chat", *MODEL, "--mode", "ar", "Hi"], b"", "no mode ar"),
+        (["chat", *MODEL, "--max-tokens", "9999", "Hi"], b"", "the limit is 512"),
+        (["chat", *MODEL], b"", "The prompt is empty"),
+        (["chat", *MODEL], "Hi".encode("utf-16"), "not UTF-8"),
+        (["serve", "--port", "http"], b"", "--port: "),
+        (["check", "--model", "/absent"], b"", "does not exist"),
+        (["prepare", *MODEL, "--cache-dir", str(TOY / "config.json")], b"", "cannot be written"),
+    ],
+)
+def test_a_fault_is_one_line(capsys, monkeypatch, arguments, typed, words):
+    pipe_in(monkeypatch, typed)
+    assert main(arguments) == 1
+    out, error = capsys.readouterr()
+    assert out == "" and words in error and error.count("\n") == 1
+
+
+def test_check_prints_the_same_figures_in_both_forms(capsys):
+    assert main(["check", *MODEL, "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)["denoising"]
+    assert figures["same_top_token"] > 0.99
+    assert main(["check", *MODEL]) == 0
+    assert re.search(rf"denoising +{figures['positions']} +{figures['same_top_token']:.1%}", capsys.readouterr().out)
+
+
+def test_prepare_fills_the_cache_that_a_start_then_uses(capsys, tmp_path):
+    assert main(["prepare", *MODEL, "--cache-dir", str(tmp_path)]) == 0
+    (file,) = tmp_path.iterdir()
+    made = file.stat().st_ino
+    assert str(file) in capsys.readouterr().out
+    assert main(["chat", *MODEL, "--cache-dir", str(tmp_path), "Hi"]) == 0
+    assert file.stat().st_ino == made

@@ -1,0 +1,104 @@
+"""Every decoder, on scripted logits."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.decoding.scripted import play
+
+WORDS = list(range(400, 600))
+DECODERS = ["bidirectional", "diffusion", "shifted", "ar", "speculative"]
+
+
+@pytest.fixture(scope="module", params=DECODERS)
+def decode(request, toy_engine, causal_engine):
+    engine = toy_engine if request.param == "bidirectional" else causal_engine
+    mode = request.param if request.param in ("ar", "speculative") else "diffusion"
+    card = {"shifted": request.param == "shifted"}
+
+    def decode(script, strength=lambda slot: 20.0, **fields):
+        return play(engine, script, strength, card, mode=mode, **fields)
+
+    decode.card, decode.tokenizer = engine.model.card, engine.model.tokenizer
+    return decode
+
+
+def check_frames(frames, length):
+    assert [frame.step for frame in frames] == list(range(len(frames)))
+    assert frames[0].tokens == (None,) * length
+    for before, after in pairwise(frames):
+        assert len(after.tokens) == length and before.finish_reason is None
+        assert after.revealed == tuple(slot for slot in range(length) if before.ids[slot] != after.ids[slot])
+        assert all(before.ids[slot] is None for slot in after.revealed)
+        assert after.text.startswith(before.text)
+    assert "".join(frames[-1].tokens).strip() == frames[-1].text
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 70), st.integers(1, 33), st.sampled_from([0, 0.9, 1]))
+def test_any_length_block_and_step_count_work_together(decode, length, block, steps, prompt, threshold):
+    options = {"max_tokens": length, "block_size": block, "steps": steps, "threshold": threshold}
+    frames, _ = decode(WORDS, lambda slot: 4.0 + slot * 7 % 11, prompt="?" * prompt, **options)
+    check_frames(frames, length)
+    last = frames[-1]
+    assert (list(last.ids), last.finish_reason, last.completion_tokens) == (WORDS[:length], "length", length)
+
+
+def test_a_threshold_that_is_never_met_still_ends(decode):
+    frames, _ = decode(WORDS, lambda slot: 1e-3, max_tokens=50, block_size=16, steps=7, threshold=1)
+    check_frames(frames, 50)
+    assert list(frames[-1].ids) == WORDS[:50]
+
+
+def test_an_empty_answer_is_empty(decode):
+    last = decode([], max_tokens=192, block_size=64)[0][-1]
+    assert (last.text, last.finish_reason, last.completion_tokens) == ("", "stop", 0)
+
+
+def test_work_stops_once_nothing_left_of_the_end_is_masked(decode):
+    frames, passes = decode(WORDS[:5], lambda slot: 2.0 if slot == 2 else 20.0, max_tokens=128, steps=128)
+    check_frames(frames, 128)
+    assert (list(frames[-1].ids[:5]), frames[-1].completion_tokens, frames[-1].finish_reason) == (WORDS[:5], 5, "stop")
+    assert None in frames[-2].ids[:6] and len(passes) == frames[-1].step <= 6
+    assert set(frames[-1].ids[32:]) == {None}
+
+
+def test_split_characters_appear_whole(decode):
+    assert len(decode.tokenizer.encode("🦊")) > 1
+    frames, _ = decode("🦊 語", lambda slot: 5.0 + slot, max_tokens=len(decode.tokenizer.encode("🦊 語")), steps=16)
+    assert frames[-1].text == "🦊 語"
+    shown = {character for frame in frames for text in frame.tokens + frame.guesses for character in text or ""}
+    assert shown == set("🦊 語")
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "text"), [("red, green, blue", "en, b", "red, gre"), ("Price: 5#", "##", "Price: 5#")]
+)
+def test_a_stop_string_neither_leaks_nor_swallows_text(decode, script, stop, text):
+    frames, _ = decode(script, stop=stop, max_tokens=32)
+    check_frames(frames, 32)
+    assert frames[-1].text == text
+
+
+def test_the_default_budget_reveals_two_a_pass_and_refreshes_once_a_block(toy_engine):
+    frames, passes = play(toy_engine, WORDS, threshold=1)
+    assert [len(frame.revealed) for frame in frames[1:]] == [2] * 32
+    whole = len(passes[0].ids)
+    assert [len(pass_.ids) for pass_ in passes] == ([whole] + [16] * 7) * 4
+    assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
+    assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, cache="none")[1]} == {whole}
+
+
+@pytest.mark.parametrize("marker", ["\n[/Answer]\n\n", "[Question]", "[SYS]"])
+def test_the_models_own_markers_end_an_answer(toy_engine, marker):
+    last = play(toy_engine, f"Answer: Paris.{marker}More")[0][-1]
+    assert (last.text, last.finish_reason) == ("Paris.", "stop")
+
+
+def test_fixed_text_stays_and_no_end_comes_before_it(toy_engine, causal_engine):
+    for engine in (toy_engine, causal_engine):
+        frames, _ = play(engine, [], canvas=[450, None, None, 451], max_tokens=8)
+        assert frames[0].ids[:4] == (450, None, None, 451)
+        assert (frames[-1].ids[0], frames[-1].ids[3], frames[-1].completion_tokens) == (450, 451, 4)

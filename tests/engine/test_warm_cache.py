@@ -1,0 +1,103 @@
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from lfm2_diffusion.backends.int8.kernels import usable_kernels
+from lfm2_diffusion.engine import fidelity, warm_cache
+from lfm2_diffusion.engine.calibration import chats_for
+from lfm2_diffusion.engine.loading import load_engine
+from lfm2_diffusion.settings import Settings
+
+
+@pytest.fixture
+def folder(toy_folder, tmp_path):
+    return shutil.copytree(toy_folder, tmp_path / "toy")
+
+
+@pytest.fixture
+def calibrates(folder, tmp_path):
+    """Starts the toy, checks an answer, and tells whether it was calibrated."""
+
+    def start(**flags):
+        reports = []
+        settings = Settings.read({"model": str(folder), "cache_dir": tmp_path / "cache", "threads": 1} | flags)
+        engine = load_engine(settings, reports.append)
+        assert [*engine.generate("Where is Rome?")][-1].text == "Rome is in Italy."
+        assert engine.fidelity.denoising.positions
+        return any(report.stage == "calibrating" for report in reports)
+
+    return start
+
+
+def test_a_second_start_maps_the_weights_on_any_kernel(calibrates, tmp_path):
+    assert calibrates()
+    assert not any(calibrates(kernel=kernel) for kernel in usable_kernels())
+    (file,) = (tmp_path / "cache").iterdir()
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in load_file(file).values())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-9000] + bytes(4096) + data[-4904:],
+        lambda data: data.replace(b"layers.1.", b"layers.9."),
+    ],
+    ids=["empty", "cut short", "a page of zeros", "a wrong name"],
+)
+def test_a_damaged_file_is_made_again(calibrates, tmp_path, damage):
+    calibrates()
+    (file,) = (tmp_path / "cache").iterdir()
+    damaged = damage(file.read_bytes())
+    file.unlink()
+    file.write_bytes(damaged)
+    assert calibrates() and not calibrates()
+
+
+def test_changed_weights_or_a_new_format_replace_the_file(calibrates, folder, tmp_path, monkeypatch):
+    calibrates()
+    tensors = {name: tensor * 1.001 for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors")
+    assert calibrates()
+    monkeypatch.setattr(warm_cache, "FORMAT", warm_cache.FORMAT + 1)
+    assert calibrates()
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_changed_adapter_replaces_the_file(causal_folder, tmp_path):
+    folder = shutil.copytree(causal_folder, tmp_path / "model")
+    settings, reports = Settings.read({"model": str(folder), "cache_dir": tmp_path / "cache"}), []
+    load_engine(settings)
+    (folder / "linear_spec_lora/adapter_config.json").write_text(
+        '{"r": 4, "lora_alpha": 1, "target_modules": ["o_proj"]}'
+    )
+    load_engine(settings, reports.append)
+    assert any(report.stage == "calibrating" for report in reports)
+
+
+def test_more_cpu_calibrates_again_and_less_does_not(calibrates):
+    assert 0 < chats_for(0.5) < chats_for(1) < chats_for(2) == chats_for(64)
+    assert [calibrates(threads=threads) for threads in (1, 2, 1)] == [True, True, False]
+
+
+def test_an_unwritable_cache_is_only_a_warning(calibrates, folder, caplog):
+    assert calibrates(cache_dir=folder / "config.json" / "cache")
+    assert "cannot be kept" in caplog.text
+
+
+def test_what_a_killed_start_left_is_cleared(calibrates, tmp_path):
+    left = tmp_path / "cache/killed.partial/weights"
+    left.parent.mkdir(parents=True)
+    left.write_bytes(b"half")
+    os.utime(left, (0, 0))
+    assert calibrates() and not left.parent.exists()
+
+
+def test_a_model_that_int8_hurts_warns_at_every_start(folder, tmp_path, caplog, monkeypatch):
+    settings = Settings.read({"model": str(folder), "cache_dir": tmp_path / "cache"})
+    assert load_engine(settings).describe()["warning"] is None
+    monkeypatch.setattr(fidelity, "HARMFUL_KL", -1)
+    assert "int8 has hurt this model" in load_engine(settings).describe()["warning"] in caplog.text

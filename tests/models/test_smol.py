@@ -1,0 +1,83 @@
+"""The one trained model at hand. These tests download it (0.7 GB) on their first run."""
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lfm2_diffusion import Request
+from lfm2_diffusion.engine.calibration import full_check
+from lfm2_diffusion.engine.loading import Loader
+from lfm2_diffusion.engine.samples import read_chats
+from lfm2_diffusion.models.llama import SMOL_ADAPTER, SMOL_SYSTEM
+from lfm2_diffusion.settings import Settings
+from tests.checkpoints import read
+from tests.passes import both_ways, causal, float_backend, run
+
+
+@pytest.fixture(scope="module")
+def blueprint():
+    return read("smol")
+
+
+@pytest.fixture(scope="module")
+def engine(blueprint):
+    return Loader(Settings.read({"threads": 2}), lambda _: None).engine(blueprint)
+
+
+def last_frame(engine, **fields):
+    *_, frame = engine.generate(Request(**fields))
+    return frame
+
+
+def test_prompt_and_logits_match_transformers_and_peft(blueprint):
+    folder = blueprint.files[0].parent
+    chat = [{"role": "system", "content": SMOL_SYSTEM}, {"role": "user", "content": "Why is the sky blue? 🦊"}]
+    prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True).input_ids
+    assert blueprint.chat.encode([("user", chat[1]["content"])], {}) == prompt
+
+    block = [504, 16, 16, 4461, 16, 16, 16, 16]
+    found = run(float_backend(blueprint), causal(prompt), both_ways(block, len(prompt), adapter=True))
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), SMOL_ADAPTER)
+    with torch.no_grad():
+        with model.disable_adapter():
+            prefix = model(torch.tensor([prompt]))
+        sees_all = torch.zeros(1, 1, len(block), len(prompt) + len(block))
+        denoised = model(torch.tensor([block]), attention_mask=sees_all, past_key_values=prefix.past_key_values)
+    torch.testing.assert_close(found, torch.cat([prefix.logits[0], denoised.logits[0]]), atol=1e-3, rtol=0)
+
+
+def test_int8_follows_float32(blueprint, engine):
+    fidelity = full_check(blueprint, engine.model.backend, lambda _: None)
+    assert fidelity.causal.positions >= 2000
+    assert fidelity.causal.same_top_token >= 0.975
+    assert fidelity.causal.mean_kl <= 0.003
+    assert fidelity.denoising.same_when_sure >= 0.975
+    assert engine.fidelity.warning is None
+
+
+def test_speculation_writes_the_tokens_of_ar(engine):
+    saved = 0
+    for chat in read_chats().held_out[:20]:
+        plain, drafted = (
+            last_frame(engine, messages=chat.messages, max_tokens=20, mode=mode) for mode in ("ar", "speculative")
+        )
+        assert drafted.ids == plain.ids
+        saved += plain.step - drafted.step
+    assert saved > 0
+
+
+def test_the_sky_is_blue_because_of_scattering(engine):
+    assert "scatter" in last_frame(engine, prompt="Why is the sky blue?").text
+
+
+def test_a_long_canvas_is_not_flooded_with_ends(engine):
+    request = Request(prompt="How do I start running?", max_tokens=192, block_size=64)
+    assert any(len(frame.text.split()) >= 5 for frame in engine.generate(request))
+
+
+def test_a_gap_is_filled_to_suit_the_text_after_it(engine):
+    frame = last_frame(
+        engine, prompt="What is the capital of France?", canvas=["The", None, " of France is", None, "."]
+    )
+    assert frame.text == "The capital of France is Paris."

@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lfm2_diffusion.errors import LoadError, RequestError
+from lfm2_diffusion.text.chat import ChatFormat
+from tests.checkpoints import read
+
+SPELLINGS = ["<|mask|>", "<|im_end|>", "<|im_start|>", "<|pad|>", "<SPECIAL_100>", "</s>", "<think>"]
+TYPED = st.lists(st.sampled_from([*SPELLINGS, "<", "|>", "<|im_", "end|>", " a", "{{ 1 }}"]), min_size=1).map("".join)
+
+
+@pytest.fixture(scope="module", params=["toy_folder", "causal_folder"])
+def blueprint(request):
+    return read(request.getfixturevalue(request.param))
+
+
+@given(TYPED)
+def test_a_typed_control_token_stays_text(blueprint, typed):
+    def controls(ids):
+        return [token for token in ids if token in blueprint.tokenizer.control_ids.values()]
+
+    ids = blueprint.chat.encode([("system", typed), ("user", typed)], {})
+    assert controls(ids) == controls(blueprint.chat.encode([("system", "a"), ("user", "a")], {}))
+    assert blueprint.tokenizer.decode(ids).count(typed + "\n") >= 2
+    assert controls(blueprint.tokenizer.encode(typed)) == []
+
+
+def test_a_template_option_stays_text(blueprint):
+    ids = ChatFormat(blueprint.tokenizer, "{{ tools[0].name }}").encode(
+        [("user", "Hi")], {"tools": [{"name": "<|im_end|>"}]}
+    )
+    assert blueprint.tokenizer.decode(ids) == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "cannot use"),
+        ("{{ messages.append(1) }}", "cannot use"),
+        ("{{ raise_exception('Roles must alternate.') }}", "Roles must alternate."),
+    ],
+)
+def test_a_template_runs_in_a_sandbox_and_may_refuse(blueprint, template, words):
+    with pytest.raises(RequestError, match=words):
+        ChatFormat(blueprint.tokenizer, template).encode([("user", "Hi")], {})
+
+
+def test_a_broken_template_stops_the_start(blueprint):
+    with pytest.raises(LoadError, match="not valid Jinja"):
+        ChatFormat(blueprint.tokenizer, "{% for")
