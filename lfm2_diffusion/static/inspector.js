@@ -102,7 +102,9 @@ export class Inspector {
 		const alternatives = reveal?.alternatives?.[slot] ?? [];
 		for (const { id, token, probability } of alternatives) {
 			const row = button("", () => edits?.choose(slot, id), "alternative");
-			row.append(element("span", {}, spelled(token)), " ", element("small", {}, percent(probability)));
+			// A token that joins the word before it would look just like its twin with a space.
+			const joined = alternatives.some((other) => other.token === ` ${token}`) ? "…" : "";
+			row.append(element("span", {}, joined + spelled(token)), " ", element("small", {}, percent(probability)));
 			row.style.setProperty("--share", String(probability));
 			row.disabled = !edits || id === reveal?.ids?.[slot];
 			parts.push(row);

@@ -146,7 +146,11 @@ function acceptFiles() {
 }
 
 const sheet = /** @type {HTMLDialogElement} */ (byId("settings"));
-byId("open-settings").onclick = () => sheet.showModal();
+byId("open-settings").onclick = () => {
+	sheet.showModal();
+	// A cross-site frame refuses the autofocus attribute.
+	byId("close-settings").focus();
+};
 byId("close-settings").onclick = () => sheet.close();
 sheet.onclick = (event) => {
 	if (event.target === sheet) sheet.close();

@@ -26,6 +26,7 @@ function entries(ask, { modes, limits }) {
 }
 
 class Lane {
+	#method = element("p");
 	#clock = element("p", "clock");
 	#bar = element("div", "bar");
 	#figures = element("ul", "figures");
@@ -33,6 +34,7 @@ class Lane {
 	/** @param {[string, string, Ask]} entry @param {() => number} speed @param {() => void} onchange */
 	constructor([name, method, ask], speed, onchange) {
 		this.name = name;
+		this.method = this.#method.textContent = method;
 		this.run = new Run(ask);
 		this.canvas = new Canvas(this.run);
 		this.player = new Player(this.run, speed, () => {
@@ -45,7 +47,7 @@ class Lane {
 			this.canvas.draw(0, this.run.ended);
 		};
 		Object.assign(this.canvas.node, { tabIndex: 0, role: "group", ariaLabel: name });
-		const head = element("header", {}, element("h3", {}, name), element("p", {}, method), this.#clock);
+		const head = element("header", {}, element("h3", {}, name), this.#method, this.#clock);
 		this.node = element("section", "lane", head, this.#bar, this.canvas.node, this.#figures);
 	}
 
@@ -58,6 +60,7 @@ class Lane {
 		const { node, slots } = this.canvas;
 		const newest = slots[Math.max(0, shown - 1)];
 		node.scrollTop = newest ? newest.offsetTop + newest.offsetHeight - node.clientHeight + 4 : 0;
+		this.#method.textContent = player.atEnd && run.cutOff ? "Cut off at the length limit" : this.method;
 		this.#clock.textContent = `${((player.atEnd ? run.figures.ms : ms) / 1000).toFixed(2)} s`;
 		this.#bar.style.setProperty("--share", String(shown / (run.length || 1)));
 	}
@@ -75,7 +78,7 @@ export class Race {
 	constructor(ask, model) {
 		this.entries = entries({ ...ask, seed: Math.floor(Math.random() * 2 ** 32) }, model);
 		this.prompt = ask.messages[0].content;
-		this.node = element("article", "turn race", element("h2", "prompt", this.prompt), this.#track, this.#notes);
+		this.node = element("article", "turn race", element("h2", "prompt", this.prompt), this.#notes, this.#track);
 	}
 
 	remove() {

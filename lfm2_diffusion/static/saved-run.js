@@ -3,7 +3,7 @@ import { element } from "./dom.js";
 import { Run } from "./run.js";
 
 const FORMAT = 1;
-const MAX_MEGABYTES = 32;
+const MAX_MEGABYTES = 128;
 const MAX_SLOTS = 8192;
 
 /** @typedef {(value: any) => boolean} Check */

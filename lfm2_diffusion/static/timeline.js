@@ -10,7 +10,7 @@ export class Timeline {
 	#play = iconButton("play", "Play", () => this.#toggle());
 	#pause = iconButton("pause", "Pause", () => this.#toggle());
 	#track = element("div", "track");
-	#mapped = "";
+	#mapped = { colours: "", steps: 0, rows: 1 };
 
 	/** @param {Player} player */
 	constructor(player) {
@@ -45,31 +45,34 @@ export class Timeline {
 		Object.assign(this.#slider, { max: last, value: index, ariaValueText: `Step ${position}` });
 		this.#position.textContent = `step ${position}`;
 		this.#track.style.setProperty("--played", String(index / (last || 1)));
-		const mapped = `${last} ${run.ended} ${scale}`;
-		if (mapped !== this.#mapped) this.#drawMap(scale);
-		this.#mapped = mapped;
+		this.#drawMap(scale);
 	}
 
-	/** @param {string} scale */
+	/** Adds the frames that are new. Each column is the canvas at one step. @param {string} scale */
 	#drawMap(scale) {
 		const { run } = this.player;
 		const steps = run.frames.length - 1;
-		let [rows, blocks] = [run.ended ? run.length : 1, ""];
-		/** @type {Node[]} */ const marks = [];
-		run.frames.slice(1).forEach((frame, x) => {
-			const [start, stop] = frame.block ?? [0, 0];
-			if (!run.ended) rows = Math.max(rows, stop);
-			blocks += `M${x} ${start}h1V${stop}h-1z`;
-			for (const slot of frame.revealed) {
-				if (run.reveals[slot] !== frame) continue;
-				const mark = svg("rect", { x, y: slot, width: 1, height: 1 });
-				const tint = level(run, slot, scale);
+		// Colours by order are shares of the run, so they change as it grows.
+		const colours = scale === "order" ? `${scale} ${steps}` : scale;
+		if (colours !== this.#mapped.colours) {
+			this.#mapped = { colours, steps: 0, rows: 1 };
+			this.#map.replaceChildren();
+		}
+		const mapped = this.#mapped;
+		for (; mapped.steps < steps; mapped.steps++) {
+			const [x, frame] = [mapped.steps, run.frames[mapped.steps + 1]];
+			const [start, stop] = frame.block ?? [0, frame.tokens.length];
+			mapped.rows = Math.max(mapped.rows, stop);
+			if (frame.block) this.#map.prepend(svg("path", { d: `M${x} ${start}h1V${stop}h-1z` }));
+			for (const y of frame.revealed) {
+				const trail = svg("rect", { x, y, width: "100%", height: 1 });
+				const mark = svg("g", {}, trail, svg("rect", { class: "reveal", x, y, width: 1, height: 1 }));
+				const tint = level(run, y, scale);
 				mark.classList.toggle("tinted", tint !== undefined);
 				mark.style.setProperty("--level", String(tint ?? 0));
-				marks.push(mark);
+				this.#map.append(mark);
 			}
-		});
-		this.#map.setAttribute("viewBox", `0 0 ${steps || 1} ${rows || 1}`);
-		this.#map.replaceChildren(svg("path", { d: blocks }), ...marks);
+		}
+		this.#map.setAttribute("viewBox", `0 0 ${steps || 1} ${(run.ended && run.length) || mapped.rows}`);
 	}
 }

@@ -42,6 +42,7 @@ export class Turn {
 			if (this.answer !== answer) return;
 			this.#drawControls(answer);
 			if (run.done) announce(run.text);
+			this.#revealNote(answer);
 		};
 		const answer = new Answer(run, () => this.#edits(run), settle);
 		signal.addEventListener("abort", () => answer.player.seek(Infinity));
@@ -49,6 +50,14 @@ export class Turn {
 		this.#show(answer);
 		answer.player.play();
 		return signal;
+	}
+
+	/** A note must not stay behind the composer, but a visitor who has scrolled away is left there. @param {Answer} answer */
+	#revealNote(answer) {
+		const { bottom } = answer.canvas.node.getBoundingClientRect();
+		if (bottom < 0 || bottom > innerHeight) return;
+		const behavior = matchMedia("(prefers-reduced-motion)").matches ? "instant" : "smooth";
+		this.#notes.querySelector(".note")?.scrollIntoView({ block: "nearest", behavior });
 	}
 
 	remove() {

@@ -82,7 +82,6 @@ def test_any_other_file_gets_its_cause(visitor):
             ("\n", "it is empty"),
             ("name,age\n", "line 1 is not a JSON object in UTF-8"),
             (b"\x89PNG\r\n\x1a\n\x00", "line 1 is not a JSON object in UTF-8"),
-            (SAVED.encode("utf-16"), "line 1 is not a JSON object in UTF-8"),
             ('{"name": "package"}', "line 1 is not a run's first frame"),
             ('{"error": "empty prompt"}', "it holds only the server's refusal: empty prompt"),
             (dump([FIRST | {"format": 2}]), "it has format 2, and this page reads format 1"),

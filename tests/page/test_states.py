@@ -101,7 +101,7 @@ def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past(visit):
 
 
 def test_the_page_asks_for_the_key_until_it_is_right(visit):
-    with serve(TOY, LFM2_API_KEY="open-sesame", LFM2_BACKEND="float") as server:
+    with serve(TOY, api_key="open-sesame", threads=1) as server:
         visitor = visit(server.url, refused=[401])
         key, note = visitor.page.get_by_label("API key"), visitor.page.locator("#key")
         expect(note).to_contain_text("This server needs an API key.")

@@ -75,7 +75,7 @@ def test_colours_and_the_map_follow_the_frames(visitor):
     expect(visitor.turn.locator(".legend")).to_have_text("firstlast")
     assert visitor.canvas.evaluate(LEVELS) == approx([(steps[slot] - 1) / (frames[-1]["step"] - 1) for slot in slots])
 
-    marks = visitor.turn.locator(".map rect")
+    marks = visitor.turn.locator(".map .reveal")
     assert dict(marks.evaluate_all("marks => marks.map(m => [m.y.baseVal.value, m.x.baseVal.value + 1])")) == steps
     fills = marks.evaluate_all("marks => marks.map(mark => getComputedStyle(mark).fill)")
     assert fills[0] != fills[-1]
