@@ -2,8 +2,8 @@
 
     python benchmarks/gsm8k.py test.jsonl --mode speculative --replies replies.jsonl
 
-The file is yours to supply: JSON lines of `question` and `answer`, each answer ending in `#### NUMBER`, as in
-github.com/openai/grade-school-math. A key is read from LFM2_API_KEY.
+The file is yours to supply: JSON lines (or an array) of `question` and `answer`, each answer ending in
+`#### NUMBER`, as in github.com/openai/grade-school-math. A key is read from LFM2_API_KEY.
 """
 
 import argparse
@@ -40,8 +40,11 @@ def final_number(text: str) -> Decimal | None:
 
 
 def read_problems(path: Path) -> list[Problem]:
+    text = path.read_text(encoding="utf-8-sig")
+    is_array = text.lstrip().startswith("[")
+    unit, lines = ("item", map(json.dumps, json.loads(text))) if is_array else ("line", iter(text.split("\n")))
     problems = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:
@@ -50,7 +53,7 @@ def read_problems(path: Path) -> list[Problem]:
         except (ValueError, KeyError, TypeError, AttributeError):
             question, answer = "", None
         if not question or answer is None:
-            raise ValueError(f"line {number} is not a JSON object with a question and a numeric answer")
+            raise ValueError(f"{unit} {number} is not a JSON object with a question and a numeric answer")
         problems.append(Problem(question, answer))
     if not problems:
         raise ValueError("it holds no problems")

@@ -44,6 +44,8 @@ MAX_HEALTH_MS = 100
 MAX_MEMORY_GROWTH = 0.05
 MIN_THROUGHPUT_SHARE = 0.9
 
+Act = Callable[[random.Random], None]
+
 
 @dataclass(frozen=True)
 class Server:
@@ -83,7 +85,7 @@ class Crowd:
     def pause(self, seconds: float) -> None:
         time.sleep(max(0, min(seconds, self.end - time.monotonic())))
 
-    def repeat(self, act: Callable[[random.Random], None], seed: int) -> None:
+    def repeat(self, act: Act, seed: int) -> None:
         chance = random.Random(seed)
         while time.monotonic() < self.end:
             try:
@@ -136,7 +138,10 @@ class Crowd:
             for line in map(json.loads, response):
                 if line.get("step") and time.monotonic() < self.end:
                     self.count("steps_read")
-                if leave_at and (line.get("step") == leave_at or time.monotonic() > self.end):
+                if "queue" in line and time.monotonic() > self.end:
+                    self.count("queued_at_the_end")
+                    return
+                if leave_at and line.get("step") == leave_at:
                     self.count("left")
                     return
             self.count("done" if line.get("text") == self.answers[prompt] else "wrong" if "done" in line else "cut")
@@ -144,7 +149,8 @@ class Crowd:
 
 def alone(server: Server, prompts: Sequence[str], seconds: float) -> tuple[dict[str, str], float]:
     """One client's answers, and its steps a second over whole rounds of the prompts."""
-    answers, steps, began = {}, 0, time.monotonic()
+    answers: dict[str, str] = {}
+    steps, began = 0, time.monotonic()
     while not answers or time.monotonic() - began < seconds:
         for prompt in prompts:
             with closing(server.ask(prompt)) as connection:
@@ -156,10 +162,11 @@ def alone(server: Server, prompts: Sequence[str], seconds: float) -> tuple[dict[
 
 
 def measure(server: Server, clients: int, seconds: float, prompts: Sequence[str] = PROMPTS) -> dict[str, Any]:
-    answers, rate_before = alone(server, prompts, seconds / 10)
+    answers, rate_before = alone(server, prompts, seconds / 20)
     crowd = Crowd(server, answers, seconds)
     few = max(clients // 16, 1)
-    acts = [crowd.leave] * round(clients / 3) + [crowd.stall] * few + [crowd.send_junk] * few
+    acts: list[Act] = [crowd.stall, crowd.send_junk] * few
+    acts += [crowd.leave] * round(clients / 3)
     acts += [crowd.read] * (clients - len(acts))
     random.Random(0).shuffle(acts)
     acts += [crowd.probe_health, crowd.probe_memory]
@@ -171,7 +178,7 @@ def measure(server: Server, clients: int, seconds: float, prompts: Sequence[str]
         list(running)
     stuck = _open_requests_once_settled(server)
     # Before and after, since a shared machine's speed drifts.
-    rate_alone = (rate_before + alone(server, prompts, seconds / 10)[1]) / 2
+    rate_alone = (rate_before + alone(server, prompts, seconds / 20)[1]) / 2
 
     fifth = max(len(crowd.memory) // 5, 1)
     early, late = statistics.median(crowd.memory[:fifth]), statistics.median(crowd.memory[-fifth:])

@@ -20,12 +20,12 @@ from lfm2_diffusion.settings import Settings, variable_name
 ROOT = Path(__file__).parent.parent
 
 
-def eventually(probe, seconds=60):
+def eventually(probe, seconds=60, pause=0.02):
     """The first true value of `probe`."""
     deadline = time.monotonic() + seconds
     while not (value := probe()):
         assert time.monotonic() < deadline, f"Not true within {seconds} seconds."
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -66,12 +66,12 @@ class Server:
 
         def probe():
             assert self.process.poll() is None, self.log
-            with suppress(requests.Timeout):
-                state = requests.get(f"{self.url}/api/ready", timeout=1).json()
+            with suppress(requests.RequestException):  # a worker that is starting or dying
+                state = requests.get(f"{self.url}/api/ready", timeout=5).json()
                 return (state["ready"] or state["stage"] == "failed") and state
             return None
 
-        return eventually(probe, seconds=550)
+        return eventually(probe, seconds=550, pause=0.1)
 
 
 @contextmanager

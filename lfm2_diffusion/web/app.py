@@ -35,6 +35,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app = Flask(__name__, static_folder=STATIC)
     app.extensions["service"] = service
     app.config["MAX_CONTENT_LENGTH"] = body_limit(settings.max_prompt_tokens)
+    app.url_map.strict_slashes = False
     app.json.sort_keys = False  # type: ignore[attr-defined]
     app.register_error_handler(Exception, errors.respond)
     app.register_blueprint(probes.blueprint(settings, service))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flask import Response, g, jsonify, request
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, NotFound
 
 from lfm2_diffusion.engine.scheduler import Code, Job, ServiceError, log_failure
 from lfm2_diffusion.errors import RequestError
@@ -19,7 +19,7 @@ STATUSES: dict[Code, int] = {
     "shutdown": 503,
     "deadline": 504,
 }
-HTTP_CODES = {401: "invalid_api_key", 404: "not_found", 405: "method_not_allowed", 413: "too_large"}
+HTTP_CODES = {401: "invalid_api_key", 405: "method_not_allowed", 413: "too_large"}
 OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -37,6 +37,8 @@ class Failure:
                 return cls(400, "invalid_request", str(error), error.field or None)
             case ServiceError():
                 return cls(STATUSES[error.code], error.code, str(error))
+            case NotFound():
+                return cls(404, "not_found", "There is no such route: see /openapi.json. OpenAI's begin with /v1.")
             case HTTPException(code=int(status), description=str(message)):
                 return cls(status, HTTP_CODES.get(status, "invalid_request"), message)
         log_failure(error)

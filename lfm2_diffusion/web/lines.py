@@ -98,8 +98,8 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
 
 def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> FirstLine:
     messages = [message.model_dump() for message in plan.messages]
-    line: FirstLine = {  # type: ignore[typeddict-item]  # mypy wants the optional keys too
-        **frame,
+    line: FirstLine = {
+        **frame,  # type: ignore[typeddict-item]  # mypy wants the optional keys too
         "format": FORMAT,
         "model": model,
         "messages": messages,

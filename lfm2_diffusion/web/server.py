@@ -1,6 +1,8 @@
 """Runs the app under gunicorn."""
 
 import os
+import socket
+import sys
 from typing import Any
 
 from flask import Flask
@@ -33,6 +35,11 @@ def gunicorn_options(settings: Settings) -> dict[str, Any]:
 
 def serve(settings: Settings, load: Loader = load_engine) -> None:
     """Serves until a signal ends the process."""
+    host = settings.host.strip("[]")
+    try:  # gunicorn would try for five seconds, and name no setting
+        socket.create_server((host, settings.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        sys.exit(f"{error.strerror}: change LFM2_HOST or PORT.")
 
     class Application(BaseApplication):  # type: ignore[misc]
         def load_config(self) -> None:

@@ -7,6 +7,11 @@ from tests.serving import eventually, serve
 from tests.web.scripted import APP
 
 
+def pytest_itemcollected(item):
+    """The `openai` package warns at every call of /v1/completions."""
+    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
+
+
 @pytest.fixture(scope="package")
 def scripted_server():
     with serve(app=APP) as server:

@@ -64,8 +64,9 @@ def test_a_client_that_leaves_the_queue_gives_up_its_place(scripted, route):
 
 
 def test_leaving_before_the_first_frame_or_sending_head_costs_next_to_nothing(scripted):
-    before, ended = passes(scripted), scripted.metric("lfm2_requests_total")
+    ended = scripted.metric("lfm2_requests_total")
     send(scripted, *LONG_REQUESTS["post"]).close()
+    before = passes(scripted)
     head = requests.head(scripted.url + LONG_REQUESTS["get"][0])
     assert (head.status_code, head.headers["Content-Type"]) == (200, "application/x-ndjson")
     eventually(lambda: scripted.metric("lfm2_requests_total") >= ended + 2)

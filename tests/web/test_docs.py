@@ -111,5 +111,7 @@ def test_gsm8k_scores_a_server_from_a_file_as_windows_saves_it(scripted, tmp_pat
     assert run(*command, "--replies", replies).stdout.startswith("scripted: 1 of 2 right, 50.0%")
     assert [json.loads(line)["right"] for line in replies.read_text().splitlines()] == [True, False]
     assert "has no mode speculative" in run(*command, "--mode", "speculative").stderr
+    file.write_text(json.dumps([json.loads(line) for line in lines], indent=2))
+    assert gsm8k.read_problems(file) == [gsm8k.Problem(problems[0][0], 1000), gsm8k.Problem(problems[1][0], 5)]
     file.write_text(lines[0] + '\n{"question": "?"}')
     assert "line 2 is not" in run(*command).stderr

@@ -14,6 +14,7 @@ import pytest
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import create_app
+from lfm2_diffusion.web import server as server_module
 from tests.serving import ROOT, eventually, serve
 from tests.web import scripted as script
 from tests.web.raw import ENDLESS, lines, occupy, user
@@ -31,7 +32,7 @@ def loading(signal_file, **options):
 
 
 def test_a_load_slower_than_the_worker_timeout_shows_progress_and_then_serves(tmp_path):
-    with loading(tmp_path / "go", arguments=["--timeout", "2"]) as server:
+    with loading(tmp_path / "go", arguments=["--timeout", "3"]) as server:
         eventually(lambda: server.get("/api/ready").json()["stage"] == "calibrating")
         ready = server.get("/api/ready")
         state = {"ready": False, "stage": "calibrating", "progress": 0.25, "notice": "A notice.", "auth": False}
@@ -40,7 +41,7 @@ def test_a_load_slower_than_the_worker_timeout_shows_progress_and_then_serves(tm
         refused = server.get("/api/generate?prompt=hi")
         assert (refused.status_code, refused.json()["code"], refused.headers["Retry-After"]) == (503, "loading", "5")
         assert server.get("/v1/models").json()["error"]["code"] == "loading"
-        time.sleep(3)
+        time.sleep(4.5)
         (tmp_path / "go").touch()
         assert server.settled()["ready"]
         assert server.generate(prompt="hi")[-1]["text"] == "hi"
@@ -72,14 +73,21 @@ def test_a_folder_without_a_model_is_one_sentence_in_the_log_and_for_the_page(tm
         assert "Traceback" not in server.log
 
 
-def test_a_restarted_worker_generates_again_on_two_threads(toy_folder, toy_answers):
+def test_a_worker_killed_while_calibrating_or_serving_comes_back_on_two_threads(toy_folder, toy_answers, tmp_path):
     prompt, answer = next(iter(toy_answers.items()))
-    with serve(toy_folder, threads=2) as server:
-        assert server.generate(prompt=prompt)[-1]["text"] == answer
-        os.kill(workers(server)[0], signal.SIGKILL)
-        eventually(lambda: len(workers(server)) == 2)
-        assert server.settled()["ready"]
-        assert server.generate(prompt=prompt)[-1]["text"] == answer
+    with serve(toy_folder, ready=False, threads=2, cache_dir=tmp_path) as server:
+        eventually(lambda: "Loading: calibrating" in server.log, 300)
+        for count in (2, 3):
+            os.kill(workers(server)[-1], signal.SIGKILL)
+            eventually(lambda count=count: len(workers(server)) == count)
+            assert server.settled()["ready"]
+            assert server.generate(prompt=prompt)[-1]["text"] == answer
+        assert "calibrating" not in server.log.rpartition("Booting worker")[2]
+
+
+def test_a_port_in_use_is_one_line_that_names_the_setting(scripted):
+    with pytest.raises(SystemExit, match=rf"^Address already in use.*{scripted.port}.*LFM2_HOST or PORT\.$"):
+        server_module.serve(Settings(port=scripted.port), script.load)
 
 
 def test_the_process_that_forks_imports_no_torch():

@@ -111,6 +111,7 @@ def test_every_part_and_role_reaches_the_prompt(echo):
         ({"max_completion_tokens": 5, "max_tokens": 9}, 5),
         ({"max_tokens": 8192}, 512),
         ({"max_tokens": None, "temperature": None, "stop": None, "n": None, "extra_body": {"novel": 1}}, 96),
+        ({"extra_body": {"steps": 32}}, 64),
         ({"messages": user("endless|" + "x" * 3992), "max_tokens": 512}, 200),
     ],
 )

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from tests.web.raw import user
 
@@ -30,8 +30,9 @@ class Gateway:
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def prompt_ids(self):
-        return self.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, enable_thinking=False).input_ids
+    def prompt_ids(self, thinking=False):
+        apply = self.tokenizer.apply_chat_template
+        return apply(MESSAGES, add_generation_prompt=True, enable_thinking=thinking).input_ids
 
     def fields(self, **xargs):
         read = {"seed_canvas": self.canvas, "canvas_length": WIDTH, "max_steps": 1, "read_only": True} | xargs
@@ -53,9 +54,9 @@ class Gateway:
         return [{number(entry.token): entry.logprob for entry in row.top_logprobs} for row in content]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def gateway(causal_server, causal_folder, client_of):
-    return Gateway(client_of(causal_server), AutoTokenizer.from_pretrained(causal_folder))
+    return Gateway(client_of(causal_server), PreTrainedTokenizerFast.from_pretrained(causal_folder))
 
 
 def test_a_row_lists_the_emitted_token_and_then_every_label(gateway):
@@ -104,21 +105,23 @@ def test_concurrent_reads_equal_reads_made_alone(gateway):
 
 
 def test_a_thought_comes_back_as_ids_and_ends_at_a_stop_token(gateway):
-    def think(**fields):
+    def think(thinking=False, **fields):
         fields |= {"return_tokens_as_token_ids": True}
         create = gateway.client.completions.create
-        reply = create(model="", prompt=gateway.prompt_ids(), max_tokens=12, logprobs=0, extra_body=fields)
+        reply = create(model="", prompt=gateway.prompt_ids(thinking), max_tokens=12, logprobs=0, extra_body=fields)
         return list(map(number, reply.choices[0].logprobs.tokens))
 
     thought = think()
     assert len(thought) == 12
-    assert think(stop_token_ids=[thought[-1]]) == thought[: thought.index(thought[-1])]
+    # Left to right, a stop token cannot change what comes before it.
+    plain = think(mode="ar")
+    assert think(mode="ar", stop_token_ids=[plain[-1]]) == plain[: plain.index(plain[-1])]
+    assert think(stop_token_ids=[thought[0]]) == []
 
-    fields = {"return_tokens_as_token_ids": True, "max_tokens": 12, "top_logprobs": 0, "stop_token_ids": [0]}
+    fields = {"return_tokens_as_token_ids": True, "max_tokens": 12, "top_logprobs": 0, "stop_token_ids": [MASK]}
     assert [number(row.token) for row in gateway.chat(fields).choices[0].logprobs.content] == thought
     thinking = gateway.chat(fields | {"chat_template_kwargs": {"enable_thinking": True}})
-    expected = gateway.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, enable_thinking=True)
-    assert thinking.usage.prompt_tokens == len(expected.input_ids) != len(gateway.prompt_ids())
+    assert [number(row.token) for row in thinking.choices[0].logprobs.content] == think(thinking=True) != thought
 
 
 @pytest.mark.parametrize(("max_tokens", "rows"), [(None, WIDTH), (8192, WIDTH), (1, 1)])

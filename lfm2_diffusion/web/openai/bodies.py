@@ -105,7 +105,9 @@ class Body(Lenient):
         if self.n not in (1, self.samples):
             raise RequestError("n", "Give n or diffusion_samples, not both.")
 
-        length = self.length or max(card.open_ended_tokens, len(read.canvas or ()) if read else 0)
+        # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
+        usual = card.max_tokens if self.steps else card.open_ended_tokens
+        length = self.length or max(usual, len(read.canvas or ()) if read else 0)
         options = Request(max_tokens=min(length, card.max_canvas), **self.model_dump(include=SHARED_FIELDS))
         extras = Extras(
             stop_token_ids=self.stop_token_ids,

@@ -49,10 +49,13 @@ class Reply:
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
                 elif (settled := self._settled(frame)) != sent:
+                    if self._chat and not sent:
+                        # Alone, as OpenAI sends it: its client counts the logprobs of a first chunk twice.
+                        yield _event(self._delta(index, "", None, with_role=True))
                     text, slots = sent or ("", 0)
                     logprobs = self._logprobs(frame, range(slots, settled[1])) if settled[1] > slots else None
-                    if settled[0] != text or logprobs or not sent:
-                        yield _event(self._delta(index, settled[0][len(text) :], logprobs, with_role=not sent))
+                    if settled[0] != text or logprobs:
+                        yield _event(self._delta(index, settled[0][len(text) :], logprobs, with_role=False))
                     sent = settled
                 if frame.finish_reason:
                     # No content, not even "": a client that replaces text would blank the answer.
