@@ -15,11 +15,13 @@ from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.settings import Settings
 
+NOTHING_TO_COMPARE = "Another library runs this model, so there is nothing of ours to compare: check another model."
+
 
 def run(settings: Settings, arguments: Namespace) -> None:
     with showing_progress() as report:
         loader = Loader(settings, report)
-        blueprint = loader.blueprint()
+        blueprint = loader.own_blueprint(NOTHING_TO_COMPARE)
         engine = loader.engine(blueprint)
         fidelity = full_check(blueprint, engine.model.backend, lambda share: report(Progress("checking", share)))
     name = blueprint.card.name

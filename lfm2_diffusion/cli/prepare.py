@@ -5,14 +5,20 @@ from argparse import Namespace
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models import presets
+from lfm2_diffusion.models.blueprint import Blueprint
 from lfm2_diffusion.settings import Settings
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
-    named = settings.model_copy(update={"model": settings.model or presets.DEFAULT, "backend": "int8"})
+    backend = "int8" if settings.backend == "int8" else "float"  # fetching needs no GPU
+    named = settings.model_copy(update={"model": settings.model or presets.DEFAULT, "backend": backend})
     with showing_progress() as report:
         loader = Loader(named, report)
         blueprint = loader.blueprint()
         # The other backends read the checkpoint as it is.
-        path = loader.prepare(blueprint) if settings.backend == "int8" else blueprint.files[0].parent
+        path = (
+            loader.prepare(blueprint)
+            if backend == "int8" and isinstance(blueprint, Blueprint)
+            else blueprint.files[0].parent
+        )
     print(f"{blueprint.card.name} is ready in {path}")

@@ -12,10 +12,11 @@ class Canvas:
         self.plan = plan
         self.ids = list(plan.canvas)
         self.choices: list[Choice | None] = [None] * len(self.ids)  # for a masked slot, its guess
+        self.drafts: dict[int, int] = {}  # masked slots that show a token, which may still change
         self.block = range(0)
         self.revealed: list[int] = []  # since the last frame
         self._mask_id = mask_id
-        self._last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
+        self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
     def sequence(self) -> list[int]:
         """What the model sees: the prompt, the canvas with its masks, and the tail."""
@@ -30,7 +31,7 @@ class Canvas:
 
     def guess(self, slot: int, choice: Choice) -> None:
         # An answer must not end before the text that the caller fixed.
-        if slot < self._last_fixed and choice.id in self.plan.end_ids and not self.plan.read.read_only:
+        if slot < self.last_fixed and choice.id in self.plan.end_ids and not self.plan.read.read_only:
             others = (other for other in choice.alternatives if other[0] not in self.plan.end_ids)
             choice = Choice(*next(others, choice[:2]), choice.alternatives)
         self.choices[slot] = choice

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
-from lfm2_diffusion.decoding import autoregressive, bidirectional, causal_prefix, read, speculative
+from lfm2_diffusion.decoding import autoregressive, bidirectional, causal_prefix, read, speculative, uniform_noise
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
@@ -49,6 +49,8 @@ def run(model: Model, plan: Plan) -> Generator[Frame, None, None]:
 
 
 def _decoder(card: Card, plan: Plan) -> Decoder:
+    if card.noise:
+        return uniform_noise.denoise
     if plan.read.read_only:
         return read.read
     if plan.mode == "diffusion":
@@ -57,17 +59,19 @@ def _decoder(card: Card, plan: Plan) -> Decoder:
 
 
 def _frame(model: Model, canvas: Canvas, answer: Answer, step: int, seconds: float) -> Frame:
+    ids = tuple(canvas.drafts.get(slot, token) for slot, token in enumerate(canvas.ids))
+    tokens = tuple(slot_texts(model.tokenizer, ids)) if canvas.drafts else answer.tokens
     guesses = (
         model.tokenizer.decode([choice.id]) if choice and token is None else None
-        for token, choice in zip(answer.tokens, canvas.choices, strict=True)
+        for token, choice in zip(tokens, canvas.choices, strict=True)
     )
     return Frame(
         step=step,
-        tokens=answer.tokens,
+        tokens=tokens,
         revealed=tuple(sorted(canvas.revealed)),
         block=(canvas.block.start, canvas.block.stop),
         ms=seconds * 1000,
-        ids=tuple(canvas.ids),
+        ids=ids,
         guesses=tuple(guesses),
         choices=tuple(canvas.choices),
         text=answer.text,

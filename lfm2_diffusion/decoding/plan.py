@@ -68,6 +68,8 @@ class Planner:
             canvas = self._read_canvas(read, request.max_tokens)
         else:
             canvas = self._canvas(request)
+        if card.noise:
+            request = self._on_schedule(request, read, len(canvas))
         suffix_ids = self._encode("suffix", extras.suffix or "", self.max_prompt_tokens)
         if (total := len(prompt_ids) + len(suffix_ids) + len(canvas)) > card.context:
             raise RequestError("max_tokens", f"Prompt and answer take {total} tokens; the limit is {card.context}.")
@@ -113,11 +115,25 @@ class Planner:
         usual = 1 if read.read_only else math.ceil(slots * self.card.steps_per_token)
         return min(read.max_steps or request.steps or usual, MAX_STEPS)
 
+    def _on_schedule(self, request: Request, read: Read, slots: int) -> Request:
+        """A noise schedule sets the temperature, and has as many steps for a block that the canvas cuts short."""
+        assert self.card.noise is not None
+        width = read.length or len(read.canvas or ()) or request.block_size or self.card.block_size
+        if read.read_only:
+            width = slots
+        usual = None if read.read_only else math.ceil(slots / width) * self.card.noise.steps
+        changes = {"block_size": width, "steps": request.steps or usual, "temperature": 0.0, "top_p": 1.0}
+        return request.model_copy(update=changes)
+
     def _prompt_ids(self, messages: tuple[Message, ...], extras: Extras) -> tuple[int, ...]:
         limit, raw = self.max_prompt_tokens, extras.raw_prompt
         if raw is None:
             _refuse_huge("prompt", sum(len(message.content) for message in messages), limit)
             ids = self.chat.encode([(message.role, message.content) for message in messages], extras.template_options)
+            # A read lays out the whole turn itself.
+            thought = list(self.card.empty_thought_ids)
+            if not (extras.read or extras.template_options.get("enable_thinking") or ids[-len(thought) :] == thought):
+                ids += thought
         elif isinstance(raw, str):
             _refuse_huge("prompt", len(raw), limit)
             ids = self.tokenizer.encode(raw, start_token=True)
@@ -150,14 +166,16 @@ class Planner:
 
     def _read_canvas(self, read: Read, max_tokens: int | None) -> tuple[int | None, ...]:
         width = read.length or len(read.canvas or ()) or self.card.block_size
-        if width > self.card.max_canvas:
-            raise RequestError("read", f"The canvas is {width} wide; the limit is {self.card.max_canvas}.")
+        if width > (limit := self.card.block_size if self.card.noise else self.card.max_canvas):
+            raise RequestError("read", f"The canvas is {width} wide; the limit is {limit}.")
         if read.canvas is not None and len(read.canvas) != width:
             raise RequestError("read", f"The seed canvas has {len(read.canvas)} ids, but the canvas is {width} wide.")
         if any(not 0 <= slot < width for slot in read.pinned):
             raise RequestError("read", f"A pinned position must be from 0 to {width - 1}.")
         self._check_ids("read", read.canvas or ())
         slots = [None if token == self.card.mask_id else token for token in read.canvas or [self.card.mask_id] * width]
+        if self.card.noise:  # ids that are not pinned are only where the denoising starts
+            slots = [token if slot in read.pinned else None for slot, token in enumerate(slots)]
         length = width if read.read_only else min(max_tokens or width, self.card.max_canvas)
         return (*slots, *[None] * (length - width))[:length]
 

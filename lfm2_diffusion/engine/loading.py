@@ -25,9 +25,11 @@ from lfm2_diffusion.engine.progress import Progress, Report, Stage
 from lfm2_diffusion.engine.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models.blueprint import Blueprint, LibraryBlueprint
 from lfm2_diffusion.models.model import Model
 from lfm2_diffusion.settings import Settings
+
+NO_INT8 = "This model has no int8 form: set LFM2_BACKEND to float or cuda."
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +55,17 @@ class Loader:
         if self.settings.backend == "cuda":
             cuda.require_gpu()
 
-    def blueprint(self) -> Blueprint:
+    def own_blueprint(self, refusal: str) -> Blueprint:
+        """For work on our own networks. Any other model gets `refusal`, before its weights are fetched."""
+        blueprint = self.blueprint(refusal)
+        assert isinstance(blueprint, Blueprint)
+        return blueprint
+
+    def blueprint(self, refusal: str | None = None) -> Blueprint | LibraryBlueprint:
         """Only a model that nobody named may give way to the fallback."""
+        refusal = refusal or (NO_INT8 if self.settings.backend == "int8" else None)
         try:
-            return self._open(self.settings.model or presets.DEFAULT)
+            return self._open(self.settings.model or presets.DEFAULT, refusal)
         except hub.Unavailable as error:
             if self.settings.model:
                 raise
@@ -64,9 +73,9 @@ class Loader:
                 f"{error.cause}, so this is {presets.FALLBACK}: SmolLM2-360M-Instruct with our diffusion adapter."
             )
         logger.warning(self.notice)
-        return self._open(presets.FALLBACK)
+        return self._open(presets.FALLBACK, refusal)
 
-    def engine(self, blueprint: Blueprint) -> Engine:
+    def engine(self, blueprint: Blueprint | LibraryBlueprint) -> Engine:
         settings, card = self.settings, blueprint.card
         if settings.mode not in card.modes:
             raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(card.modes)}.")
@@ -100,10 +109,13 @@ class Loader:
     def _warm_cache(self, blueprint: Blueprint) -> WarmCache:
         return WarmCache(self.settings.cache_dir or default_folder(), blueprint)
 
-    def _open(self, model: str) -> Blueprint:
-        return presets.open_model(model, lambda fraction: self._tell("downloading", fraction))
+    def _open(self, model: str, refusal: str | None) -> Blueprint | LibraryBlueprint:
+        return presets.open_model(model, lambda fraction: self._tell("downloading", fraction), refusal)
 
-    def _backend(self, blueprint: Blueprint) -> tuple[Backend, Fidelity | None]:
+    def _backend(self, blueprint: Blueprint | LibraryBlueprint) -> tuple[Backend, Fidelity | None]:
+        if isinstance(blueprint, LibraryBlueprint):
+            place = (torch.bfloat16, "cuda") if self.settings.backend == "cuda" else (torch.float32, "cpu")
+            return blueprint.backend(*place), None
         if self.settings.backend != "int8":
             kind = cuda.CudaBackend if self.settings.backend == "cuda" else TorchBackend
             return kind(blueprint.network, blueprint.weights, blueprint.card.banned_ids), None

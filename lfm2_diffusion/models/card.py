@@ -4,7 +4,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 # bidirectional: every position sees every other. causal_prefix: a bidirectional block follows causal text.
-Scheme = Literal["bidirectional", "causal_prefix"]
+# uniform_noise: as causal_prefix, but the block holds random tokens in place of masks.
+Scheme = Literal["bidirectional", "causal_prefix", "uniform_noise"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoiseSchedule:
+    """How a block of random tokens is denoised. Entropies are in nats, after the temperature."""
+
+    steps: int
+    hottest: float
+    coldest: float
+    entropy_bound: float  # of the slots kept in one pass, less the least sure of them
+    # A block is finished early once its likeliest tokens have stood so many steps, below this mean entropy.
+    stable_steps: int
+    finished_entropy: float
+
+    def temperature(self, share_left: float) -> float:
+        return self.coldest + (self.hottest - self.coldest) * share_left
 
 
 @dataclass(frozen=True)
@@ -17,6 +34,7 @@ class FillExample:
 class Card:
     name: str
     scheme: Scheme
+    noise: NoiseSchedule | None = None  # of the scheme uniform_noise
     modes: tuple[str, ...]
 
     vocabulary: int  # ids from here up are filler rows of the embedding table
@@ -24,6 +42,9 @@ class Card:
     end_ids: tuple[int, ...]
     banned_ids: tuple[int, ...]  # never chosen
     end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
+    empty_thought_ids: tuple[
+        int, ...
+    ] = ()  # follows a chat's prompt, or the model would write it as its answer's start
     closing_ids: tuple[int, ...] = ()  # what follows a finished answer
     tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
 

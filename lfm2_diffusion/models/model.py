@@ -3,6 +3,10 @@
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
 
 from lfm2_diffusion.backends.operations import Backend
 from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
@@ -13,6 +17,20 @@ CACHE_STEP = 512  # capacities are multiples of this, so that the next answer us
 PREFILL_ROWS = 256  # bounds a pass's memory, and the wait before a client that left is noticed
 
 Spans = Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class NoisePass(Pass):
+    """A block of the scheme uniform_noise. Every row is an output, and none is written to the cache."""
+
+    belief: Tensor | None = None  # the last pass's tempered logits, which the model sees beside the ids
+
+
+@runtime_checkable
+class NoiseBackend(Backend, Protocol):
+    """Also runs a `NoisePass`."""
+
+    device: str  # of its logits
 
 
 class Context:
@@ -30,6 +48,11 @@ class Context:
         del self.causal_ids[pass_.start :]
         with self._turn:
             return self.backend.choose(self._cache, pass_, sampling)
+
+    def logits(self, pass_: Pass) -> Tensor:
+        del self.causal_ids[pass_.start :]
+        with self._turn:
+            return self.backend.logits(self._cache, pass_)
 
     def run_causal(self, ids: Sequence[int], outputs: int, sampling: Sampling) -> Generator[None, None, list[Choice]]:
         """Brings the cache up to all of `ids`, and chooses what follows each of the last `outputs`.

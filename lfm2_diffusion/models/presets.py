@@ -7,13 +7,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models import hub, lfm2, llama
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models import gemma, hub, lfm2, llama
+from lfm2_diffusion.models.blueprint import Blueprint, LibraryBlueprint
 from lfm2_diffusion.models.checkpoint import read_config
 
 DEFAULT, FALLBACK = "lfm2", "smol"
 
-Reader = Callable[[Path, str], Blueprint]
+Reader = Callable[[Path, str], Blueprint | LibraryBlueprint]
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,15 @@ class _Kind(BaseModel):
     architectures: list[str] | None = None
 
 
-def open_model(model: str, downloading: Callable[[float], None]) -> Blueprint:
-    """`model` is a preset, a folder or a Hub id."""
+def open_model(
+    model: str, downloading: Callable[[float], None], refusal: str | None = None
+) -> Blueprint | LibraryBlueprint:
+    """`model` is a preset, a folder or a Hub id. With a `refusal`, that is the error for a `LibraryBlueprint`."""
     preset = next((preset for key, preset in PRESETS.items() if model.lower() in (key, preset.repo.lower())), None)
     path = Path(model).expanduser()
     if model not in PRESETS and path.exists():
         folder = path if path.is_dir() else path.parent
-        return _reader(folder)(folder, folder.resolve().name)
+        return _reader(folder, refusal)(folder, folder.resolve().name)
     if model.startswith(("/", ".", "~")):
         raise LoadError(f"The model folder {path.name!r} does not exist: check the path in LFM2_MODEL or --model.")
 
@@ -55,15 +57,20 @@ def open_model(model: str, downloading: Callable[[float], None]) -> Blueprint:
     if fetched is None:
         downloading(0.0)
         if preset.reader is None:  # a foreign model is refused before its weights are fetched
-            _reader(hub.download(preset.repo, preset.revision, hub.CONFIG, lambda _: None))
+            _reader(hub.download(preset.repo, preset.revision, hub.CONFIG, lambda _: None), refusal)
         fetched = hub.download(preset.repo, preset.revision, hub.ALL_FILES, downloading)
-    return (preset.reader or _reader(fetched))(fetched, preset.name or preset.repo)
+    return (preset.reader or _reader(fetched, refusal))(fetched, preset.name or preset.repo)
 
 
-def _reader(folder: Path) -> Reader:
+def _reader(folder: Path, refusal: str | None) -> Reader:
     kind = read_config(folder / "config.json", _Kind)
     if kind.model_type == "nemotron_labs_diffusion":
         return llama.read_nemotron
+    if kind.model_type == "diffusion_gemma":
+        if refusal:
+            raise LoadError(refusal)
+        gemma.require_library()
+        return gemma.read
     if kind.model_type != "lfm2":
         raise LoadError(
             f"A model of type {kind.model_type!r} is no diffusion model that we run: choose one from docs/models.md."

@@ -1,0 +1,119 @@
+"""DiffusionGemma's checkpoint. Its network is that of `transformers`, an optional extra."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from lfm2_diffusion.backends.operations import Backend
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.blueprint import LibraryBlueprint
+from lfm2_diffusion.models.card import Card, NoiseSchedule
+from lfm2_diffusion.models.chat_template import read_chat_format
+from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+OLDEST_TRANSFORMERS = (5, 27)
+# The network knows no mask. Callers mark open slots with this token, and those get noise.
+MASK = "<mask>"
+TURN_END, THOUGHT_START, THOUGHT_END = "<turn|>", "<|channel>", "<channel|>"
+
+
+class TextConfig(BaseModel):
+    vocab_size: PositiveInt = 262_144
+    max_position_embeddings: PositiveInt = 131_072
+    use_bidirectional_attention: Literal["vision"] | None = None
+
+
+class GemmaConfig(BaseModel):
+    text_config: TextConfig
+    canvas_length: PositiveInt = 256
+
+
+class SamplerConfig(BaseModel):
+    entropy_bound: PositiveFloat = 0.1
+
+
+class GenerationConfig(BaseModel):
+    """The defaults are the library's."""
+
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] = 1
+    max_denoising_steps: PositiveInt = 48
+    t_max: PositiveFloat = 0.8
+    t_min: NonNegativeFloat = 0.4
+    sampler_config: SamplerConfig = SamplerConfig()
+    stability_threshold: NonNegativeInt = 1
+    confidence_threshold: PositiveFloat = 0.005
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, fields: object) -> object:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+    @property
+    def schedule(self) -> NoiseSchedule:
+        return NoiseSchedule(
+            steps=self.max_denoising_steps,
+            hottest=self.t_max,
+            coldest=self.t_min,
+            entropy_bound=self.sampler_config.entropy_bound,
+            stable_steps=self.stability_threshold,
+            finished_entropy=self.confidence_threshold,
+        )
+
+
+def require_library() -> None:
+    mend = "install lfm2-diffusion with its extra [gemma]"
+    try:
+        from transformers import __version__
+    except ImportError as error:
+        raise LoadError(f"DiffusionGemma needs the library transformers: {mend}.") from error
+    if tuple(map(int, __version__.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        raise LoadError(f"DiffusionGemma needs a later transformers than {__version__}: {mend}.")
+
+
+def read(folder: Path, name: str) -> LibraryBlueprint:
+    config = read_config(folder / "config.json", GemmaConfig)
+    stated = folder / "generation_config.json"
+    generation = read_config(stated, GenerationConfig) if stated.exists() else GenerationConfig()
+    tokenizer = Tokenizer(folder / "tokenizer.json")
+    controls = tokenizer.control_ids
+    if {MASK, TURN_END, THOUGHT_START, THOUGHT_END} - controls.keys() or tokenizer.size > config.text_config.vocab_size:
+        raise LoadError("tokenizer.json is not DiffusionGemma's: use the one that came with the weights.")
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    block = config.canvas_length
+    card = Card(
+        name=name,
+        scheme="uniform_noise",
+        noise=generation.schedule,
+        modes=("diffusion",),
+        vocabulary=config.text_config.vocab_size,
+        mask_id=controls[MASK],
+        end_ids=tuple(dict.fromkeys((controls[TURN_END], *ends))),
+        banned_ids=(),
+        empty_thought_ids=(controls[THOUGHT_START], *tokenizer.encode("thought\n"), controls[THOUGHT_END]),
+        closing_ids=(controls[TURN_END],),
+        max_tokens=block,
+        open_ended_tokens=1024,
+        block_size=block,
+        steps_per_token=generation.max_denoising_steps / block,
+        threshold=1.0,
+        max_canvas=2048,
+        context=config.text_config.max_position_embeddings,
+    )
+
+    def backend(dtype: torch.dtype, device: str) -> Backend:
+        from lfm2_diffusion.models.gemma_backend import GemmaBackend  # takes seconds, and needs the extra
+
+        return GemmaBackend(folder, dtype, device)
+
+    return LibraryBlueprint(
+        card=card,
+        tokenizer=tokenizer,
+        chat=read_chat_format(folder, tokenizer),
+        backend=backend,
+        files=(folder / "config.json", folder / "tokenizer.json", *TensorFiles.in_folder(folder).paths),
+    )

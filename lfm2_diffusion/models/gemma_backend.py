@@ -1,0 +1,125 @@
+"""Our passes on the DiffusionGemma of `transformers`. Its encoder fills the cache, and its decoder only reads it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from lfm2_diffusion.backends import choosing
+from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.model import NoisePass
+
+VISION = ("vision_tower", "embed_vision")
+
+
+@dataclass
+class GemmaCache:
+    # Sliding layers keep every position too, so that the cache can be cut back. Masks make their window.
+    states: Any = field(default_factory=transformers.DynamicCache)
+    passes: list[Pass] = field(default_factory=list)  # those that wrote it
+
+    def cut(self, length: int) -> None:
+        self.passes = [pass_ for pass_ in self.passes if pass_.start + len(pass_.ids) <= length]
+        for layer in self.states.layers:
+            layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+
+
+class GemmaBackend:
+    kernel = "transformers"
+    exact_rows = False
+    free_rows = 1.0  # only drafts are sized by it, and this model writes none
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: str) -> None:
+        try:
+            self._network = _load(folder, dtype).to(device)
+        except torch.OutOfMemoryError as error:
+            raise LoadError("The model does not fit in the GPU's free memory: free some, or use float.") from error
+        self.device = device
+        self._window: int = self._network.config.text_config.sliding_window
+
+    def new_cache(self, positions: int) -> GemmaCache:
+        return GemmaCache()
+
+    @torch.no_grad()
+    def logits(self, cache: GemmaCache, pass_: Pass) -> Tensor:
+        """Only a `NoisePass` has outputs."""
+        if isinstance(pass_, NoisePass):
+            return self._decode(cache, pass_)
+        assert not pass_.outputs
+        # The same pass would write the same bits. So draws and reads on one prompt encode it once.
+        if pass_ not in cache.passes:
+            self._encode(cache, pass_)
+        return torch.empty(0, self._network.config.text_config.vocab_size)
+
+    def choose(self, cache: GemmaCache, pass_: Pass, sampling: Sampling) -> list[Choice]:
+        return choosing.choose(self.logits(cache, pass_), sampling)
+
+    def _encode(self, cache: GemmaCache, pass_: Pass) -> None:
+        cache.cut(pass_.start)
+        ids, positions, sees = self._rows(pass_)
+        # A bidirectional span is whole to each of its rows, even where it is wider than the window.
+        span_starts = pass_.start + torch.searchsorted(sees, sees)
+        masks = self._masks(torch.minimum(positions - self._window + 1, span_starts), sees)
+        self._network.model.encoder.language_model(
+            input_ids=ids[None], position_ids=positions[None], attention_mask=masks, cache=cache.states
+        )
+        cache.passes.append(pass_)
+
+    def _decode(self, cache: GemmaCache, pass_: NoisePass) -> Tensor:
+        cache.cut(pass_.start)
+        ids, positions, sees = self._rows(pass_)
+        logits: Tensor = self._network(
+            decoder_input_ids=ids[None],
+            decoder_position_ids=positions[None],
+            # Every row has the window of the first.
+            decoder_attention_mask=self._masks(positions[:1] - self._window + 1, sees),
+            self_conditioning_logits=None if pass_.belief is None else pass_.belief[None].to(self._network.dtype),
+            cache=cache.states,
+        ).logits[0]
+        return logits
+
+    def _rows(self, pass_: Pass) -> Tensor:
+        """[3, rows]: ids, positions, sees."""
+        positions = range(pass_.start, pass_.start + len(pass_.ids))
+        return torch.tensor([pass_.ids, positions, pass_.sees], device=self.device)
+
+    def _masks(self, window_starts: Tensor, sees: Tensor) -> dict[str, Tensor]:
+        """By kind of layer, [1, 1, rows, keys]: true where a row sees."""
+        keys = torch.arange(int(sees[-1]), device=self.device)
+        full = keys < sees[None, None, :, None]
+        return {"full_attention": full, "sliding_attention": full & (keys >= window_starts[:, None])}
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    """The text network. The library would make up a tensor that is missing or of the wrong shape."""
+    library: Any = transformers  # its annotations do not cover these calls
+    library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()
+    try:
+        network, report = library.DiffusionGemmaForBlockDiffusion.from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation="sdpa",
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # the library's checks share no base class
+        cause = " ".join(str(error).split())[:200]
+        raise LoadError(f"transformers cannot load this checkpoint ({cause}): fetch its files again.") from error
+    faults = {
+        "is missing": report["missing_keys"],
+        "has the wrong shape": [name for name, *_ in report["mismatched_keys"]],
+        "has no place in the network": report["unexpected_keys"],
+    }
+    for fault, names in faults.items():
+        if text := [name for name in names if not any(part in name for part in VISION)]:
+            mend = "the weights and the config are not of one model, so fetch both again"
+            raise LoadError(f"The tensor {min(text)} {fault}: {mend}.")
+    for part in VISION:
+        delattr(network.model.encoder, part)
+    return network
