@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from benchmarks.floor import Arithmetic
+from benchmarks.floor import Arithmetic, Floor
 from benchmarks.peers import Logits, peers
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.operations import Backend
@@ -16,7 +16,7 @@ from lfm2_diffusion.models.blueprint import Blueprint
 
 OURS, BASELINE, PRODUCTS, READ = "lfm2-diffusion", "baseline", "bare dot products", "bare weight read"
 CHECKED_ROWS = 20  # more than the outputs, and not a size that a peer was exported or calibrated with
-MOST_ERROR = 0.5  # another network's logits are off by about 1.4
+MOST_ERROR = 0.8  # random weights magnify rounding, but another network's logits are off by about 1.4
 
 
 def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) -> Figures:
@@ -43,7 +43,7 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
             call()
         for name, seconds in medians(calls, subject.rounds).items():
             ms.setdefault(name, []).append(1000 * seconds)
-    return {"rows": list(sizes), "ms": ms, "errors": errors}
+    return {"subject": str(subject), "rows": list(sizes), "ms": ms, "errors": errors}
 
 
 def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits]) -> dict[str, float]:
@@ -59,6 +59,26 @@ def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits])
     if wrong := {name: value for name, value in errors.items() if not value < MOST_ERROR}:
         raise ValueError(f"These do not compute the float network: {wrong}")
     return errors
+
+
+def measure_cores(subject: Subject) -> Figures:
+    """Two hyperthreads of one core would multiply no faster than one."""
+    network, engine = subject.blueprint.network, subject.engine
+    products = Arithmetic(network, random_pass(16, subject.blueprint.card.vocabulary)).int8
+    figures: Figures = {}
+    loops = {1: Floor(network, engine.kernel, 1), engine.threads: subject.floor}
+    calls: dict[tuple[int, str], Callable[[], object]] = {}
+    for threads, floor in loops.items():
+        calls |= {(threads, PRODUCTS): partial(floor.multiply, products), (threads, READ): floor.read}
+    for (threads, name), seconds in medians(calls, subject.rounds).items():
+        amount = products if name == PRODUCTS else subject.floor.weight_bytes
+        figures.setdefault(str(threads), {})[name] = amount / seconds
+    return figures
+
+
+def cores_table(figures: Figures) -> list[list[str]]:
+    rows = [[threads, f"{one[PRODUCTS] / 1e9:.0f}", f"{one[READ] / 1e9:.1f}"] for threads, one in figures.items()]
+    return [["Threads", "Billion int8 multiply-adds a second", "GB read a second"], *rows]
 
 
 def floors(figures: Figures) -> list[float]:

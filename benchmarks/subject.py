@@ -1,11 +1,13 @@
 """What the measures share: the model under test, and the contenders, each made when first needed."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
+from lfm2_diffusion.cli.bench import NOT_OURS
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
@@ -19,13 +21,18 @@ class Subject:
     work: Path  # for what is kept between runs
     rounds: int
 
+    @property
+    def long_rounds(self) -> int:
+        """For what takes seconds."""
+        return max(self.rounds // 3, 1)
+
     @cached_property
     def _loader(self) -> Loader:
         return Loader(self.settings, lambda _: None)
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        return self._loader.blueprint()
+        return self._loader.own_blueprint(NOT_OURS)
 
     @cached_property
     def engine(self) -> Engine:
@@ -38,6 +45,11 @@ class Subject:
     @cached_property
     def floor(self) -> Floor:
         return Floor(self.blueprint.network, self.engine.kernel, self.engine.threads)
+
+    def __str__(self) -> str:
+        processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+        engine = self.engine
+        return f"{engine.model.card.name}, kernel {engine.kernel}, threads: {engine.threads}, {processor}"
 
     def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
         """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""

@@ -6,7 +6,7 @@ import statistics
 import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,12 +19,13 @@ from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.engine.loading import load_engine
+from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.settings import Settings
 
 Name = TypeVar("Name")
 Figures = dict[str, Any]
 
+NOT_OURS = "Another library runs this model, so its passes cannot be timed here: bench another model."
 ROWS = (1, 8, 16, 32, 96, 192)
 OUTPUT_ROWS = 16
 PASS_ROUNDS, ANSWER_ROUNDS = 5, 3
@@ -33,10 +34,11 @@ SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
 
 def run(settings: Settings, arguments: Namespace) -> None:
     with showing_progress() as report:
-        engine = load_engine(settings, report)
+        loader = Loader(settings, report)
+        engine = loader.engine(loader.own_blueprint(NOT_OURS))
     card = engine.model.card
     with Console(stderr=True).status("Timing"):
-        passes, answers = time_passes(engine), time_answers(engine, card.examples[:1], card.max_tokens, ANSWER_ROUNDS)
+        passes, answers = time_passes(engine), time_answers(engine, card.examples[0], card.max_tokens, ANSWER_ROUNDS)
     if arguments.json:
         subject = {"model": card.name, "backend": engine.backend, "kernel": engine.kernel, "threads": engine.threads}
         print(json.dumps(subject | {"passes": passes, "answers": answers}))
@@ -44,7 +46,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
     print(f"{card.name} on {engine.backend} ({engine.kernel}), threads: {engine.threads}")
     Console().print(_table(passes, {"rows": "Rows in a pass", "ms": "ms"}))
     print(f'"{card.examples[0]}", up to {card.max_tokens} tokens')
-    headings = {"mode": "Mode", "tokens": "Tokens", "passes": "Passes", "tokens_per_pass": "Tokens a pass"}
+    headings = {"mode": "Mode", "tokens": "Tokens", "passes": "Passes", "ms": "ms"}
     Console().print(_table(answers, headings | {"tokens_per_second": "Tokens a second"}))
 
 
@@ -58,33 +60,26 @@ def time_passes(engine: Engine) -> list[Figures]:
     return [{"rows": rows, "ms": round(1000 * seconds, 2)} for rows, seconds in medians(calls, PASS_ROUNDS).items()]
 
 
-def time_answers(engine: Engine, prompts: Sequence[str], max_tokens: int, rounds: int) -> list[Figures]:
-    """For each mode, the totals over all prompts. Tokens are those of the answer, not the slots after its end."""
-    modes = engine.model.card.modes
-    last: dict[tuple[str, str], Frame] = {}
+def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> list[Figures]:
+    """One for each mode. Tokens are those of the answer, not the slots after its end."""
+    last: dict[str, Frame] = {}
 
-    def answer(mode: str, prompt: str) -> None:
+    def answer(mode: str) -> None:
         with engine.model.context(1) as context:
             context.causal_ids.clear()  # or the next mode would find the prompt already read
         request = Request.model_validate({"prompt": prompt, "mode": mode, "max_tokens": max_tokens})
-        last[mode, prompt] = deque(engine.generate(request), maxlen=1).pop()
+        last[mode] = deque(engine.generate(request), maxlen=1).pop()
 
-    seconds: dict[tuple[str, str], float] = {}
-    for prompt in prompts:
-        seconds |= medians({(mode, prompt): partial(answer, mode, prompt) for mode in modes}, rounds)
-
-    def totals(mode: str) -> Figures:
-        tokens = sum(last[mode, prompt].completion_tokens for prompt in prompts)
-        passes = sum(last[mode, prompt].step for prompt in prompts)
-        return {
+    return [
+        {
             "mode": mode,
-            "tokens": tokens,
-            "passes": passes,
-            "tokens_per_pass": round(tokens / passes, 2),
-            "tokens_per_second": round(tokens / sum(seconds[mode, prompt] for prompt in prompts), 2),
+            "tokens": last[mode].completion_tokens,
+            "passes": last[mode].step,
+            "ms": round(1000 * seconds, 2),
+            "tokens_per_second": round(last[mode].completion_tokens / seconds, 2),
         }
-
-    return [totals(mode) for mode in modes]
+        for mode, seconds in medians({mode: partial(answer, mode) for mode in engine.model.card.modes}, rounds).items()
+    ]
 
 
 def random_pass(rows: int, vocabulary: int) -> Pass:

@@ -1,0 +1,70 @@
+"""Times lfm2-diffusion against the baseline, its peers and the floor, and prints Markdown tables.
+
+python -m benchmarks build/random-lfm2 passes request
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import partial
+from os import environ
+from pathlib import Path
+
+from benchmarks import footprint, modes, passes, serving
+from benchmarks.subject import Subject
+from lfm2_diffusion.settings import Settings
+
+# Torch's libraries read these once, as they load.
+ONLY_AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+MEASURES = {
+    "cores": (passes.measure_cores, passes.cores_table),
+    "passes": (passes.measure, passes.table),
+    "request": (serving.measure_request, serving.request_table),
+    "overhead": (serving.measure_overhead, serving.overhead_table),
+    "pollers": (serving.measure_pollers, serving.pollers_table),
+    "start": (footprint.measure_start, footprint.start_table),
+    "prompts": (footprint.measure_prompts, footprint.prompts_table),
+    "modes": (modes.measure, modes.table),
+}
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = _parser().parse_args(argv)
+    if arguments.avx2 and not ONLY_AVX2.items() <= environ.items():
+        sys.exit(subprocess.call([sys.executable, "-m", "benchmarks", *argv], env=environ | ONLY_AVX2))
+
+    flags = {"model": arguments.model, "threads": arguments.threads, "kernel": "avx2" if arguments.avx2 else None}
+    subject = Subject(Settings.read(flags), arguments.work, arguments.rounds)
+    print(subject, end="\n\n")
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    for name in arguments.measures:
+        measure, table = MEASURES[name]
+        if name == "passes":
+            measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
+        figures = measure(subject)
+        (arguments.work / f"{name}{'-avx2' if arguments.avx2 else ''}.json").write_text(json.dumps(figures))
+        print(markdown(table(figures)), flush=True)
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    heading, *body = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([heading, "|---" + "|--:" * (len(rows[0]) - 1) + "|\n", *body])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("model", help="an LFM2 folder; for `modes`, any trained model")
+    parser.add_argument("measures", nargs="+", choices=MEASURES)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
+    parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
+    parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15, help="what takes seconds gets a third as many")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="for figures and converted models")
+    return parser
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

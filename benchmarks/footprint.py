@@ -1,0 +1,104 @@
+"""A server's memory and time to start, and how a request grows with its prompt. Linux only."""
+
+import re
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask, serving
+from benchmarks.subject import Subject
+from lfm2_diffusion.backends.operations import Attention
+from lfm2_diffusion.cli.bench import Figures, medians
+from lfm2_diffusion.models.network import Network
+from tests.serving import Server
+
+PROMPTS = (200, 2000)
+FLOAT_COST = 4  # a vector holds four times as many int8 as float32
+
+
+def measure_start(subject: Subject) -> Figures:
+    """From starting gunicorn to `/api/ready`, with the checkpoint in the page cache."""
+    request = subject.request(PROMPT_TOKENS)
+    with tempfile.TemporaryDirectory() as empty:
+
+        def start() -> Figures:
+            started = time.perf_counter()
+            with serving(subject, cache_dir=empty) as server:
+                seconds = time.perf_counter() - started
+                peak = _bytes(server, "VmHWM")
+                ask(server, request)
+                return {"seconds": seconds, "peak_bytes": peak, "serving_bytes": _bytes(server, "VmRSS")}
+
+        first, later = start(), [start() for _ in range(subject.long_rounds)]
+    return {"first": first, "second": {name: statistics.median(one[name] for one in later) for name in first}}
+
+
+def start_table(figures: Figures) -> list[list[str]]:
+    rows = [["Start", "Seconds to ready", "Peak while loading, GB", "Resident after a request, GB"]]
+    for name, one in figures.items():
+        sizes = (f"{one[size] / 1e9:.2f}" for size in ("peak_bytes", "serving_bytes"))
+        rows.append([name, f"{one['seconds']:.1f}", *sizes])
+    return rows
+
+
+def measure_prompts(subject: Subject) -> Figures:
+    """One block: a pass over everything, then seven over 16 rows."""
+    requests = {tokens: subject.request(tokens, max_tokens=16) for tokens in PROMPTS}
+    with serving(subject) as server:
+        peaks = {}
+        for tokens, request in requests.items():
+            for process in _processes(server):
+                (process / "clear_refs").write_text("5")  # resets the peak
+            ask(server, request)
+            peaks[tokens] = _bytes(server, "VmHWM")
+        calls = {tokens: partial(ask, server, request) for tokens, request in requests.items()}
+        seconds = medians(calls, subject.long_rounds)
+    counts = [arithmetic_of(subject, request) for request in requests.values()]
+    return {
+        "tokens": list(PROMPTS),
+        "seconds": list(seconds.values()),
+        "arithmetic": [sum(one.int8 + FLOAT_COST * one.float32 for one in passes) for passes in counts],
+        "peak_bytes": list(peaks.values()),
+        "needed_bytes": [tokens * _bytes_per_position(subject.blueprint.network) for tokens in PROMPTS],
+    }
+
+
+def prompts_table(figures: Figures) -> list[list[str]]:
+    def times(name: str, key: str, unit: float) -> list[str]:
+        short, long = figures[key]
+        return [name, f"{short / unit:.2f}", f"{long / unit:.2f}", f"{long / short:.1f}x"]
+
+    def more(name: str, key: str) -> list[str]:
+        short, long = figures[key]
+        return [name, f"{short / 1e6:.0f}", f"{long / 1e6:.0f}", f"{(long - short) / 1e6:+.0f}"]
+
+    return [
+        ["Prompt tokens", *(f"{tokens:,}" for tokens in figures["tokens"]), "Growth"],
+        times("Seconds", "seconds", 1),
+        times("Multiply-adds, trillions", "arithmetic", 1e12),
+        more("Peak resident, MB", "peak_bytes"),
+        more("Cache and one layer's rows, MB", "needed_bytes"),
+    ]
+
+
+def _bytes_per_position(network: Network) -> int:
+    cached = sum(
+        2 * mixer.kv_heads * mixer.head_dim if isinstance(mixer, Attention) else mixer.channels
+        for mixer in network.mixers
+    )
+    rows = max(2 * layer.down.outputs + layer.into_mixer.outputs + layer.down.inputs for layer in network.layers)
+    return 4 * (cached + rows)
+
+
+def _processes(server: Server) -> list[Path]:
+    """Gunicorn's master and its worker."""
+    master = server.process.pid
+    children = Path(f"/proc/{master}/task/{master}/children").read_text().split()
+    return [Path(f"/proc/{pid}") for pid in (master, *children)]
+
+
+def _bytes(server: Server, field: str) -> int:
+    statuses = "".join((process / "status").read_text() for process in _processes(server))
+    return 1024 * sum(map(int, re.findall(rf"{field}:\s*(\d+) kB", statuses)))

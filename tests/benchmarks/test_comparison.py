@@ -1,0 +1,106 @@
+"""The benchmarks run, and compare like with like. No test looks at how long anything took."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from benchmarks import modes, passes
+from benchmarks.__main__ import main, markdown
+from benchmarks.baseline import Baseline
+from benchmarks.floor import Arithmetic, Floor
+from benchmarks.serving import arithmetic_of
+from benchmarks.subject import Subject
+from lfm2_diffusion.backends.int8.kernels import usable_kernels
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.backends.torch_backend import TorchBackend
+from lfm2_diffusion.cli.bench import random_pass
+from lfm2_diffusion.settings import Settings
+from tests.checkpoints import TOY
+
+NATIVE = [kernel for kernel in usable_kernels() if kernel != "torch"]
+pytestmark = pytest.mark.skipif(not NATIVE, reason="the floor is that of a native kernel")
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return Subject(Settings.read({"model": str(TOY), "threads": 1}), tmp_path_factory.mktemp("work"), rounds=1)
+
+
+def test_the_eager_model_is_the_float_network_with_the_same_block_cache(toy):
+    blueprint = toy.blueprint
+    ours = TorchBackend(blueprint.network, blueprint.weights, blueprint.card.banned_ids)
+    eager = Baseline(blueprint, quantized=False)
+    our_cache, eager_cache = ours.new_cache(40), eager.new_cache(40)
+    blocks = [Pass(range(100 + start, 108 + start), start, [40] * 8, [0, 3, 7]) for start in (20, 24, 32)]
+    for pass_ in [random_pass(40, 800), *blocks, random_pass(30, 800)]:
+        torch.testing.assert_close(eager.logits(eager_cache, pass_), ours.logits(our_cache, pass_), atol=1e-3, rtol=0)
+
+
+def test_a_contender_that_computes_something_else_is_refused(toy):
+    def reversed_rows(pass_):
+        return toy.baseline.logits(toy.baseline.new_cache(0), pass_).flip(1)
+
+    with pytest.raises(ValueError, match="cheat"):
+        passes.errors_against_float(toy.blueprint, {"cheat": reversed_rows})
+
+
+@pytest.mark.parametrize("kernel", NATIVE)
+def test_the_floor_does_all_its_work(toy, kernel):
+    floor = Floor(toy.blueprint.network, kernel, threads=2)
+    assert floor.multiply(1_280_000) == 1_280_000
+    assert 64 * floor.read() == pytest.approx(floor.weight_bytes, rel=0.001)
+
+
+def test_the_floor_counts_only_the_rows_that_reach_an_output(toy):
+    network = toy.blueprint.network
+    size = {linear: linear.inputs * linear.outputs for linear in network.linears}
+    *_, attention, conv = network.layers
+    near = size[attention.out_of_mixer] + size[attention.gate_up] + size[attention.down] + size[conv.into_mixer]
+    alone = size[conv.out_of_mixer] + size[conv.gate_up] + size[conv.down] + size[network.head]
+    everywhere = sum(size.values()) - near - alone
+    assert Arithmetic(network, Pass([5] * 10, 0, [10] * 10, [4])).int8 == 10 * everywhere + 3 * near + alone
+
+
+def test_the_request_is_the_one_that_the_docs_name(toy):
+    request = toy.request(32)
+    assert len(toy.engine.plan(request).prompt_ids) == 32
+    assert len(arithmetic_of(toy, request)) == 32
+
+
+def test_every_measure_of_lfm2_runs(tmp_path, capsys):
+    names = ["cores", "passes", "request", "overhead", "pollers", "start", "prompts"]
+    main([str(TOY), *names, "--threads", "1", "--rounds", "1", "--rows", "8", "--work", str(tmp_path)])
+    figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
+
+    assert capsys.readouterr().out.count("|---") == len(names)
+    assert figures["passes"]["errors"][passes.OURS] < figures["passes"]["errors"][passes.BASELINE] < 0.2
+    assert figures["request"]["work"][passes.OURS]["prompt_tokens"] == 32
+    assert figures["pollers"]["fewest_polls_per_second"] > 0
+    assert figures["start"]["second"]["serving_bytes"] > 0
+
+
+def test_the_modes_table_weighs_prompts_by_their_tokens():
+    def prompt(tokens, ar_ms, speculative_ms):
+        return [
+            {"mode": "ar", "tokens": tokens, "passes": tokens, "ms": ar_ms},
+            {"mode": "speculative", "tokens": tokens, "passes": tokens // 2, "ms": speculative_ms},
+        ]
+
+    shown = markdown(modes.table({"long": [prompt(10, 100, 125), prompt(90, 900, 375)]}))
+    assert "| long | `speculative` | 100 | 50 | 2.00 | 200.0 | 2.00x | 0.80x |" in shown
+
+
+@pytest.mark.skipif(
+    not all(map(find_spec, ["onnxruntime", "openvino", "nncf", "matplotlib"])),
+    reason="needs benchmarks/requirements.txt",
+)
+def test_the_peers_compute_the_same_network_and_are_drawn(toy, tmp_path):
+    from benchmarks.chart import draw
+
+    figures = passes.measure(toy, [8], ["baseline", "peers"])
+    assert len(figures["errors"]) == 5
+    assert max(figures["errors"].values()) < 0.2
+    draw(figures, tmp_path / "chart.svg")
+    assert all(name in (tmp_path / "chart.svg").read_text() for name in figures["errors"])
