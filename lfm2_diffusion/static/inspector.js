@@ -94,8 +94,10 @@ export class Inspector {
 
 	/** @param {string} token @param {number} slot @param {boolean} pinned */
 	#tokenCard(token, slot, pinned) {
-		const { run } = this.canvas;
-		const [reveal, edits] = [run.reveals[slot], this.edits()];
+		const { run, frame } = this.canvas;
+		// Some models revise a token, so it is the last reveal up to the frame on show.
+		const reveal = run.frames.findLast(({ step, revealed }) => step <= (frame?.step ?? 0) && revealed.includes(slot));
+		const edits = this.edits();
 		const others = (reveal?.revealed.length ?? 1) - 1;
 		const when = `Revealed at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
 		const parts = heading(spelled(token), reveal?.confidence?.[slot], reveal ? when : "Given, not written in this run");

@@ -72,7 +72,7 @@ export function buildSettings(model) {
 			input.max = String(clamp(useful, settings[name], high));
 			input.value = value.textContent = String(settings[name]);
 		});
-		return field([label, value], input, help);
+		return Object.assign(field([label, value], input, help), { hidden: low === high });
 	});
 
 	const warning = element("p", { className: "warning", role: "status" });

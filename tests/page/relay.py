@@ -19,7 +19,6 @@ class Relay(ThreadingHTTPServer):
         self.embedding_url = f"http://localhost:{self.server_port}/"  # another site, with the page in a frame
         self.stall_at = None  # an answer stalls halfway through this line, until `resume`
         self.cut = False  # ... and then ends there
-        self.queue = None  # frame 0 comes once more beforehand, with this place in the queue
         self.resume = threading.Event()
 
 
@@ -45,8 +44,6 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, reply.headers.get(name, ""))
         self.end_headers()
         content, sent = reply.content, 0
-        if body and relay.queue:
-            content = b'{"queue": %d, ' % relay.queue + content.splitlines(keepends=True)[0][1:] + content
         with suppress(ConnectionError):
             if body and relay.stall_at is not None:
                 *whole, half = content.splitlines(keepends=True)[: relay.stall_at + 1]

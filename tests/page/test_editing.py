@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from playwright.sync_api import expect
 
-from tests.page.visitor import BLUE, FRANCE, PARIS, SKY
+from tests.page.visitor import BLUE, DATA, FRANCE, PARIS, SKY, dump, parse
 
 
 def reveal_of(slot, frames):
@@ -24,6 +24,21 @@ def test_hovering_tells_when_how_sure_and_what_else(visitor):
     visitor.slider.press("Home")
     visitor.slot(slot).click()
     expect(visitor.card).to_contain_text("No guess at step 0")
+
+
+def test_a_revised_token_has_the_card_of_the_step_on_show(visitor):
+    first, *_, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    twins = [{"id": 1, "token": " Ray", "probability": 0.3}, {"id": 2, "token": "Ray", "probability": 0.2}]
+    draft = {"step": 1, "tokens": [" Ray"], "revealed": [0], "confidence": [0.3], "alternatives": {0: twins}}
+    revised = {"step": 2, "tokens": ["Light"], "revealed": [0], "confidence": [0.8]}
+    visitor.open_run(dump([first | {"tokens": [None]}, draft, revised, done]))
+    assert visitor.answer() == "Light"
+    visitor.slot(0).hover()
+    expect(visitor.card).to_contain_text("80% sureRevealed at step 2")
+    visitor.slider.press("ArrowLeft")
+    visitor.slot(0).click()
+    expect(visitor.card).to_contain_text("30% sureRevealed at step 1")
+    expect(visitor.card.locator(".alternative span")).to_have_text(["Ray", "…Ray"])
 
 
 def test_a_tapped_alternative_goes_back_to_its_step_and_rewrites_the_rest(visit):

@@ -1,34 +1,65 @@
-"""Waiting and failing. Replies are stood in for only where the real server would need a crowd or a slow disk."""
+"""Waiting and failing."""
+
+import re
 
 import requests
 from playwright.sync_api import expect
 
+from tests.page import held
 from tests.page.visitor import BLUE, DATA, FRANCE, PARIS, SKY, dump, parse
-from tests.serving import serve
-
-TOY = "tests/data/toy-lfm2"
+from tests.serving import eventually, serve
 
 
-def test_loading_shows_its_stage_and_holds_the_prompt(visit, toy_server):
-    notice = "The default model could not be fetched, so another is served."
-    ready = requests.get(f"{toy_server.url}/api/ready").json() | {"notice": notice, "warning": "int8 hurt it."}
-    state = {"ready": False, "stage": "downloading", "progress": 0.42}
-    routes = {"**/api/ready": lambda route: route.fulfill(status=200 if state["ready"] else 503, json=state)}
-    visitor = visit(routes=routes, refused=[503])
-    loading = visitor.page.locator("#loading")
-    expect(loading).to_have_text("Downloading the model42%")
-    expect(loading.get_by_role("progressbar")).to_have_attribute("value", "0.42")
-    visitor.prompt.fill(FRANCE)
-    visitor.prompt.press("Enter")
-    visitor.prompt.press("Enter")
+def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, tmp_path):
+    for stage in ("downloading", "calibrating"):
+        (tmp_path / stage).touch()
+    settings = {"api_key": "open-sesame", "threads": 1}
+    with serve(toy_folder, ready=False, app=held.APP, environment={"HOLDS": str(tmp_path)}, **settings) as server:
+        visitor = visit(server.url, refused=[401, 503])
+        loading = visitor.page.locator("#loading")
+        expect(loading).to_have_text("Downloading the model42%")
+        expect(loading.get_by_role("progressbar")).to_have_attribute("value", "0.42")
+        expect(visitor.notices).to_have_text(held.NOTICE)
+        visitor.prompt.fill(FRANCE)
+        visitor.prompt.press("Enter")
+        visitor.prompt.press("Enter")
+        (tmp_path / "downloading").unlink()
+        expect(loading).to_have_text("Calibrating int8 weights")
+        (tmp_path / "calibrating").unlink()
 
-    state |= {"stage": "calibrating", "progress": None}
-    expect(loading).to_have_text("Calibrating int8 weights")
-    state |= ready
-    assert visitor.answer() == PARIS
-    expect(visitor.page.locator(".turn")).to_have_count(1)
-    expect(loading).to_be_hidden()
-    expect(visitor.notices.locator("p")).to_have_text([notice, "int8 hurt it."])
+        key, note = visitor.page.get_by_label("API key"), visitor.page.locator("#key")
+        expect(note).to_contain_text("This server needs an API key.")
+        expect(loading).to_be_hidden()
+        key.fill("wrong")
+        key.press("Enter")
+        expect(note).to_contain_text("That key was refused.")
+        key.fill(" open-sesame ")
+        visitor.button("Use key").click()
+        assert visitor.answer() == PARIS
+        expect(visitor.page.locator(".turn")).to_have_count(1)
+        expect(visitor.notices).to_have_text(held.NOTICE)
+        assert "sesame" not in visitor.copied("Copy link")
+        assert visitor.page.context.storage_state() == {"cookies": [], "origins": []}
+
+
+def test_a_crowd_gives_a_place_in_line_or_a_time_to_retry(visit, toy_folder, tmp_path):
+    settings = {"queue_size": 2, "per_address": 9, "threads": 1}
+    with serve(toy_folder, app=held.APP, environment={"HOLDS": str(tmp_path)}, **settings) as server:
+        (tmp_path / "writing").touch()
+        crowd = [server.post("/api/generate", {"prompt": SKY}, stream=True) for _ in range(3)]
+        visitor = visit(server.url, refused=[429])
+        visitor.send(FRANCE)
+        expect(visitor.turn.locator(".failure p")).to_have_text(re.compile(r"The queue is full. Retry in about \d+ s"))
+
+        crowd.pop().close()
+        eventually(lambda: server.metric("lfm2_open_requests") == 2)
+        visitor.button("Retry").click()
+        expect(visitor.turn).to_contain_text("Queued: number 2 in line.")
+        crowd.pop().close()
+        expect(visitor.turn).to_contain_text("Queued: you are next.")
+        (tmp_path / "writing").unlink()
+        assert visitor.answer() == PARIS
+        expect(visitor.turn).not_to_contain_text("Queued")
 
 
 def test_a_failed_load_gives_its_cause(visit):
@@ -37,14 +68,12 @@ def test_a_failed_load_gives_its_cause(visit):
     expect(visitor.page.locator("#loading")).to_have_text("The model did not load. The folder has no config.json.")
 
 
-def test_a_queued_request_shows_its_place(visit, relay):
-    relay.stall_at, relay.queue = 1, 3
-    visitor = visit(relay.url)
-    visitor.send(FRANCE)
-    expect(visitor.turn).to_contain_text("Queued: number 3 in line.")
-    relay.resume.set()
-    assert visitor.answer() == PARIS
-    expect(visitor.turn).not_to_contain_text("Queued")
+def test_the_models_warning_shows_until_dismissed(visit, toy_server):
+    ready = toy_server.get("/api/ready").json() | {"warning": "int8 hurts this model."}
+    visitor = visit(routes={"**/api/ready": lambda route: route.fulfill(json=ready)})
+    expect(visitor.notices).to_have_text("int8 hurts this model.")
+    visitor.button("Dismiss").click()
+    expect(visitor.notices).to_be_empty()
 
 
 def test_an_answer_cut_off_at_the_limit_can_go_on(visitor):
@@ -57,17 +86,15 @@ def test_an_answer_cut_off_at_the_limit_can_go_on(visitor):
     assert visitor.answer() == BLUE
 
 
-def test_refusals_and_failures_keep_the_prompt(visit, toy_server):
+def test_a_proxys_error_and_a_failed_stream_keep_the_prompt(visit, toy_server):
     first = requests.post(f"{toy_server.url}/api/generate", json={"prompt": FRANCE}).text.split("\n")[0]
-    full = {"error": "The queue is full.", "code": "overloaded"}
     late = dump([{"error": "The answer took too long.", "code": "deadline"}])
     replies = {
-        "The queue is full. Retry in about 4 s.": {"status": 429, "json": full, "headers": {"Retry-After": "4"}},
         "The server answered 502.": {"status": 502, "body": "<h1>Bad Gateway</h1>"},
         "The answer took too long.": {"body": f"{first}\n{late}"},
     }
     pending = iter(replies.values())
-    visitor = visit(refused=[429, 502])
+    visitor = visit(refused=[502])
     visitor.page.route("**/api/generate", lambda route: route.fulfill(**next(pending)), times=len(replies))
     visitor.send(FRANCE)
     for message in replies:
@@ -98,19 +125,3 @@ def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past(visit):
     expect(visitor.turn.locator(".failure")).to_contain_text("the limit is")
     visitor.button("Send without earlier turns").click()
     expect(visitor.canvas).to_have_text("Hello!")
-
-
-def test_the_page_asks_for_the_key_until_it_is_right(visit):
-    with serve(TOY, api_key="open-sesame", threads=1) as server:
-        visitor = visit(server.url, refused=[401])
-        key, note = visitor.page.get_by_label("API key"), visitor.page.locator("#key")
-        expect(note).to_contain_text("This server needs an API key.")
-        key.fill("wrong")
-        key.press("Enter")
-        visitor.send(FRANCE)
-        expect(note).to_contain_text("That key was refused.")
-        key.fill(" open-sesame ")
-        visitor.button("Use key").click()
-        assert visitor.answer() == PARIS
-        assert "sesame" not in visitor.copied("Copy link")
-        assert visitor.page.context.storage_state() == {"cookies": [], "origins": []}
