@@ -48,7 +48,7 @@ class Lane {
 		};
 		Object.assign(this.canvas.node, { tabIndex: 0, role: "group", ariaLabel: name });
 		const head = element("header", {}, element("h3", {}, name), this.#method, this.#clock);
-		this.node = element("section", "lane", head, this.#bar, this.canvas.node, this.#figures);
+		this.node = element("section", "lane", head, this.#bar, this.#figures, this.canvas.node);
 	}
 
 	#draw() {

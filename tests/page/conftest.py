@@ -7,8 +7,9 @@ from tests.page.relay import relay_to
 from tests.page.visitor import RECORD_EXCHANGES, Visitor
 
 PATIENCE_MS = 60_000
-# Chromium's own line about a 4xx or 5xx status, which no page can silence.
+# Chromium's own lines about what a test has refused to the page.
 STATUS_REPORT = "Failed to load resource: the server responded with a status of"
+CLIPBOARD_REPORT = "Permissions policy violation: The Clipboard API has been blocked"
 
 
 @pytest.fixture(scope="package")
@@ -26,13 +27,13 @@ def visit(browser, toy_server):
     contexts, problems = [], []
 
     def open_page(url=toy_server.url, *, routes=None, refused=(), paced=False, **options):
-        """`refused` lists the HTTP statuses that the test means to cause."""
+        """`refused` lists the HTTP statuses that the test means to cause, or "clipboard"."""
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
         contexts.append(context)
         context.set_default_timeout(PATIENCE_MS)
         context.add_init_script(RECORD_EXCHANGES)
         page = context.new_page()
-        expected = tuple(f"{STATUS_REPORT} {status}" for status in refused)
+        expected = tuple(CLIPBOARD_REPORT if what == "clipboard" else f"{STATUS_REPORT} {what}" for what in refused)
         local = ("http://127.0.0.1:", "http://localhost:", "blob:")
         page.on("console", lambda m: m.type != "error" or m.text.startswith(expected) or problems.append(m.text))
         page.on("request", lambda request: request.url.startswith(local) or problems.append(request.url))

@@ -70,7 +70,7 @@ def test_a_screen_reader_hears_the_answer_once_and_reduced_motion_stills_the_pag
 
 
 def test_the_page_works_in_a_cross_site_frame_without_storage_or_clipboard(visit, relay):
-    host = visit(relay.embedding_url, paced=True).page
+    host = visit(relay.embedding_url, paced=True, refused=["clipboard"]).page
     host.context.add_init_script(BLOCK_STORAGE)
     host.reload()
     visitor = Visitor(host.frame_locator("iframe"))
