@@ -29,6 +29,8 @@ class Pass:
     """Row i holds `ids[i]` at position `start + i`, and sees the positions below `sees[i]`.
 
     Every row is written to the cache at its position, over what was there. So a cache is cut back by starting earlier.
+    After the last attention, rows that no output depends on may be skipped. So where convolutions follow it, a later
+    pass that leans on this one's cache must keep its outputs between this one's first and last.
     """
 
     ids: Sequence[int]

@@ -11,7 +11,7 @@ from lfm2_diffusion.errors import LoadError
 # The shape of a control token: `<|im_end|>`, `<think>`, `[INST]`.
 CONTROL_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 # Readers need these to tell reasoning from the answer, so they show even where the tokenizer calls them special.
-REASONING_TAGS = ("<think>", "</think>")
+REASONING_TAGS = ("<think>", "</think>", "<|channel>", "<channel|>")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -43,7 +43,8 @@ class Tokenizer:
 
     def encode(self, text: str, start_token: bool = False) -> list[int]:
         """`start_token` lets the tokenizer put in front what it begins a sequence with, if anything."""
-        ids: list[int] = self._library.encode(text, add_special_tokens=start_token).ids
+        # Only the batch form releases the GIL.
+        ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=start_token)[0].ids
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
