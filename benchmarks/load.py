@@ -194,6 +194,7 @@ def measure(server: Server, clients: int, seconds: float, prompts: Sequence[str]
         "steps_per_second_alone": round(rate_alone, 2),
         "steps_read_per_second": round(rate, 2),
         "passes_per_second": round(passes / seconds, 2),
+        "pass_share": round(passes / seconds / rate_alone, 3),
         "throughput_share": round(rate / rate_alone, 3),
     }
 

@@ -16,7 +16,8 @@ from typing import Literal, NamedTuple
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 
-POLL_SECONDS = 0.25  # how often a reader with nothing to read looks at its client and its deadline
+# How often a reader with nothing to read looks at its client and its deadline. Each look stalls the model's threads.
+POLL_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0  # an unchanged place is told again, so that proxies keep the connection
 MAX_UNREAD_SLOTS = 2**19  # summed over a job's unread frames: about 17 MB
 
@@ -64,10 +65,12 @@ class Job:
     def events(self) -> Iterator[Place | Step]:
         """The job's places as they change, then its frames. Raises `ServiceError`."""
         unfinished, place, told = len(self.plans), Place(0), time.monotonic()
+        next_look = told + POLL_SECONDS
         while unfinished:
             try:
-                event = self._events.get(timeout=POLL_SECONDS)
+                event = self._events.get(timeout=max(next_look - time.monotonic(), 0))
             except Empty:
+                next_look = time.monotonic() + POLL_SECONDS
                 if error := self._interruption():
                     event = error
                 elif place.ahead and time.monotonic() - told > HEARTBEAT_SECONDS:

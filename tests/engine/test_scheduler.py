@@ -134,6 +134,16 @@ def test_the_deadline_holds_even_if_the_model_never_comes():
     assert failure(submit(make(deadline_seconds=0.01), "x")) == "deadline"
 
 
+def test_a_client_that_left_is_noticed_although_its_place_keeps_changing(monkeypatch):
+    monkeypatch.setattr(module, "POLL_SECONDS", 0.05)
+    scheduler = make(queue_size=50)
+    ahead = [submit(scheduler, "x") for _ in range(50)]
+    with pytest.raises(ServiceError, match="client left"):
+        for _ in submit(scheduler, "y", gone=lambda: True).events():
+            threading.Timer(0.01, scheduler.release, [ahead.pop()]).start()
+    assert len(ahead) > 25
+
+
 def test_a_waiting_job_repeats_its_place(monkeypatch):
     monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0)
     scheduler = make()
