@@ -22,7 +22,7 @@ class Settings(BaseModel):
 
     model: str | None = Field(None, description="lfm2, smol, a Hub id or a folder (default: lfm2, or else smol)")
     backend: Literal["int8", "float", "cuda"] = Field("int8", description="how the network runs")
-    kernel: Literal["auto", "avx512_vnni", "avx2", "torch"] = Field("auto", description="the int8 kernel")
+    kernel: Literal["auto", "avx512_vnni", "avx512", "avx2", "torch"] = Field("auto", description="the int8 kernel")
     threads: int | None = Field(None, ge=1, le=1024, description="compute threads (default: the CPU budget)")
     mode: Literal["diffusion", "ar", "speculative"] = Field("diffusion", description="the default decoding mode")
     max_prompt_tokens: int = Field(4096, ge=1, description="the longest prompt accepted")

@@ -22,12 +22,12 @@ from lfm2_diffusion.backends.int8.quantize import GROUP, PANEL, Int8Matrix, Int8
 from lfm2_diffusion.engine.fidelity import Fidelity
 from lfm2_diffusion.models.blueprint import Blueprint
 
-FORMAT = 1  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 2  # raise it with any change to the quantisation or to this file's contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600
 
-_TYPE_NAMES = {torch.int8: "I8", torch.int32: "I32", torch.float32: "F32"}
+_TYPE_NAMES = {torch.uint8: "U8", torch.float32: "F32"}
 
 logger = logging.getLogger(__name__)
 

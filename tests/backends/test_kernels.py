@@ -106,7 +106,7 @@ def test_the_float_operations_equal_the_float_backend(kernel, mixer, width):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_whole_network_strays_from_float_only_by_rounding(models, shape, kernel):
-    """The torch path rounds the weights. A kernel also rounds the inputs, as finely: that is sqrt(2) times the error."""
+    """The torch path rounds the weights. A kernel rounds the inputs too, for sqrt(2) times the error."""
     expected = run(float_backend(models[shape][0]), *mixed_passes())
     ours, torchs = (
         (run(quantized_backend(*models[shape], path), *mixed_passes()) - expected).norm(dim=1) / expected.norm(dim=1)

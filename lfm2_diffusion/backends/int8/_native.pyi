@@ -13,9 +13,8 @@ def kernels() -> list[str]: ...
 class Matrix:
     def __init__(
         self,
-        weights: NDArray[np.int8],
+        weights: NDArray[np.uint8],
         scales: Floats,
-        weight_sums: NDArray[np.int32],
         multipliers: Floats,
         inputs: int,
         outputs: int,

@@ -15,7 +15,7 @@ def usable_kernels() -> list[str]:
         from lfm2_diffusion.backends.int8 import _native
     except ImportError:  # not built: there was no compiler, or the CPU is not x86-64
         return ["torch"]
-    return [*(kernel for kernel in ("avx512_vnni", "avx2") if kernel in _native.kernels()), "torch"]
+    return [*(kernel for kernel in ("avx512_vnni", "avx512", "avx2") if kernel in _native.kernels()), "torch"]
 
 
 def pick_kernel(wanted: str) -> str:

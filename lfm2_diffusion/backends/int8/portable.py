@@ -6,7 +6,7 @@ It saves the memory but not the time. Activations stay in float, as nothing here
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.quantize import Int8Matrix, Int8Weights, rotate, stored_order
+from lfm2_diffusion.backends.int8.quantize import ZERO, Int8Matrix, Int8Weights, rotate, stored_order
 from lfm2_diffusion.backends.operations import Graph, Linear
 
 CHUNK_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the CPU's cache
@@ -29,4 +29,8 @@ def _unpack(matrix: Int8Matrix, linear: Linear) -> tuple[Tensor, Tensor, Tensor]
     """Weights as [outputs, padded inputs], their scales, and the inputs' multipliers."""
     places = stored_order(linear).argsort()[-linear.outputs :]
     rows = matrix.weights.view(torch.int32)[..., 0].transpose(1, 2).flatten(0, 1)[places].contiguous()
-    return rows.view(torch.int8), matrix.scales[places], matrix.multipliers[: linear.inputs].clone()
+    return (
+        rows.view(torch.uint8).sub_(ZERO).view(torch.int8),
+        matrix.scales[places],
+        matrix.multipliers[: linear.inputs].clone(),
+    )

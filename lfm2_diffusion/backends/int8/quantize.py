@@ -15,6 +15,7 @@ from lfm2_diffusion.backends.operations import Linear
 
 PANEL = 32  # outputs that are stored together
 GROUP = 64  # inputs that are rotated together
+ZERO = 128  # x86 multiplies unsigned bytes by signed ones, and the weights are the unsigned side
 CHUNK = 32 * PANEL  # outputs quantised at a time, which bounds the memory taken
 # An input that was all but silent in calibration must not be blown up when it does speak.
 LEAST_PEAK = 0.05
@@ -23,9 +24,8 @@ LEAST_PEAK = 0.05
 class Int8Matrix(NamedTuple):
     """Inputs are padded to whole groups and outputs to whole panels, with zeros."""
 
-    weights: Tensor  # int8 [panels, inputs / 4, PANEL, 4]
+    weights: Tensor  # uint8 [panels, inputs / 4, PANEL, 4], each ZERO too high
     scales: Tensor  # [outputs]
-    weight_sums: Tensor  # int32 [outputs]
     multipliers: Tensor  # [inputs]: 1 / s
 
 
@@ -39,18 +39,18 @@ def quantize(matrix: Tensor, input_peaks: Tensor, linear: Linear) -> Int8Matrix:
     smoothing = (_floored(input_peaks) / _floored(weight_peaks)).sqrt()
     order = stored_order(linear)
     depth = -(-linear.inputs // GROUP) * GROUP
-    weights = torch.empty(len(order) // PANEL, depth // 4, PANEL, 4, dtype=torch.int8)
-    scales, sums = torch.empty(len(order)), torch.empty(len(order), dtype=torch.int32)
+    weights = torch.empty(len(order) // PANEL, depth // 4, PANEL, 4, dtype=torch.uint8)
+    scales = torch.empty(len(order))
     for start in range(0, len(order), CHUNK):
         outputs = order[start : start + CHUNK]
         rows = rotate(matrix.index_select(0, outputs.clamp(min=0)).mul_(smoothing))
         rows[outputs < 0] = 0
         scale = (torch.maximum(rows.amax(1), -rows.amin(1)) / 127).clamp(min=1e-30)
-        rows = rows.div_(scale[:, None]).round_()
-        scales[start : start + CHUNK], sums[start : start + CHUNK] = scale, rows.sum(1)
-        fours = rows.to(torch.int8).view(torch.int32).unflatten(0, (-1, PANEL))  # four inputs move as one word
+        rows = rows.div_(scale[:, None]).round_().add_(ZERO)
+        scales[start : start + CHUNK] = scale
+        fours = rows.to(torch.uint8).view(torch.int32).unflatten(0, (-1, PANEL))  # four inputs move as one word
         weights.view(torch.int32)[start // PANEL : (start + CHUNK) // PANEL, ..., 0] = fours.transpose(1, 2)
-    return Int8Matrix(weights, scales, sums, functional.pad(1 / smoothing, (0, depth - linear.inputs)))
+    return Int8Matrix(weights, scales, functional.pad(1 / smoothing, (0, depth - linear.inputs)))
 
 
 def stored_order(linear: Linear) -> Tensor:

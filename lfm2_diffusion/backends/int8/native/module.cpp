@@ -24,22 +24,22 @@ std::vector<float> copy_of(const Array<float>& array) { return {array.data(), ar
 std::map<std::string, const Kernels*> usable_kernels() {
   std::map<std::string, const Kernels*> kernels;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels["avx2"] = &kAvx2;
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    kernels["avx512_vnni"] = &kAvx512Vnni;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    kernels["avx512"] = &kAvx512;
+    if (__builtin_cpu_supports("avx512vnni")) kernels["avx512_vnni"] = &kAvx512Vnni;
   }
   return kernels;
 }
 
-std::shared_ptr<Matrix> make_matrix(const Array<int8_t>& weights, const Array<float>& scales,
-                                    const Array<int32_t>& weight_sums, const Array<float>& multipliers, int inputs,
+std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
+                                    const Array<float>& multipliers, int inputs,
                                     int outputs, std::optional<float> norm_eps, bool gated) {
   require(inputs > 0 && outputs > 0 && !(gated && outputs % 2), "a matrix needs inputs, and outputs for each gate");
   const int depth = round_up(inputs, kGroup), panels = ceil_div(outputs, kPanel);
   require(weights.size() == int64_t{panels} * kPanel * depth, "the weights are not whole panels of whole groups");
-  require(scales.size() == panels * kPanel && weight_sums.size() == scales.size(), "each output needs a scale and a sum");
+  require(scales.size() == panels * kPanel, "each output needs a scale");
   require(multipliers.size() == depth, "each input needs a multiplier");
-  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), weight_sums.data(), copy_of(multipliers), inputs,
+  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), inputs,
                                          outputs, depth, panels, norm_eps.value_or(-1), gated});
 }
 
@@ -82,11 +82,11 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
 
-  // A matrix points into its first three arrays, and a program into its table.
+  // A matrix points into its first two arrays, and a program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
-      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "weight_sums"_a.noconvert(),
+      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(),
            "multipliers"_a, "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>(), py::keep_alive<1, 4>());
+           py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
   py::class_<Pass>(module, "Pass").def(py::init<Ints, int, Ints, Ints, bool>());
 

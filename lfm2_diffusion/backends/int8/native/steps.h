@@ -29,9 +29,8 @@ struct Rows {
 };
 
 struct Matrix {
-  const int8_t* weights;  // [panels][depth / 4][kPanel][4], from -127 to 127
+  const uint8_t* weights;  // [panels][depth / 4][kPanel][4], each 128 too high
   const float* scales;    // [panels][kPanel]
-  const int32_t* weight_sums;  // [panels][kPanel]
   std::vector<float> multipliers;  // [depth]: the norm's gain and the smoothing, applied before the rotation
   int inputs, outputs;
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels
@@ -84,12 +83,25 @@ struct Sampling {
   int alternatives;
 };
 
+// An input that is multiplied apart from its neighbours.
+struct Spill {
+  int place;       // of its four inputs' weights in a panel, in bytes
+  int8_t four[4];  // the other three are 0
+};
+
+struct QuantizedRow {
+  float scale;
+  int32_t offset;  // where its sums start
+  const Spill *spills, *spills_end;
+};
+
 struct Workspace {
   explicit Workspace(int threads) : pool(threads) {}
 
   Pool pool;
   Buffer<int8_t> quantized;
-  Buffer<float> row_scales;
+  Buffer<QuantizedRow> rows;
+  Buffer<Spill> spills;
   Rows scratch;  // one row per thread
 };
 
@@ -102,6 +114,6 @@ struct Kernels {
   void (*choose)(const Rows& logits, int rows, const Sampling&, Candidate* out, Workspace&);
 };
 
-extern const Kernels kAvx2, kAvx512Vnni;
+extern const Kernels kAvx2, kAvx512, kAvx512Vnni;
 
 }  // namespace lfm2

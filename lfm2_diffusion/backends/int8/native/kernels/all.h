@@ -1,10 +1,12 @@
-// The kernels, written once over `Floats` and compiled once per instruction set.
+// The kernels, written once over `Floats` and `Ints` and compiled once per instruction set.
 //
 // A row's bits never depend on the other rows, the threads or the tiling: integer sums are exact, and every float sum
 // runs in an order that the row alone fixes. Speculation and the reuse of cached prefixes rely on this.
 
 #include "vector_math.h"
-// Each of the others needs only the file above.
+// Each needs only the files in the paragraphs above its own.
+#include "quantize.h"
+
 #include "attention.h"
 #include "choose.h"
 #include "linear.h"

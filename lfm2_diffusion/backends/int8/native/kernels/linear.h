@@ -1,49 +1,55 @@
-// The int8 product: normalise, smooth, rotate and quantise each row, multiply, then scale, gate or add.
+// The int8 product: quantise each row, multiply, then scale, gate or add.
 
-template <int kDistance = 1>
-Floats hadamard_within(Floats v) {
-  if constexpr (kDistance == kLanes) return v;
-  else {
-    Floats signs;
-    LFM2_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kDistance ? -1.0f : 1.0f;
-    return hadamard_within<2 * kDistance>(fma(v, signs, swap_lanes<kDistance>(v)));
-  }
+// One call of the inner loop: a few rows against one panel.
+struct Tile {
+  const uint8_t* weights;
+  const QuantizedRow* rows;
+  const int8_t* x;  // [groups][rows][kGroup], at the tile's first row
+  size_t group_stride;
+  int groups;
+  const uint8_t* prefetch;  // moves on by `prefetch_step` for every four inputs
+  size_t prefetch_step;
+};
+
+Ints splat_four(const int8_t* bytes) {
+  int32_t word;
+  std::memcpy(&word, bytes, sizeof word);
+  return splat_int(word);
 }
 
-// Writes the row as [groups][kGroup], `group_stride` apart, and returns its scale. `rotated` is room for the row.
-float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t* out, size_t group_stride) {
-  constexpr int kVectors = kGroup / kLanes;
-  const int inputs = matrix.inputs, depth = matrix.depth;
-  const float* multipliers = matrix.multipliers.data();
-  Floats peaks = splat(0);
-  for (int group = 0; group < depth; group += kGroup) {
-    const bool whole = group + kGroup <= inputs;
-    Floats v[kVectors];
-    LFM2_UNROLL for (int i = 0; i < kVectors; ++i) {
-      const int at = group + i * kLanes;
-      v[i] = hadamard_within((whole ? load(x + at) : load_first(x + at, inputs - at)) * load(multipliers + at));
-    }
-    LFM2_UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
-      LFM2_UNROLL for (int i = 0; i < kVectors; ++i) {
-        if (i & distance) continue;
-        const Floats a = v[i], b = v[i | distance];
-        v[i] = a + b;
-        v[i | distance] = a - b;
+// Two vectors of outputs at a time, which is the panel or half of it.
+template <int kRows>
+void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
+  constexpr int kRight = 4 * kLanes;  // bytes from the first vector's weights to the second's
+  const uint8_t* prefetch = tile.prefetch;
+  const size_t step = tile.prefetch_step * 2 * kLanes / kPanel;
+  for (int output = 0; output < kPanel; output += 2 * kLanes) {
+    Ints left[kRows], right[kRows];
+    LFM2_UNROLL for (int row = 0; row < kRows; ++row) left[row] = right[row] = splat_int(tile.rows[row].offset);
+    const uint8_t *const first = tile.weights + 4 * output, *weights = first;
+    for (int group = 0; group < tile.groups; ++group) {
+      const int8_t* x = tile.x + group * tile.group_stride;
+      LFM2_PRAGMA(GCC unroll 2)
+      for (int input = 0; input < kGroup; input += 4, weights += 4 * kPanel, prefetch += step) {
+        const Ints left_weights = load_ints(weights), right_weights = load_ints(weights + kRight);
+        __builtin_prefetch(prefetch, 0, 2);
+        if constexpr (2 * kRight > kCacheLine) __builtin_prefetch(prefetch + step / 2, 0, 2);
+        LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
+          const Ints four = splat_four(x + row * kGroup + input);
+          add_products(left[row], left_weights, four);
+          add_products(right[row], right_weights, four);
+        }
       }
     }
-    LFM2_UNROLL for (int i = 0; i < kVectors; ++i) {
-      peaks = max(peaks, max(v[i], -v[i]));
-      store(rotated + group + i * kLanes, v[i]);
+    LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
+      for (const Spill* spill = tile.rows[row].spills; kPairsSaturate && spill < tile.rows[row].spills_end; ++spill) {
+        add_products(left[row], load_ints(first + spill->place), splat_four(spill->four));
+        add_products(right[row], load_ints(first + spill->place + kRight), splat_four(spill->four));
+      }
+      store_ints(out[row] + output, left[row]);
+      store_ints(out[row] + output + kLanes, right[row]);
     }
   }
-
-  const float peak = std::max(max_of(peaks), 1e-30f);
-  const Floats to_int = splat(127 / peak);
-  for (int group = 0; group < depth; group += kGroup, out += group_stride) {
-    LFM2_UNROLL for (int at = 0; at < kGroup; at += kLanes) store_quantized(out + at, load(rotated + group + at) * to_int);
-  }
-  // The rotation above lacks its factor 1 / sqrt(kGroup), and a norm only scales the row: both fold into the scale.
-  return peak / (127 * 8) * (matrix.norm_eps < 0 ? 1 : inverse_rms(x, inputs, matrix.norm_eps));
 }
 
 template <int kRows = kTileRows>
@@ -57,8 +63,8 @@ void finish(const Matrix& matrix, int panel, const int32_t* sums, float row_scal
   constexpr int kHalf = kPanel / 2;
   const float* scales = matrix.scales + panel * kPanel;
   for (int at = 0; at < kHalf; at += kLanes) {
-    const Floats first = load_ints(sums + at) * load(scales + at) * splat(row_scale);
-    const Floats second = load_ints(sums + kHalf + at) * load(scales + kHalf + at) * splat(row_scale);
+    const Floats first = to_floats(load_ints(sums + at)) * load(scales + at) * splat(row_scale);
+    const Floats second = to_floats(load_ints(sums + kHalf + at)) * load(scales + kHalf + at) * splat(row_scale);
     if (matrix.gated) {
       store(y + panel * kHalf + at, first * second / (splat(1) + exp(-first)));
     } else {
@@ -75,20 +81,24 @@ void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int f
   const int groups = matrix.depth / kGroup, tiles = ceil_div(rows, kTileRows);
   const size_t group_stride = size_t(rows | 1) * kGroup;  // odd, so that groups fall in different cache sets
   work.quantized.reserve(groups * group_stride);
-  work.row_scales.reserve(rows);
+  const size_t most_spills = matrix.depth / 2 + 8;  // in a row, and a cache line more, for the same reason
+  work.spills.reserve(rows * most_spills);
+  work.rows.reserve(rows);
   work.scratch.resize(work.pool.threads(), matrix.depth);
   int8_t* quantized = work.quantized.data();
-  float* row_scales = work.row_scales.data();
+  QuantizedRow* facts = work.rows.data();
 
   work.pool.for_each(rows, [&](int row, int thread) {
-    row_scales[row] = quantize_row(matrix, x[first + row], work.scratch[thread], quantized + row * kGroup, group_stride);
+    int8_t* bytes = quantized + row * kGroup;
+    const float scale = quantize_row(matrix, x[first + row], work.scratch[thread], bytes, group_stride);
+    facts[row] = settle_row(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
   });
 
   work.pool.for_each(matrix.panels, [&](int panel, int thread) {
     // While the tiles work on this panel, each fetches its part of the one that this thread will need next.
-    const int8_t* weights = matrix.weights + panel * matrix.panel_bytes();
+    const uint8_t* weights = matrix.weights + panel * matrix.panel_bytes();
     const bool last = panel + 1 == work.pool.share_start(matrix.panels, thread + 1) || panel + 1 == matrix.panels;
-    const int8_t* ahead = last ? next.weights + work.pool.share_start(next.panels, thread) * next.panel_bytes()
+    const uint8_t* ahead = last ? next.weights + work.pool.share_start(next.panels, thread) * next.panel_bytes()
                                : weights + matrix.panel_bytes();
     const size_t step = ceil_div(4 * kPanel, tiles);
 
@@ -96,11 +106,11 @@ void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int f
       const int start = part_start(rows, tiles, tile), count = part_start(rows, tiles, tile + 1) - start;
       alignas(kCacheLine) int32_t sums[kTileRows][kPanel];
       multiply_rows(count,
-                    {weights, &matrix.weight_sums[panel * kPanel], quantized + start * kGroup, group_stride, groups,
+                    {weights, facts + start, quantized + start * kGroup, group_stride, groups,
                      ahead + tile * step * (matrix.depth / 4), step},
                     sums);
       for (int row = 0; row < count; ++row) {
-        finish(matrix, panel, sums[row], row_scales[start + row], add, y[first + start + row]);
+        finish(matrix, panel, sums[row], facts[start + row].scale, add, y[first + start + row]);
       }
     }
   });

@@ -8,6 +8,8 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include "../steps.h"
 
@@ -21,24 +23,3 @@
 #define LFM2_BEGIN_TARGET(features) LFM2_PRAGMA(GCC push_options) LFM2_PRAGMA(GCC target(features))
 #define LFM2_END_TARGET LFM2_PRAGMA(GCC pop_options)
 #endif
-
-namespace lfm2 {
-
-// One call of the int8 inner loop: a few rows against one panel.
-struct Tile {
-  const int8_t* weights;
-  const int32_t* weight_sums;
-  const int8_t* x;  // [groups][rows][kGroup], at the tile's first row
-  size_t group_stride;
-  int groups;
-  const int8_t* prefetch;  // moves on by `prefetch_step` for every four inputs
-  size_t prefetch_step;
-};
-
-inline int32_t four_bytes(const int8_t* bytes) {
-  int32_t word;
-  std::memcpy(&word, bytes, sizeof word);
-  return word;
-}
-
-}  // namespace lfm2
