@@ -43,7 +43,7 @@ def small_gemma(folder, vocabulary=1500, block=16, **generation):
         "global_head_dim": 16,
         "num_experts": 4,
         "top_k_experts": 2,
-        "moe_intermediate_size": 12,
+        "moe_intermediate_size": 24,
         "use_bidirectional_attention": "vision",
     }
     vision = {"model_type": "gemma4_vision", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -56,6 +56,8 @@ def small_gemma(folder, vocabulary=1500, block=16, **generation):
         spread = (0.5 if "q_norm" in name else 1, 0.2) if tensor.ndim == 1 else (0, tensor.shape[-1] ** -0.5)
         tensor.normal_(*spread, generator=chance)
     network.model.decoder.norm.weight.data *= 5  # so that some slots are sure and others are not
+    # At full strength, random self-conditioning triples a rounding error with every pass.
+    network.model.decoder.self_conditioning.down_proj.weight.data *= 0.15
     settings = {"eos_token_id": [EOS, TURN_END], "pad_token_id": 0, "max_denoising_steps": 6}
     network.generation_config = DiffusionGemmaGenerationConfig(**settings | generation)
     network.save_pretrained(folder)
