@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from lfm2_diffusion.backends.operations import Attention, Linear, Norm
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.blueprint import Blueprint
-from lfm2_diffusion.models.card import Card
+from lfm2_diffusion.models.card import Card, FillExample
 from lfm2_diffusion.models.chat_template import TokenizerConfig, read_chat_format
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
 from lfm2_diffusion.models.network import Layer, Network
@@ -21,6 +21,17 @@ MODES = ("diffusion", "ar", "speculative")
 SMOL_ADAPTER = Path(__file__).with_name("smol_adapter")
 # The template's own default makes this small model refuse and ramble.
 SMOL_SYSTEM = "Answer the question directly and concisely."
+SMOL_EXAMPLES = (
+    "Describe a lighthouse in one sentence.",
+    "Name the planets in order from the Sun.",
+    "Write a Python function that checks if a number is even.",
+    "What are the colours of the rainbow?",
+)
+SMOL_FILL_EXAMPLES = (
+    FillExample("What do bees do?", "Bees collect ___ from ___ and turn it into ___."),
+    FillExample("Tell me a story.", "Once upon a time, a ____ lived in a ____ by the sea."),
+    FillExample("What is the capital of France?", "The ___ of France is ___."),
+)
 
 
 class LlamaConfig(RotaryConfig):
@@ -106,6 +117,8 @@ def read_smol(folder: Path, name: str) -> Blueprint:
         steps_per_token=1.0,
         max_canvas=1024,
         context=config.max_position_embeddings,
+        examples=SMOL_EXAMPLES,
+        fill_examples=SMOL_FILL_EXAMPLES,
     )
     layers = network(config, "model.", "lm_head.weight", card.vocabulary)
     return _blueprint(folder, card, tokenizer, read_chat_format(folder, tokenizer, SMOL_SYSTEM), layers, SMOL_ADAPTER)
