@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeVar
 
-from flask import request
+from flask import g, request
 from pydantic import BaseModel, ValidationError
 from werkzeug.exceptions import RequestEntityTooLarge
 
@@ -26,6 +26,7 @@ def read_body() -> dict[str, Any]:
     request.max_content_length = limit + 1  # a chunked body is cut at this silently
     if (request.content_length or 0) > limit or len(data := request.get_data(cache=False)) > limit:
         raise RequestEntityTooLarge(f"The body is larger than the limit of {limit} bytes.")
+    g.body_bytes = len(data)
     return parse_object(data)
 
 

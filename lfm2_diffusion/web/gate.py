@@ -4,8 +4,9 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from flask import Response, g, request
 from werkzeug.datastructures import WWWAuthenticate
@@ -21,12 +22,16 @@ if TYPE_CHECKING:
     from lfm2_diffusion.engine.engine import Engine
 
 PUBLIC_ALLOWANCE = 16
+LARGE_BODY_BYTES = 8192
 STREAM_HEADERS = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
+
+Planned = TypeVar("Planned")
 
 
 class Gate:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._settings, self._service = settings, service
+        self._large_bodies = ThreadPoolExecutor(1, "large bodies")
 
     def check_key(self) -> None:
         key = self._settings.api_key
@@ -40,6 +45,14 @@ class Gate:
 
     def engine(self) -> "Engine":
         return self._service.engine()
+
+    def plan(self, make: Callable[[], Planned]) -> Planned:
+        """Large bodies take turns on one thread.
+
+        Tokenising takes a core and hundreds of times the text's size, which malloc then keeps for that thread.
+        """
+        large = g.get("body_bytes", 0) > LARGE_BODY_BYTES
+        return self._large_bodies.submit(make).result() if large else make()
 
     def finish(self, plans: Sequence[Plan]) -> list[Frame]:
         """The last frame of each plan."""

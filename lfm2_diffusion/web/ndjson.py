@@ -34,7 +34,8 @@ def blueprint(gate: Gate) -> Blueprint:
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
-        return gate.stream([engine.plan(request)], lambda job: _lines(engine, request, job), "application/x-ndjson")
+        plan = gate.plan(lambda: engine.plan(request))
+        return gate.stream([plan], lambda job: _lines(engine, request, job), "application/x-ndjson")
 
     return routes
 

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.parse import quote
@@ -11,10 +12,11 @@ import pytest
 import requests
 
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.web import create_app
 from lfm2_diffusion.web.gate import allowance_of
 from tests.serving import eventually, serve
 from tests.web.raw import ENDLESS, connect, lines, occupy, send, user
-from tests.web.scripted import APP
+from tests.web.scripted import APP, Engine, load
 
 LONG_REQUESTS = {
     "get": (f"/api/generate?mnt=192&prompt={quote(ENDLESS)}", None),
@@ -104,6 +106,33 @@ def test_connections_that_linger_or_stall_do_not_hold_up_health(scripted):
             stack.enter_context(connect(scripted)).sendall(b"POST /api/generate HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
         for _ in range(3):
             assert requests.get(f"{scripted.url}/health", timeout=10).status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/api/generate", "/v1/completions"])
+def test_large_prompts_are_tokenised_one_at_a_time_and_small_ones_pass_them(monkeypatch, path):
+    threads, proceed, plan = [], threading.Event(), Engine.plan
+
+    def held_if_large(engine, request, extras=None):
+        if len(request.prompt or extras.raw_prompt) > 100:
+            threads.append(threading.current_thread())
+            proceed.wait(60)
+        return plan(engine, request, extras)
+
+    def status(prompt):
+        with app.test_client().post(path, json={"prompt": prompt}) as response:
+            return response.status_code
+
+    monkeypatch.setattr(Engine, "plan", held_if_large)
+    app = create_app(Settings(), wait=True, load=load)
+    with ThreadPoolExecutor(4) as pool:
+        large = pool.map(status, ["x" * 10_000] * 4)
+        eventually(lambda: threads)
+        assert status("small") == 200
+        assert len(threads) == 1
+        proceed.set()
+        assert list(large) == [400] * 4
+    assert len(set(threads)) == 1
+    app.extensions["service"].scheduler.drain(0)
 
 
 def test_sixteen_parallel_calls_from_one_local_client_all_finish(scripted, client_of):

@@ -43,7 +43,7 @@ def blueprint(gate: Gate) -> Blueprint:
 
     def complete(body: Body) -> Response:
         engine = gate.engine()
-        plans = body.plans(engine)
+        plans = gate.plan(lambda: body.plans(engine))
         reply = Reply(engine, body, plans)
         if body.stream:
             return gate.stream(plans, reply.stream, "text/event-stream")
