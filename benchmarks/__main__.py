@@ -39,13 +39,14 @@ def main(argv: Sequence[str]) -> None:
     subject = Subject(Settings.read(flags), arguments.work, arguments.rounds)
     print(subject, end="\n\n")
     arguments.work.mkdir(parents=True, exist_ok=True)
-    for name in arguments.measures:
-        measure, table = MEASURES[name]
-        if name == "passes":
-            measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
-        figures = measure(subject)
-        (arguments.work / f"{name}{'-avx2' if arguments.avx2 else ''}.json").write_text(json.dumps(figures))
-        print(markdown(table(figures)), flush=True)
+    with subject.servers:
+        for name in arguments.measures:
+            measure, table = MEASURES[name]
+            if name == "passes":
+                measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
+            figures = measure(subject)
+            (arguments.work / f"{name}{'-avx2' if arguments.avx2 else ''}.json").write_text(json.dumps(figures))
+            print(markdown(table(figures)), flush=True)
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

@@ -1,41 +1,41 @@
 // The two things that an int8 pass cannot avoid, with nothing around them: the dot products, and reading the weights.
-#include <immintrin.h>
-
 #include <cstddef>
 #include <cstdint>
 
-namespace {
-
-constexpr int kSums = 10;  // independent chains: enough to fill every port
-
-// Operands stay in registers. Assembly keeps the compiler from hoisting a product out of the loop.
-#define DOT_PRODUCTS(name, features, Vector, reg, instructions)                                          \
-  extern "C" __attribute__((target(features))) int64_t name(int64_t products) {                          \
-    Vector sums[kSums] = {}, x, weights, ones, pairs;                                                    \
-    __builtin_memset(&x, 3, sizeof x);                                                                   \
-    __builtin_memset(&weights, 5, sizeof weights);                                                       \
-    for (size_t i = 0; i < sizeof ones / 8; ++i) ones[i] = 0x0001'0001'0001'0001;                        \
-    for (; products > 0; products -= kSums * sizeof(Vector)) {                                           \
-      _Pragma("GCC unroll 10") for (int i = 0; i < kSums; ++i) {                                         \
-        asm volatile(instructions                                                                        \
-                     : [sums] "+" reg(sums[i]), [pairs] "=&" reg(pairs)                                  \
-                     : [x] reg(x), [weights] reg(weights), [ones] reg(ones));                            \
-      }                                                                                                  \
-    }                                                                                                    \
-    int64_t total = 0;                                                                                   \
-    _Pragma("GCC unroll 10") for (int i = 0; i < kSums; ++i) total += uint32_t(sums[i][0]);              \
-    return total * sizeof(Vector) / 4 / 15; /* the products made, for as long as a sum fits 32 bits */   \
+// Ten sums in registers 0-9 keep every port busy. In assembly, as a compiler would spill them or hoist the products.
+// Every byte is 1, so the sums count the products made, and that count is returned.
+#define DOT_PRODUCTS(name, mm, bytes, instructions)                                                                \
+  extern "C" int64_t name(int64_t products) {                                                                      \
+    const uint32_t byte_ones = 0x01010101, short_ones = 0x00010001;                                                \
+    uint32_t lane;                                                                                                 \
+    asm volatile(                                                                                                  \
+        "vzeroall\n"                                                                                               \
+        "vpbroadcastd %[byte_ones], %%" mm "13\n"                                                                  \
+        "vpbroadcastd %[byte_ones], %%" mm "14\n"                                                                  \
+        "vpbroadcastd %[short_ones], %%" mm "15\n"                                                                 \
+        ".p2align 6\n"                                                                                             \
+        "1: .irp sum, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9\n" instructions ".endr\n"                                       \
+        "sub %[step], %[products]\n"                                                                               \
+        "jg 1b\n"                                                                                                  \
+        ".irp sum, 1, 2, 3, 4, 5, 6, 7, 8, 9\n vpaddd %%xmm\\sum, %%xmm0, %%xmm0\n .endr\n"                        \
+        "vmovd %%xmm0, %[lane]\n"                                                                                  \
+        "vzeroupper"                                                                                               \
+        : [products] "+r"(products), [lane] "=r"(lane)                                                             \
+        : [byte_ones] "m"(byte_ones), [short_ones] "m"(short_ones), [step] "i"(10 * bytes)                         \
+        : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11",  \
+          "xmm12", "xmm13", "xmm14", "xmm15");                                                                     \
+    return int64_t(lane) * (bytes / 4);                                                                            \
   }
 
-}  // namespace
+// Without VNNI, the way from bytes to 32-bit sums takes three instructions.
+#define WITHOUT_VNNI(mm)                          \
+  "vpmaddubsw %%" mm "13, %%" mm "14, %%" mm "12\n" \
+  "vpmaddwd %%" mm "15, %%" mm "12, %%" mm "12\n"   \
+  "vpaddd %%" mm "12, %%" mm "\\sum, %%" mm "\\sum\n"
 
-// Without VNNI the shortest way to 32-bit sums takes three instructions.
-#define WITHOUT_VNNI \
-  "vpmaddubsw %[weights], %[x], %[pairs]; vpmaddwd %[ones], %[pairs], %[pairs]; vpaddd %[pairs], %[sums], %[sums]"
-
-DOT_PRODUCTS(avx2, "avx2", __m256i, "x", WITHOUT_VNNI)
-DOT_PRODUCTS(avx512, "avx512bw", __m512i, "v", WITHOUT_VNNI)
-DOT_PRODUCTS(avx512_vnni, "avx512vnni", __m512i, "v", "vpdpbusd %[weights], %[x], %[sums]")
+DOT_PRODUCTS(avx2, "ymm", 32, WITHOUT_VNNI("ymm"))
+DOT_PRODUCTS(avx512, "zmm", 64, WITHOUT_VNNI("zmm"))
+DOT_PRODUCTS(avx512_vnni, "zmm", 64, "vpdpbusd %%zmm13, %%zmm14, %%zmm\\sum\n")
 
 // Reads several streams at once and asks for each line early: one core cannot fill the memory bus otherwise.
 extern "C" uint64_t read_lines(const uint8_t* bytes, size_t size) {

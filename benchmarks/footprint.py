@@ -7,7 +7,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask, serving
+from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.operations import Attention
 from lfm2_diffusion.cli.bench import Figures, medians
@@ -25,7 +25,7 @@ def measure_start(subject: Subject) -> Figures:
 
         def start() -> Figures:
             started = time.perf_counter()
-            with serving(subject, cache_dir=empty) as server:
+            with subject.serving(cache_dir=empty) as server:
                 seconds = time.perf_counter() - started
                 peak = _bytes(server, "VmHWM")
                 ask(server, request)
@@ -46,15 +46,15 @@ def start_table(figures: Figures) -> list[list[str]]:
 def measure_prompts(subject: Subject) -> Figures:
     """One block: a pass over everything, then seven over 16 rows."""
     requests = {tokens: subject.request(tokens, max_tokens=16) for tokens in PROMPTS}
-    with serving(subject) as server:
-        peaks = {}
-        for tokens, request in requests.items():
-            for process in _processes(server):
-                (process / "clear_refs").write_text("5")  # resets the peak
-            ask(server, request)
-            peaks[tokens] = _bytes(server, "VmHWM")
-        calls = {tokens: partial(ask, server, request) for tokens, request in requests.items()}
-        seconds = medians(calls, subject.long_rounds)
+    server = subject.server
+    peaks = {}
+    for tokens, request in requests.items():
+        for process in _processes(server):
+            (process / "clear_refs").write_text("5")  # resets the peak
+        ask(server, request)
+        peaks[tokens] = _bytes(server, "VmHWM")
+    calls = {tokens: partial(ask, server, request) for tokens, request in requests.items()}
+    seconds = medians(calls, subject.long_rounds)
     counts = [arithmetic_of(subject, request) for request in requests.values()]
     return {
         "tokens": list(PROMPTS),

@@ -9,7 +9,6 @@ from benchmarks.floor import Arithmetic, Floor
 from benchmarks.peers import Logits, peers
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.operations import Backend
-from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.cli.bench import Figures, medians, random_pass
 from lfm2_diffusion.engine.float_sweep import float_logits
 from lfm2_diffusion.models.blueprint import Blueprint
@@ -48,7 +47,7 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
 
 def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits]) -> dict[str, float]:
     """The relative L2 error of each contender's logits. Raises if one computes something else."""
-    pass_: Pass = random_pass(CHECKED_ROWS, blueprint.card.vocabulary)
+    pass_ = random_pass(CHECKED_ROWS, blueprint.card.vocabulary)
     [expected] = float_logits(blueprint, [[pass_]])
     allowed = expected.isfinite()
 

@@ -2,18 +2,15 @@
 
 import http.client
 import json
-import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from benchmarks import random_checkpoint
 from benchmarks.floor import Arithmetic
 from benchmarks.passes import BASELINE, OURS, PRODUCTS
 from benchmarks.subject import Subject
@@ -21,15 +18,11 @@ from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 from lfm2_diffusion.cli.bench import Figures, medians, random_pass
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.models.model import Model
-from tests.serving import Server, serve
+from tests.serving import Server
 
 PROMPT_TOKENS = 32
 POLLERS, POLL_SECONDS = 20, 0.1
 ALONE, POLLED, POLLED_ELSEWHERE = "alone", "20 clients poll this server", "20 clients poll another server"
-
-
-def serving(subject: Subject, **changes: object) -> AbstractContextManager[Server]:
-    return serve(**subject.settings.model_dump(include={"model", "kernel", "threads", "cache_dir"}) | changes)
 
 
 def measure_request(subject: Subject) -> Figures:
@@ -43,13 +36,13 @@ def measure_request(subject: Subject) -> Figures:
         last = deque(slow.generate(request), maxlen=1).pop()
         work[BASELINE] = {"completion_tokens": last.completion_tokens, "passes": last.step}
 
-    with serving(subject) as server:
-        calls = {
-            OURS: lambda: work.update({OURS: ask(server, request)}),
-            BASELINE: baseline,
-            PRODUCTS: lambda: subject.floor.multiply(products),
-        }
-        seconds = medians(calls, subject.long_rounds)
+    server = subject.server
+    calls = {
+        OURS: lambda: work.update({OURS: ask(server, request)}),
+        BASELINE: baseline,
+        PRODUCTS: lambda: subject.floor.multiply(products),
+    }
+    seconds = medians(calls, subject.long_rounds)
     return {"seconds": seconds, "work": work}
 
 
@@ -68,10 +61,10 @@ def measure_overhead(subject: Subject) -> Figures:
     backend, request = subject.engine.model.backend, subject.request(PROMPT_TOKENS)
     detailed = request.model_copy(update={"details": True})
     cache, pass_ = backend.new_cache(16), random_pass(16, subject.blueprint.card.vocabulary)
-    with _hollow_server(subject) as server:
-        passes = ask(server, detailed)["passes"]
-        calls = {"request": lambda: ask(server, detailed), "step": lambda: backend.choose(cache, pass_, Sampling())}
-        seconds = medians(calls, subject.rounds)
+    server = subject.hollow_server
+    passes = ask(server, detailed)["passes"]
+    calls = {"request": lambda: ask(server, detailed), "step": lambda: backend.choose(cache, pass_, Sampling())}
+    seconds = medians(calls, subject.rounds)
     return {"outside_ms": 1000 * seconds["request"] / passes, "step_ms": 1000 * seconds["step"]}
 
 
@@ -87,18 +80,18 @@ def measure_pollers(subject: Subject) -> Figures:
     """Polling another process takes as much of the CPU but none of this one's GIL."""
     request = subject.request(PROMPT_TOKENS)
     rates: list[float] = []
-    with serving(subject) as server, _hollow_server(subject) as other:
+    server, other = subject.server, subject.hollow_server
 
-        def ask_while_polling(polled: Server) -> None:
-            with _polling(polled, rates):
-                ask(server, request)
+    def ask_while_polling(polled: Server) -> None:
+        with _polling(polled, rates):
+            ask(server, request)
 
-        calls = {
-            ALONE: lambda: ask(server, request),
-            POLLED: lambda: ask_while_polling(server),
-            POLLED_ELSEWHERE: lambda: ask_while_polling(other),
-        }
-        seconds = medians(calls, subject.long_rounds)
+    calls = {
+        ALONE: lambda: ask(server, request),
+        POLLED: lambda: ask_while_polling(server),
+        POLLED_ELSEWHERE: lambda: ask_while_polling(other),
+    }
+    seconds = medians(calls, subject.long_rounds)
     return {"seconds": seconds, "fewest_polls_per_second": min(rates)}
 
 
@@ -136,19 +129,6 @@ def arithmetic_of(subject: Subject, request: Request) -> list[Arithmetic]:
     counter: Any = Counter()
     deque(replace(engine, model=Model(engine.model.card, engine.model.tokenizer, counter)).generate(request), maxlen=0)
     return counted
-
-
-@contextmanager
-def _hollow_server(subject: Subject) -> Iterator[Server]:
-    """The same vocabulary over one layer, 32 wide."""
-    sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32}
-    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "block_auto_adjust_ff_dim": False}
-    vocabulary = {"vocab_size": subject.blueprint.network.table_rows}
-    with tempfile.TemporaryDirectory() as folder:
-        config = random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocabulary
-        random_checkpoint.write(Path(folder), config)
-        with serving(subject, model=folder, cache_dir=Path(folder) / "int8") as server:
-            yield server
 
 
 @contextmanager

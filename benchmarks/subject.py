@@ -1,10 +1,13 @@
 """What the measures share: the model under test, and the contenders, each made when first needed."""
 
 import re
-from dataclasses import dataclass
+import tempfile
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from benchmarks import random_checkpoint
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
 from lfm2_diffusion.cli.bench import NOT_OURS
@@ -13,6 +16,7 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.blueprint import Blueprint
 from lfm2_diffusion.settings import Settings
+from tests.serving import Server, serve
 
 
 @dataclass
@@ -20,6 +24,7 @@ class Subject:
     settings: Settings
     work: Path  # for what is kept between runs
     rounds: int
+    servers: ExitStack = field(default_factory=ExitStack)  # closing it stops them
 
     @property
     def long_rounds(self) -> int:
@@ -45,6 +50,23 @@ class Subject:
     @cached_property
     def floor(self) -> Floor:
         return Floor(self.blueprint.network, self.engine.kernel, self.engine.threads)
+
+    @cached_property
+    def server(self) -> Server:
+        return self.servers.enter_context(self.serving())
+
+    @cached_property
+    def hollow_server(self) -> Server:
+        """The same size of vocabulary over next to no network: one layer, 32 wide."""
+        sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32}
+        layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "block_auto_adjust_ff_dim": False}
+        vocabulary = {"vocab_size": self.blueprint.network.table_rows}
+        folder = Path(self.servers.enter_context(tempfile.TemporaryDirectory()))
+        random_checkpoint.write(folder, random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocabulary)
+        return self.servers.enter_context(self.serving(model=folder, cache_dir=folder / "int8"))
+
+    def serving(self, **changes: object) -> AbstractContextManager[Server]:
+        return serve(**self.settings.model_dump(include={"model", "kernel", "threads", "cache_dir"}) | changes)
 
     def __str__(self) -> str:
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
