@@ -1,12 +1,13 @@
 """Checkpoints from the Hugging Face Hub. Only data is fetched: code in a model's repository is never run."""
 
 import errno
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from tqdm.auto import tqdm
 
 from lfm2_diffusion.errors import LoadError
@@ -24,6 +25,9 @@ ALL_FILES = [
     "linear_spec_lora/adapter_*",
     "LICENSE*",
 ]
+# The total grows as files begin. Below this it is only that of the small ones, and its share would mislead.
+LEAST_TOTAL_BYTES = 40 << 20
+ABANDONED_SECONDS = 600
 
 
 class Unavailable(LoadError):
@@ -55,15 +59,24 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self._counts_bytes and self.total:
+            if self._counts_bytes and (self.total or 0) > LEAST_TOTAL_BYTES:
                 report(min(self.n / self.total, 1.0))
 
+    _clear_abandoned(repo)
     try:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
     except errors.HFValidationError as error:
         raise LoadError(f"{repo!r} is no preset, folder or Hub id: name lfm2, smol, a folder or owner/name.") from error
     except Exception as error:  # the library, its HTTP client and its transfer backend share no base class
         raise _explain(repo, error) from error
+
+
+def _clear_abandoned(repo: str) -> None:
+    """The library neither resumes nor removes the part of a file that a killed process leaves."""
+    with suppress(OSError):
+        for part in Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs").glob("*.incomplete"):
+            if time.time() - part.stat().st_mtime > ABANDONED_SECONDS:
+                part.unlink()
 
 
 def _explain(repo: str, error: BaseException) -> LoadError:

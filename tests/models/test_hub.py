@@ -1,6 +1,7 @@
 """The real Hub client against a stand-in Hub on loopback."""
 
 import hashlib
+import os
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -81,7 +82,8 @@ def hub(monkeypatch, tmp_path, toy_folder):
     server.shutdown()
 
 
-def test_the_default_model_is_fetched_with_progress_and_then_needs_no_hub(hub, toy_folder):
+def test_the_default_model_is_fetched_with_progress_and_then_needs_no_hub(hub, toy_folder, monkeypatch):
+    monkeypatch.setattr("lfm2_diffusion.models.hub.LEAST_TOTAL_BYTES", 1 << 20)
     hub.repos[DEFAULT_REPO] = toy_folder
     reports = []
     engine = load_engine(Settings.read(), reports.append)
@@ -134,7 +136,9 @@ def test_a_foreign_model_is_refused_before_its_weights_are_fetched(hub, tmp_path
 def test_a_download_that_was_cut_off_is_finished(hub, causal_folder, lost):
     hub.repos["test/nemotron"] = causal_folder
     path = presets.open_model("test/nemotron", lambda _: None).files[0].parent / lost
-    path.resolve().unlink()
+    left, growing = (path.resolve().with_suffix(f".{name}.incomplete") for name in ("left", "growing"))
+    os.utime(path.resolve().rename(left), (0, 0))
+    growing.touch()
     path.unlink()
     presets.open_model("test/nemotron", lambda _: None)
-    assert path.exists()
+    assert (path.exists(), left.exists(), growing.exists()) == (True, False, True)
