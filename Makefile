@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' requirements.txt)
 KERNELS := $(shell find lfm2_diffusion/backends/int8/native -type f)
 
-.PHONY: run test lint format
+.PHONY: run test lint format space
 
 run: .venv/package
 	$(BIN)/lfm2-diffusion serve $(ARGS)
@@ -26,6 +26,12 @@ format: .venv/dev node_modules/.package-lock.json
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	npm run --silent format
+
+# The last commit, without its history: the Hub refuses a git push that holds the adapter.
+space: .venv/package
+	$(if $(SPACE),,$(error Name the Space: make space SPACE=owner/name))
+	tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT && git archive HEAD | tar -xC "$$tree" && test -f "$$tree/Dockerfile" \
+		&& $(BIN)/hf upload '$(SPACE)' "$$tree" . --repo-type space --delete 'lfm2_diffusion/*' $(ARGS)
 
 .venv/torch: requirements.txt
 	$(PYTHON) -m venv .venv
