@@ -37,7 +37,7 @@ ENV HOME=/home/app LFM2_MODEL=$LFM2_MODEL LFM2_BACKEND=$LFM2_BACKEND LFM2_HOST=0
 # The folder is made either way, so that a volume mounted on it belongs to this user.
 ARG PREPARE=1
 RUN --mount=type=secret,id=HF_TOKEN,mode=0444 \
-    mkdir .cache \
+    mkdir -p .cache \
     && if [ "$PREPARE" != 0 ]; then HF_TOKEN_PATH=/run/secrets/HF_TOKEN lfm2-diffusion prepare; fi
 
 EXPOSE 7860

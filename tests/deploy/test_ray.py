@@ -1,0 +1,23 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.commands import run
+from tests.serving import ROOT
+
+# A replica opens a port on every interface, whatever it is told. Here loopback is the only one, and no process
+# outlives the test.
+ISOLATED = (
+    *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && "$@"', "sh"),
+)
+
+
+def test_two_replicas_on_ray_serve():
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, ip and the right to make a network namespace")
+    cases = Path(__file__).with_name("ray_cases.py")
+    assert " passed" in run(*ISOLATED, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", cases, cwd=ROOT)
