@@ -15,7 +15,7 @@ from lfm2_diffusion.backends.operations import Attention, Graph, Linear, Norm, S
 from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 
 RESIDUAL, PROJECTED, MIXED, HIDDEN, LOGITS = range(5)  # the program's registers
-FREE_ROWS = {"avx512_vnni": 14.0, "avx512": 8.0, "avx2": 6.0}
+FREE_ROWS = {"avx512_vnni": 14.0, "avx512": 5.5, "avx2": 3.5}
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ namespace {
 using Floats = __m256;
 using Ints = __m256i;
 constexpr int kLanes = 8;
-constexpr int kTileRows = 5;     // 10 sums in 16 registers, for half a panel
-constexpr int kTileVectors = 2;  // columns of attention's tile
+constexpr int kTileRows = 5;            // 10 sums in 16 registers, for half a panel
+constexpr int kTileVectors = 2;         // columns of attention's tile
 constexpr int kBlockBytes = 256 << 10;  // quantised rows that stay in L2 while the weights stream past
 
 Floats splat(float value) { return _mm256_set1_ps(value); }

@@ -3,8 +3,8 @@
 using Floats = __m512;
 using Ints = __m512i;
 constexpr int kLanes = 16;
-constexpr int kTileRows = 12;    // 24 sums in 32 registers
-constexpr int kTileVectors = 4;  // columns of attention's tile
+constexpr int kTileRows = 12;           // 24 sums in 32 registers
+constexpr int kTileVectors = 4;         // columns of attention's tile
 constexpr int kBlockBytes = 512 << 10;  // quantised rows that stay in L2 while the weights stream past
 
 Floats splat(float value) { return _mm512_set1_ps(value); }

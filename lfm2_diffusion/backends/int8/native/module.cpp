@@ -32,15 +32,15 @@ std::map<std::string, const Kernels*> usable_kernels() {
 }
 
 std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
-                                    const Array<float>& multipliers, int inputs,
-                                    int outputs, std::optional<float> norm_eps, bool gated) {
+                                    const Array<float>& multipliers, int inputs, int outputs,
+                                    std::optional<float> norm_eps, bool gated) {
   require(inputs > 0 && outputs > 0 && !(gated && outputs % 2), "a matrix needs inputs, and outputs for each gate");
   const int depth = round_up(inputs, kGroup), panels = ceil_div(outputs, kPanel);
   require(weights.size() == int64_t{panels} * kPanel * depth, "the weights are not whole panels of whole groups");
   require(scales.size() == panels * kPanel, "each output needs a scale");
   require(multipliers.size() == depth, "each input needs a multiplier");
-  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), inputs,
-                                         outputs, depth, panels, norm_eps.value_or(-1), gated});
+  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), inputs, outputs, depth,
+                                         panels, norm_eps.value_or(-1), gated});
 }
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
@@ -66,7 +66,8 @@ Array<float> logits(Program& program, Cache& cache, const Pass& pass) {
 std::vector<std::pair<int, float>> choose(Program& program, Cache& cache, const Pass& pass, float temperature,
                                           float top_p, std::vector<double> uniforms, int alternatives) {
   std::vector<std::pair<int, float>> pairs;
-  for (const auto& [id, logprob] : program.choose(cache, pass, {temperature, top_p, std::move(uniforms), alternatives})) {
+  for (const auto& [id, logprob] :
+       program.choose(cache, pass, {temperature, top_p, std::move(uniforms), alternatives})) {
     pairs.emplace_back(id, logprob);
   }
   return pairs;
@@ -84,9 +85,8 @@ PYBIND11_MODULE(_native, module) {
 
   // A matrix points into its first two arrays, and a program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
-      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(),
-           "multipliers"_a, "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>());
+      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "inputs"_a,
+           "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
   py::class_<Pass>(module, "Pass").def(py::init<Ints, int, Ints, Ints, bool>());
 

@@ -27,9 +27,8 @@ class Pool {
   // single item at most. `body` must not throw.
   template <typename Body>
   void for_each(int count, const Body& body) {
-    run(count, &body, [](const void* erased, int item, int thread) {
-      (*static_cast<const Body*>(erased))(item, thread);
-    });
+    run(count, &body,
+        [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); });
   }
 
  private:

@@ -9,9 +9,9 @@
 
 namespace lfm2 {
 
-constexpr int kPanel = 32;     // outputs whose weights are stored together
-constexpr int kGroup = 64;     // inputs that are rotated together
-constexpr int kKeyBlock = 64;  // cached keys that are stored together
+constexpr int kPanel = 32;      // outputs whose weights are stored together
+constexpr int kGroup = 64;      // inputs that are rotated together
+constexpr int kKeyBlock = 64;   // cached keys that are stored together
 constexpr int kMaxQueries = 6;  // that attention works on together
 
 // Rows of floats. Each is padded to whole groups, so a kernel may write whole vectors past `width`.
@@ -29,8 +29,8 @@ struct Rows {
 };
 
 struct Matrix {
-  const uint8_t* weights;  // [panels][depth / 4][kPanel][4], each 128 too high
-  const float* scales;    // [panels][kPanel]
+  const uint8_t* weights;          // [panels][depth / 4][kPanel][4], each 128 too high
+  const float* scales;             // [panels][kPanel]
   std::vector<float> multipliers;  // [depth]: the norm's gain and the smoothing, applied before the rotation
   int inputs, outputs;
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels

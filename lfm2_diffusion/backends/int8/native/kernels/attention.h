@@ -116,7 +116,8 @@ void attention(const Attention& spec, const Rows& qkv, Span span, State state, c
     }
     for (int query = 0; query < count; ++query) {
       float* out = y[row_of(query)] + column_of(query);
-      for (int at = 0; at < dim; at += kLanes) store_first(out + at, dim - at, load(heads[query] + at) / splat(totals[query]));
+      for (int at = 0; at < dim; at += kLanes)
+        store_first(out + at, dim - at, load(heads[query] + at) / splat(totals[query]));
     }
   });
 }

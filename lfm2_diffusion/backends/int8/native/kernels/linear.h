@@ -29,13 +29,13 @@ void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
     const uint8_t *const first = tile.weights + 4 * output, *weights = first;
     for (int group = 0; group < tile.groups; ++group) {
       const int8_t* x = tile.x + group * tile.group_stride;
-      LFM2_PRAGMA(GCC unroll 2)
-      for (int input = 0; input < kGroup; input += 4, weights += 4 * kPanel, prefetch += step) {
+      LFM2_PRAGMA(GCC unroll 4)
+      for (int quad = 0; quad < kGroup / 4; ++quad, weights += 4 * kPanel, prefetch += step) {
         const Ints left_weights = load_ints(weights), right_weights = load_ints(weights + kRight);
         __builtin_prefetch(prefetch, 0, 2);
         if constexpr (2 * kRight > kCacheLine) __builtin_prefetch(prefetch + step / 2, 0, 2);
         LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints four = splat_four(x + row * kGroup + input);
+          const Ints four = splat_four(x + row * kGroup + 4 * quad);
           add_products(left[row], left_weights, four);
           add_products(right[row], right_weights, four);
         }
@@ -76,8 +76,8 @@ void finish(const Matrix& matrix, int panel, const int32_t* sums, float row_scal
 }
 
 // Rows `first` to `first + rows`: few enough to stay in the cache.
-void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int first, int rows, bool add,
-                  const Rows& y, Workspace& work) {
+void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int first, int rows, bool add, const Rows& y,
+                  Workspace& work) {
   const int groups = matrix.depth / kGroup, tiles = ceil_div(rows, kTileRows);
   const size_t group_stride = size_t(rows | 1) * kGroup;  // odd, so that groups fall in different cache sets
   work.quantized.reserve(groups * group_stride);
@@ -99,7 +99,7 @@ void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int f
     const uint8_t* weights = matrix.weights + panel * matrix.panel_bytes();
     const bool last = panel + 1 == work.pool.share_start(matrix.panels, thread + 1) || panel + 1 == matrix.panels;
     const uint8_t* ahead = last ? next.weights + work.pool.share_start(next.panels, thread) * next.panel_bytes()
-                               : weights + matrix.panel_bytes();
+                                : weights + matrix.panel_bytes();
     const size_t step = ceil_div(4 * kPanel, tiles);
 
     for (int tile = 0; tile < tiles; ++tile) {

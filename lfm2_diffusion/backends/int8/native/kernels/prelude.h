@@ -20,6 +20,8 @@
   LFM2_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define LFM2_END_TARGET LFM2_PRAGMA(clang attribute pop)
 #else
-#define LFM2_BEGIN_TARGET(features) LFM2_PRAGMA(GCC push_options) LFM2_PRAGMA(GCC target(features))
+#define LFM2_BEGIN_TARGET(features) \
+  LFM2_PRAGMA(GCC push_options)     \
+  LFM2_PRAGMA(GCC target(features))
 #define LFM2_END_TARGET LFM2_PRAGMA(GCC pop_options)
 #endif

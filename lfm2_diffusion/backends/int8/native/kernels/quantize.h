@@ -2,7 +2,8 @@
 
 template <int kDistance = 1>
 Floats hadamard_within(Floats v) {
-  if constexpr (kDistance == kLanes) return v;
+  if constexpr (kDistance == kLanes)
+    return v;
   else {
     Floats signs;
     LFM2_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kDistance ? -1.0f : 1.0f;
@@ -40,13 +41,15 @@ float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t*
   const float peak = std::max(max_of(peaks), 1e-30f);
   const Floats to_int = splat(127 / peak);
   for (int group = 0; group < depth; group += kGroup, out += group_stride) {
-    LFM2_UNROLL for (int at = 0; at < kGroup; at += kLanes) store_quantized(out + at, load(rotated + group + at) * to_int);
+    LFM2_UNROLL for (int at = 0; at < kGroup; at += kLanes)
+        store_quantized(out + at, load(rotated + group + at) * to_int);
   }
   // The rotation above lacks its factor 1 / sqrt(kGroup), and a norm only scales the row: both fold into the scale.
   return peak / (127 * 8) * (matrix.norm_eps < 0 ? 1 : inverse_rms(x, inputs, matrix.norm_eps));
 }
 
-// Weights are stored 128 too high, as the multiply wants one side unsigned: returns what takes that out of a row's sums.
+// Weights are stored 128 too high, as the multiply wants one side unsigned: returns what takes that out of a row's
+// sums.
 //
 // Without VNNI, vpmaddubsw adds each two products in 16 bits. That holds 255 * (a + b) only while |a + b| <= 128. From
 // the few pairs beyond that, b is taken out and listed in `spills`, to be multiplied alone. So the sums are exact at
@@ -56,7 +59,8 @@ QuantizedRow settle_row(int8_t* bytes, int groups, size_t group_stride, float sc
   Spill* spill = spills;
   for (int group = 0; group < groups; ++group, bytes += group_stride) {
     LFM2_UNROLL for (int half = 0; half < kGroup; half += 32) {
-      const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), _mm256_loadu_si256((const __m256i*)(bytes + half)));
+      const __m256i inputs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + half));
+      const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), inputs);
       total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
       if constexpr (kPairsSaturate) {
         const __m256i beyond = _mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128));

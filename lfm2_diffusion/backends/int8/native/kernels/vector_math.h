@@ -4,14 +4,18 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <int kDistance = kLanes / 2>
 float sum_of(Floats v) {
-  if constexpr (kDistance == 0) return v[0];
-  else return sum_of<kDistance / 2>(v + swap_lanes<kDistance>(v));
+  if constexpr (kDistance == 0)
+    return v[0];
+  else
+    return sum_of<kDistance / 2>(v + swap_lanes<kDistance>(v));
 }
 
 template <int kDistance = kLanes / 2>
 float max_of(Floats v) {
-  if constexpr (kDistance == 0) return v[0];
-  else return max_of<kDistance / 2>(max(v, swap_lanes<kDistance>(v)));
+  if constexpr (kDistance == 0)
+    return v[0];
+  else
+    return max_of<kDistance / 2>(max(v, swap_lanes<kDistance>(v)));
 }
 
 // `values` must hold whole vectors.
