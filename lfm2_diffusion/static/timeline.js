@@ -9,7 +9,7 @@ export class Timeline {
 	#position = element("span", "position");
 	#play = iconButton("play", "Play", () => this.#toggle());
 	#pause = iconButton("pause", "Pause", () => this.#toggle());
-	#track = element("div", "track");
+	#playhead = element("div", "playhead");
 	#mapped = { colours: "", steps: 0, rows: 1 };
 
 	/** @param {Player} player */
@@ -21,8 +21,8 @@ export class Timeline {
 			event.preventDefault();
 			this.#toggle();
 		};
-		this.#track.append(this.#map, this.#slider);
-		this.node = element("div", "timeline", this.#play, this.#pause, this.#track, this.#position);
+		const track = element("div", "track", this.#map, this.#slider, this.#playhead);
+		this.node = element("div", "timeline", this.#play, this.#pause, track, this.#position);
 	}
 
 	#toggle() {
@@ -44,7 +44,8 @@ export class Timeline {
 		const position = `${run.frames[index].step} of ${run.latest.step}`;
 		Object.assign(this.#slider, { max: last, value: index, ariaValueText: `Step ${position}` });
 		this.#position.textContent = `step ${position}`;
-		this.#track.style.setProperty("--played", String(index / (last || 1)));
+		// Not on the track, from which thousands of marks would inherit it.
+		this.#playhead.style.setProperty("--played", String(index / (last || 1)));
 		this.#drawMap(scale);
 	}
 
@@ -73,6 +74,7 @@ export class Timeline {
 				this.#map.append(mark);
 			}
 		}
-		this.#map.setAttribute("viewBox", `0 0 ${steps || 1} ${(run.ended && run.length) || mapped.rows}`);
+		const viewBox = `0 0 ${steps || 1} ${(run.ended && run.length) || mapped.rows}`;
+		if (viewBox !== this.#map.getAttribute("viewBox")) this.#map.setAttribute("viewBox", viewBox);
 	}
 }

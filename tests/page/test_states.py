@@ -76,10 +76,14 @@ def test_the_models_warning_shows_until_dismissed(visit, toy_server):
     expect(visitor.notices).to_be_empty()
 
 
-def test_an_answer_cut_off_at_the_limit_can_go_on(visitor):
+def test_an_answer_cut_off_at_the_limit_says_so_in_sight_and_can_go_on(visit):
+    visitor = visit(viewport={"width": 360, "height": 480}, reduced_motion="reduce")
     visitor.set(Length=16)
     start = visitor.ask(SKY)
-    expect(visitor.turn).to_contain_text("Cut off at the length limit of 16 tokens.")
+    note = visitor.turn.locator(".note")
+    expect(note).to_contain_text("Cut off at the length limit of 16 tokens.")
+    box = note.bounding_box()
+    assert 0 < box["y"] < visitor.page.locator("#composer").bounding_box()["y"] - box["height"]
     visitor.button("Continue").click()
     expect(visitor.turn.locator(".actions")).to_have_text("2/2")
     assert len(start) < len(BLUE)

@@ -15,9 +15,10 @@ MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 RECORD_EXCHANGES = """
 const send = fetch;
 window.exchanges = [];
-window.fetch = async (url, options) => {
-    const response = await send(url, options);
-    if (options?.body) exchanges.push({ request: options.body, reply: response.clone().text().catch(() => "") });
+window.fetch = (url, options) => {
+    const response = send(url, options);
+    const copy = () => response.then(reply => reply.clone().text()).catch(() => "");
+    if (options?.body) exchanges.push({ request: options.body, reply: copy() });
     return response;
 };
 """
