@@ -274,6 +274,7 @@ def test_a_chat_gets_an_empty_thought_unless_it_thinks_or_reads(engine, folder):
     assert ours() == [*theirs(), THOUGHT_START, *tokenizer.encode("thought\n", add_special_tokens=False), THOUGHT_END]
     assert ours(template_options={"enable_thinking": True}) == theirs(enable_thinking=True)
     assert ours(read=Read(canvas=SEED_CANVAS, read_only=True)) == theirs()
+    assert engine.model.tokenizer.decode(ours()).endswith("model\n<|channel>thought\n<channel|>")
 
 
 @pytest.mark.parametrize(
