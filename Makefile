@@ -35,7 +35,7 @@ space: .venv/package
 
 .venv/torch: requirements.txt
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(PIP) --retries 1 --index-url $(TORCH_INDEX) $(TORCH) ||) $(PIP) $(TORCH)
+	$(if $(TORCH_INDEX),$(PIP) --quiet --retries 1 --index-url $(TORCH_INDEX) $(TORCH) ||) $(PIP) $(TORCH)
 	@touch $@
 
 .venv/package: .venv/torch pyproject.toml setup.py $(KERNELS)
