@@ -59,7 +59,7 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self._counts_bytes and (self.total or 0) > LEAST_TOTAL_BYTES:
+            if self._counts_bytes and self.total and self.total > LEAST_TOTAL_BYTES:
                 report(min(self.n / self.total, 1.0))
 
     _clear_abandoned(repo)
