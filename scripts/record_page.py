@@ -89,6 +89,7 @@ def main() -> None:
         film = Film(page)
         perform(film, arguments.prompt)
         model = page.locator("#model").inner_text()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
     film.save(arguments.out)
     size = arguments.out.stat().st_size
     print(f"{arguments.out}: {size:,} bytes, {len(film.shots) * TICK_MS / 1000:.0f} s, {model}")
