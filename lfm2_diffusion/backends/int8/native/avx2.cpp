@@ -57,9 +57,10 @@ void store_quantized(int8_t* to, Floats v) {
 
 constexpr bool kPairsSaturate = true;
 
+// With intrinsics, GCC 12 regroups the additions and copies the sums between registers.
 void add_products(Ints& sums, Ints weights, Ints x) {
-  sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1)));
-  asm("" : "+x"(sums));  // keeps the compiler from regrouping the additions and running out of registers
+  const Ints fours = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours));
 }
 
 #include "kernels/all.h"

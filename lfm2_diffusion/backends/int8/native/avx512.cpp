@@ -10,9 +10,10 @@ namespace {
 
 constexpr bool kPairsSaturate = true;
 
+// With intrinsics, GCC 12 regroups the additions and copies the sums between registers.
 void add_products(Ints& sums, Ints weights, Ints x) {
-  sums = _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(weights, x), _mm512_set1_epi16(1)));
-  asm("" : "+v"(sums));  // keeps the compiler from regrouping the additions and running out of registers
+  const Ints fours = _mm512_madd_epi16(_mm512_maddubs_epi16(weights, x), _mm512_set1_epi16(1));
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(fours));
 }
 
 #include "kernels/all.h"

@@ -29,6 +29,8 @@ void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
     const uint8_t *const first = tile.weights + 4 * output, *weights = first;
     for (int group = 0; group < tile.groups; ++group) {
       const int8_t* x = tile.x + group * tile.group_stride;
+      // The next group is too far off for the hardware to guess.
+      LFM2_UNROLL for (int row = 0; row < kRows; ++row) __builtin_prefetch(x + tile.group_stride + row * kGroup);
       LFM2_PRAGMA(GCC unroll 4)
       for (int quad = 0; quad < kGroup / 4; ++quad, weights += 4 * kPanel, prefetch += step) {
         const Ints left_weights = load_ints(weights), right_weights = load_ints(weights + kRight);
