@@ -72,7 +72,7 @@ def perform(film: Film, prompt: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("--prompt", default="Why is the sky blue?")
+    parser.add_argument("--prompt", default="Describe a lighthouse in one sentence.")
     parser.add_argument("--out", type=Path, default=Path("docs/media/page.gif"))
     arguments = parser.parse_args()
     with sync_playwright() as playwright:
