@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.quantize import Int8Weights, quantize
+from lfm2_diffusion.backends.int8.quantize import Int8Weights, column_norms, quantize
 from lfm2_diffusion.backends.operations import Backend, Linear
 from lfm2_diffusion.engine.fidelity import Comparison, Fidelity
 from lfm2_diffusion.engine.float_sweep import float_logits
@@ -49,12 +49,12 @@ def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], N
     total = sum(work.values())
 
     def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
-        peaks = x[observed].abs_().amax(0)
-        quantized[linear.name, False] = quantize(matrix, peaks, linear)
+        norms = column_norms(x[observed])
+        quantized[linear.name, False] = quantize(matrix, norms, linear)
         if not quantized[linear.name, False].scales.isfinite().all():
             raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
         if blueprint.weights.adapts(linear):
-            quantized[linear.name, True] = quantize(matrix.addmm(*blueprint.weights.low_rank(linear)), peaks, linear)
+            quantized[linear.name, True] = quantize(matrix.addmm(*blueprint.weights.low_rank(linear)), norms, linear)
         del work[linear]
         report(1 - sum(work.values()) / total)
 

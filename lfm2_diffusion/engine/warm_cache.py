@@ -22,7 +22,7 @@ from lfm2_diffusion.backends.int8.quantize import GROUP, PANEL, Int8Matrix, Int8
 from lfm2_diffusion.engine.fidelity import Fidelity
 from lfm2_diffusion.models.blueprint import Blueprint
 
-FORMAT = 2  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 3  # raise it with any change to the quantisation or to this file's contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600

@@ -1,7 +1,8 @@
 """A float matrix to smoothed, rotated int8, in the layout that the native kernels read.
 
 With `s` the smoothing and `H` the rotation, x W' = ((x / s) H) ((W * s) H)'. Smoothing moves half of each input's
-range into the weights. The rotation spreads what outliers remain over their group.
+size into the weights. The rotation spreads what outliers remain over their group. After it the rounding error follows
+the L2 norms, not the peaks, so those are what the smoothing balances.
 """
 
 from functools import cache
@@ -18,7 +19,7 @@ GROUP = 64  # inputs that are rotated together
 ZERO = 128  # x86 multiplies unsigned bytes by signed ones, and the weights are the unsigned side
 CHUNK = 32 * PANEL  # outputs quantised at a time, which bounds the memory taken
 # An input that was all but silent in calibration must not be blown up when it does speak.
-LEAST_PEAK = 0.05
+LEAST_NORM = 0.05
 
 
 class Int8Matrix(NamedTuple):
@@ -33,10 +34,9 @@ class Int8Matrix(NamedTuple):
 Int8Weights = dict[tuple[str, bool], Int8Matrix]
 
 
-def quantize(matrix: Tensor, input_peaks: Tensor, linear: Linear) -> Int8Matrix:
-    """`matrix` is [outputs, inputs], and `input_peaks` the largest magnitude seen at each input."""
-    weight_peaks = torch.maximum(matrix.amax(0), -matrix.amin(0))
-    smoothing = (_floored(input_peaks) / _floored(weight_peaks)).sqrt()
+def quantize(matrix: Tensor, input_norms: Tensor, linear: Linear) -> Int8Matrix:
+    """`matrix` is [outputs, inputs], and `input_norms` the L2 norm of what was seen at each input."""
+    smoothing = (_floored(input_norms) / _floored(column_norms(matrix))).sqrt()
     order = stored_order(linear)
     depth = -(-linear.inputs // GROUP) * GROUP
     weights = torch.empty(len(order) // PANEL, depth // 4, PANEL, 4, dtype=torch.uint8)
@@ -51,6 +51,11 @@ def quantize(matrix: Tensor, input_peaks: Tensor, linear: Linear) -> Int8Matrix:
         fours = rows.to(torch.uint8).view(torch.int32).unflatten(0, (-1, PANEL))  # four inputs move as one word
         weights.view(torch.int32)[start // PANEL : (start + CHUNK) // PANEL, ..., 0] = fours.transpose(1, 2)
     return Int8Matrix(weights, scales, functional.pad(1 / smoothing, (0, depth - linear.inputs)))
+
+
+def column_norms(matrix: Tensor) -> Tensor:
+    """Squared in chunks, which bounds the memory taken."""
+    return torch.stack([rows.square().sum(0) for rows in matrix.split(256)]).sum(0).sqrt()
 
 
 def stored_order(linear: Linear) -> Tensor:
@@ -74,5 +79,5 @@ def _hadamard() -> Tensor:
     return torch.tensor(signs).div(GROUP**0.5)
 
 
-def _floored(peaks: Tensor) -> Tensor:
-    return peaks.clamp(min=max(LEAST_PEAK * float(peaks.median()), 1e-8))
+def _floored(norms: Tensor) -> Tensor:
+    return norms.clamp(min=max(LEAST_NORM * float(norms.median()), 1e-8))
