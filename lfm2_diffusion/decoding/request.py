@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+
+from lfm2_diffusion.fields import NullIsDefault
 
 MAX_MESSAGES = 512
 MAX_STOPS = 16
@@ -40,7 +42,7 @@ class Message(BaseModel):
     content: str
 
 
-class Request(BaseModel):
+class Request(NullIsDefault):
     """One answer to write: the body of `POST /api/generate`. What is left out takes the model's default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -70,13 +72,6 @@ class Request(BaseModel):
         description="The answer to start from: fixed text, fixed token ids, and null for one mask.",
     )
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_default(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,9 +42,8 @@ class Card:
     end_ids: tuple[int, ...]
     banned_ids: tuple[int, ...]  # never chosen
     end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
-    empty_thought_ids: tuple[
-        int, ...
-    ] = ()  # follows a chat's prompt, or the model would write it as its answer's start
+    # Follows a chat's prompt, or the model would write it as its answer's start.
+    empty_thought_ids: tuple[int, ...] = ()
     closing_ids: tuple[int, ...] = ()  # what follows a finished answer
     tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
 

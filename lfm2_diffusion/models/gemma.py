@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lfm2_diffusion.backends.operations import Backend
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models.blueprint import LibraryBlueprint
 from lfm2_diffusion.models.card import Card, NoiseSchedule
 from lfm2_diffusion.models.chat_template import read_chat_format
@@ -35,7 +36,7 @@ class SamplerConfig(BaseModel):
     entropy_bound: PositiveFloat = 0.1
 
 
-class GenerationConfig(BaseModel):
+class GenerationConfig(NullIsDefault):
     """The defaults are the library's."""
 
     eos_token_id: NonNegativeInt | list[NonNegativeInt] = 1
@@ -45,13 +46,6 @@ class GenerationConfig(BaseModel):
     sampler_config: SamplerConfig = SamplerConfig()
     stability_threshold: NonNegativeInt = 1
     confidence_threshold: PositiveFloat = 0.005
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_default(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
 
     @property
     def schedule(self) -> NoiseSchedule:

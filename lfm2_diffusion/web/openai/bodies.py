@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import (
@@ -22,6 +22,7 @@ from lfm2_diffusion.decoding.request import (
     Stops,
 )
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
 
 if TYPE_CHECKING:
@@ -33,17 +34,10 @@ MAX_TOKEN_IDS = 128
 SHARED_FIELDS = {"temperature", "top_p", "seed", "stop", "mode", "steps", "block_size", "threshold", "order", "cache"}
 
 
-class Lenient(BaseModel):
+class Lenient(NullIsDefault):
     """Unknown fields are ignored, and null is the default."""
 
     model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_default(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
 
 
 class StreamOptions(Lenient):
@@ -153,7 +147,7 @@ Parts = Annotated[list[TextPart], Field(fail_fast=True)]
 
 class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
+    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = Field(default=[])
 
     def message(self) -> Message:
         text = "\n".join(part.text for part in self.content)
