@@ -1,6 +1,7 @@
 """The baseline: the eager model with smoothed `quantize_dynamic` linears, as a backend under our own decoder."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,9 @@ from torch.ao import quantization
 
 from benchmarks.eager import BlockCache, Eager, embed
 from lfm2_diffusion.backends import choosing
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
-from lfm2_diffusion.cli.bench import random_pass
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.backends.passes import Pass, Result, Traits
+from lfm2_diffusion.engine.timing import random_pass
+from lfm2_diffusion.models.model import Blueprint
 
 CALIBRATION_ROWS = 48
 
@@ -30,8 +31,7 @@ class Smoothed(nn.Module):
 
 class Baseline:
     kernel = "quantize_dynamic"
-    exact_rows = False
-    free_rows = 1.0  # only drafts use it
+    traits = Traits(free_rows=1.0, bytes_per_position=0)  # it is timed on one answer at a time
 
     def __init__(self, blueprint: Blueprint, quantized: bool = True) -> None:
         self._model = Eager(blueprint)
@@ -49,8 +49,11 @@ class Baseline:
         logits = self._model(self._table[list(pass_.ids)].float(), torch.tensor(pass_.outputs), cache)
         return logits.index_fill_(1, self._banned, -torch.inf)
 
-    def choose(self, cache: BlockCache, pass_: Pass, sampling: Sampling) -> list[Choice]:
-        return choosing.choose(self.logits(cache, pass_), sampling)
+    def drop_cache(self, cache: BlockCache) -> None:
+        pass
+
+    def run(self, batch: Sequence[tuple[BlockCache, Pass]]) -> list[Result]:
+        return [choosing.result_of(pass_, self.logits(cache, pass_)) for cache, pass_ in batch]
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.passes import BASELINE, OURS, floors
-from lfm2_diffusion.cli.bench import Figures
+from lfm2_diffusion.engine.timing import Figures
 
 COLOURS = ("#c3c7cd", "#a6c3e0", "#6f9cc9", "#3f6f9f")  # the baseline, then the peers
 OUR_COLOUR = "#d9541e"

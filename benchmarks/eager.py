@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfm2_diffusion.backends.operations import Attention, Linear, Norm, ShortConv, Weights
-from lfm2_diffusion.models.blueprint import Blueprint
-from lfm2_diffusion.models.network import Layer
+from lfm2_diffusion.backends.backend import Weights
+from lfm2_diffusion.backends.network import Attention, Layer, Linear, Norm, ShortConv
+from lfm2_diffusion.models.model import Blueprint
 
 
 @dataclass

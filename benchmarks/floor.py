@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lfm2_diffusion.backends.operations import Attention, Linear, ShortConv
+from lfm2_diffusion.backends.network import Attention, Linear, Network, ShortConv
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.models.network import Network
 
 
 class Arithmetic:

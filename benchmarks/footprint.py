@@ -9,9 +9,8 @@ from pathlib import Path
 
 from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
-from lfm2_diffusion.backends.operations import Attention
-from lfm2_diffusion.cli.bench import Figures, medians
-from lfm2_diffusion.models.network import Network
+from lfm2_diffusion.backends.network import Network
+from lfm2_diffusion.engine.timing import Figures, medians
 from tests.serving import Server
 
 PROMPTS = (200, 2000)
@@ -84,12 +83,8 @@ def prompts_table(figures: Figures) -> list[list[str]]:
 
 
 def _bytes_per_position(network: Network) -> int:
-    cached = sum(
-        2 * mixer.kv_heads * mixer.head_dim if isinstance(mixer, Attention) else mixer.channels
-        for mixer in network.mixers
-    )
     rows = max(2 * layer.down.outputs + layer.into_mixer.outputs + layer.down.inputs for layer in network.layers)
-    return 4 * (cached + rows)
+    return 4 * (network.cached_per_position + rows)
 
 
 def _processes(server: Server) -> list[Path]:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Lfm2Config, Ministral3Config
 
+from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.cuda import CudaBackend, require_gpu
-from lfm2_diffusion.backends.operations import Backend
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.backends.torch_backend import TorchBackend
-from lfm2_diffusion.cli.bench import medians, random_pass
+from lfm2_diffusion.engine.timing import medians, random_pass
 from lfm2_diffusion.models.presets import open_model
+from tests.passes import logits_of
 
 PROMPT_ROWS, BLOCK_ROWS = 128, 32
 ROUNDS, PASSES_A_ROUND = 9, 10
@@ -31,9 +32,9 @@ def block_pass(backend: Backend, vocabulary: int) -> Callable[[], Tensor]:
     """After a cached prompt. It has run twice, so that on a GPU the next call is a replay."""
     length = PROMPT_ROWS + BLOCK_ROWS
     cache = backend.new_cache(length)
-    backend.logits(cache, random_pass(PROMPT_ROWS, vocabulary))
+    logits_of(backend, cache, random_pass(PROMPT_ROWS, vocabulary))
     block = Pass(random_pass(BLOCK_ROWS, vocabulary).ids, PROMPT_ROWS, [length] * BLOCK_ROWS, range(BLOCK_ROWS))
-    run = partial(backend.logits, cache, block)
+    run = partial(logits_of, backend, cache, block)
     run()
     run()
     return run

@@ -1,7 +1,7 @@
 """The decoding modes of a trained model, on short answers and on long ones."""
 
 from benchmarks.subject import Subject
-from lfm2_diffusion.cli.bench import Figures, time_answers
+from lfm2_diffusion.engine.timing import Figures, time_answers
 
 SHORT = (
     "What is the capital of Japan?",

@@ -8,10 +8,11 @@ from torch import Tensor
 from benchmarks.floor import Arithmetic, Floor
 from benchmarks.peers import Logits, peers
 from benchmarks.subject import Subject
-from lfm2_diffusion.backends.operations import Backend
-from lfm2_diffusion.cli.bench import Figures, medians, random_pass
-from lfm2_diffusion.engine.float_sweep import float_logits
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.backends.backend import Backend
+from lfm2_diffusion.engine.timing import Figures, medians, random_pass
+from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.quantization.float_sweep import float_logits
+from tests.passes import logits_of
 
 OURS, BASELINE, PRODUCTS, READ = "lfm2-diffusion", "baseline", "bare dot products", "bare weight read"
 CHECKED_ROWS = 20  # more than the outputs, and not a size that a peer was exported or calibrated with
@@ -23,9 +24,9 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
     blueprint, engine, floor = subject.blueprint, subject.engine, subject.floor
 
     def on(backend: Backend) -> Logits:
-        return partial(backend.logits, backend.new_cache(max(*sizes, CHECKED_ROWS)))
+        return partial(logits_of, backend, backend.new_cache(max(*sizes, CHECKED_ROWS)))
 
-    contenders = {OURS: on(engine.model.backend)}
+    contenders = {OURS: on(engine.backend)}
     if "baseline" in against:
         contenders[BASELINE] = on(subject.baseline)
     if "peers" in against:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from benchmarks.eager import Eager, embed
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.cli.bench import random_pass
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.engine.timing import random_pass
+from lfm2_diffusion.models.model import Blueprint
 
 Logits = Callable[[Pass], Tensor]
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from lfm2_diffusion.engine.samples import read_chats
 from lfm2_diffusion.models import lfm2, llama
+from lfm2_diffusion.quantization.samples import read_chats
 
 Shapes = Mapping[str, tuple[int, ...]]
 

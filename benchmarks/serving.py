@@ -14,10 +14,9 @@ from typing import Any
 from benchmarks.floor import Arithmetic
 from benchmarks.passes import BASELINE, OURS, PRODUCTS
 from benchmarks.subject import Subject
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
-from lfm2_diffusion.cli.bench import Figures, medians, random_pass
+from lfm2_diffusion.backends.passes import Choice, Pass
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.models.model import Model
+from lfm2_diffusion.engine.timing import Figures, medians, random_pass
 from tests.serving import Server
 
 PROMPT_TOKENS = 32
@@ -28,7 +27,7 @@ ALONE, POLLED, POLLED_ELSEWHERE = "alone", "20 clients poll this server", "20 cl
 def measure_request(subject: Subject) -> Figures:
     """Ours goes through HTTP. The baseline is spared that."""
     engine, request = subject.engine, subject.request(PROMPT_TOKENS)
-    slow = replace(engine, model=Model(engine.model.card, engine.model.tokenizer, subject.baseline))
+    slow = replace(engine, backend=subject.baseline)
     products = sum(arithmetic.int8 for arithmetic in arithmetic_of(subject, request))
     work: dict[str, Figures] = {}
 
@@ -58,12 +57,12 @@ def request_table(figures: Figures) -> list[list[str]]:
 
 def measure_overhead(subject: Subject) -> Figures:
     """A server with next to no network spends its time on all the rest, so that needs no timers inside it."""
-    backend, request = subject.engine.model.backend, subject.request(PROMPT_TOKENS)
+    backend, request = subject.engine.backend, subject.request(PROMPT_TOKENS)
     detailed = request.model_copy(update={"details": True})
     cache, pass_ = backend.new_cache(16), random_pass(16, subject.blueprint.card.vocabulary)
     server = subject.hollow_server
     passes = ask(server, detailed)["passes"]
-    calls = {"request": lambda: ask(server, detailed), "step": lambda: backend.choose(cache, pass_, Sampling())}
+    calls = {"request": lambda: ask(server, detailed), "step": lambda: backend.run([(cache, pass_)])}
     seconds = medians(calls, subject.rounds)
     return {"outside_ms": 1000 * seconds["request"] / passes, "step_ms": 1000 * seconds["step"]}
 
@@ -115,19 +114,20 @@ def ask(server: Server, request: Request) -> Figures:
 def arithmetic_of(subject: Subject, request: Request) -> list[Arithmetic]:
     """Of each pass that the decoder asks for, when no token ends the answer. The network is not run."""
     engine, counted = subject.engine, []
-    [word] = engine.model.tokenizer.encode(" a")
+    [word] = engine.tokenizer.encode(" a")
 
     class Counter:
-        exact_rows = False
+        traits = engine.backend.traits
 
         def new_cache(self, positions: int) -> None: ...
 
-        def choose(self, cache: None, pass_: Pass, sampling: Sampling) -> list[Choice]:
+        def run(self, batch: list[tuple[None, Pass]]) -> list[list[Choice]]:
+            [(_, pass_)] = batch
             counted.append(Arithmetic(subject.blueprint.network, pass_))
-            return [Choice(word, -1.0)] * len(pass_.outputs)
+            return [[Choice(word, -1.0)] * len(pass_.outputs)]
 
     counter: Any = Counter()
-    deque(replace(engine, model=Model(engine.model.card, engine.model.tokenizer, counter)).generate(request), maxlen=0)
+    deque(replace(engine, backend=counter).generate(request), maxlen=0)
     return counted
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from benchmarks import random_checkpoint
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
-from lfm2_diffusion.cli.bench import NOT_OURS
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models.model import Blueprint
 from lfm2_diffusion.settings import Settings
 from tests.serving import Server, serve
 
@@ -37,7 +36,7 @@ class Subject:
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        return self._loader.own_blueprint(NOT_OURS)
+        return self._loader.blueprint("bench")
 
     @cached_property
     def engine(self) -> Engine:
@@ -71,7 +70,7 @@ class Subject:
     def __str__(self) -> str:
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
         engine = self.engine
-        return f"{engine.model.card.name}, kernel {engine.kernel}, threads: {engine.threads}, {processor}"
+        return f"{engine.card.name}, kernel {engine.kernel}, threads: {engine.threads}, {processor}"
 
     def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
         """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""

@@ -8,6 +8,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
+Kernel = Literal["auto", "avx512_vnni", "avx512", "avx2", "torch"]
+
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
@@ -22,10 +24,14 @@ class Settings(BaseModel):
 
     model: str | None = Field(None, description="lfm2, smol, a Hub id or a folder (default: lfm2, or else smol)")
     backend: Literal["int8", "float", "cuda"] = Field("int8", description="how the network runs")
-    kernel: Literal["auto", "avx512_vnni", "avx512", "avx2", "torch"] = Field("auto", description="the int8 kernel")
+    kernel: Kernel = Field("auto", description="the int8 kernel")
     threads: int | None = Field(None, ge=1, le=1024, description="compute threads (default: the CPU budget)")
     mode: Literal["diffusion", "ar", "speculative"] = Field("diffusion", description="the default decoding mode")
     max_prompt_tokens: int = Field(4096, ge=1, description="the longest prompt accepted")
+    max_answers: int = Field(8, ge=1, le=256, description="how many answers are written at once")
+    pool_megabytes: int | None = Field(
+        None, ge=1, description="memory for the answers' caches (default: a quarter of the memory, up to 2048)"
+    )
     cache_dir: Path | None = Field(None, description="where int8 weights are kept (default: ~/.cache/lfm2-diffusion)")
 
     host: str = Field("127.0.0.1", description="the address to listen on")

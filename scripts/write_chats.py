@@ -8,9 +8,9 @@ import json
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lfm2_diffusion.engine.samples import CHATS, MAX_ANSWER_TOKENS
 from lfm2_diffusion.models.llama import SMOL_SYSTEM
 from lfm2_diffusion.models.presets import PRESETS
+from lfm2_diffusion.quantization.samples import CHATS, MAX_ANSWER_TOKENS
 
 TEMPERATURE = 0.7  # greedy text would hold only positions where the model is sure, and flatter int8
 

@@ -1,5 +1,7 @@
 """Shorthand for running passes on a backend."""
 
+from dataclasses import replace
+
 import torch
 
 from lfm2_diffusion.backends.int8.kernels import int8_backend
@@ -20,17 +22,22 @@ def some_ids(count, seed=0, below=600):
 
 
 def causal(ids, start=0):
-    return Pass(ids, start, range(start + 1, start + len(ids) + 1), range(len(ids)))
+    return Pass(ids, start, range(start + 1, start + len(ids) + 1), range(len(ids)), prefix_rows=len(ids))
 
 
 def both_ways(ids, start=0, adapter=False):
-    return Pass(ids, start, [start + len(ids)] * len(ids), range(len(ids)), adapter)
+    return Pass(ids, start, [start + len(ids)] * len(ids), range(len(ids)), adapted=[adapter] * len(ids))
+
+
+def logits_of(backend, cache, pass_):
+    [logits] = backend.run([(cache, replace(pass_, sampling=None))])
+    return logits
 
 
 def run(backend, *passes):
     """The logits of all the passes, on one cache."""
     cache = backend.new_cache(max(max(pass_.sees) for pass_ in passes))
-    return torch.cat([backend.logits(cache, pass_) for pass_ in passes])
+    return torch.cat([logits_of(backend, cache, pass_) for pass_ in passes])
 
 
 def relative_error(found, expected):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig
 
-from training.device import DEVICE, DTYPE
+from training.device import DEVICE, DTYPE, GPU
 
 END, MASK = 2, 16  # <|im_end|> and <empty_output>; no other id up to MASK is ever written
 
@@ -103,7 +103,11 @@ def attention_bias(shape: Shape, sees: Tensor, dtype: torch.dtype = DTYPE) -> Te
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
     """Query heads that share a key head are laid end to end in time, so no key is copied."""
     grouped = queries.reshape(*keys.shape[:2], -1, keys.shape[3])
-    return F.scaled_dot_product_attention(grouped, keys, values, bias).reshape(queries.shape)
+    if GPU:
+        return F.scaled_dot_product_attention(grouped, keys, values, bias).reshape(queries.shape)
+    # Torch's fused kernel for the CPU does not use the bfloat16 instructions.
+    scores = (grouped * keys.shape[3] ** -0.5) @ keys.mT
+    return torch.matmul((scores if bias is None else scores + bias).softmax(-1), values).reshape(queries.shape)
 
 
 def finish(shape: Shape, x: Tensor, layer: Layer, attended: Tensor) -> Tensor:

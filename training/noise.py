@@ -9,8 +9,13 @@ from torch import Tensor
 from training.device import DEVICE
 from training.network import END, MASK
 
-BLOCKS = (8,) * 36 + (16,) * 10 + (32,) * 2  # the blocks cut from each chat, laid end to end: 512 slots
-DRAFTS, SCATTERED, HALF_WRITTEN = 0.6, 0.75, 0.9  # cumulative shares of the masking patterns; the rest are holes
+# What is cut from each chat, laid end to end: 272 slots. A block begins with its lead token. A branch has none of its
+# own: it follows a token that the base model runs, as in a pass that checks and drafts at once.
+BRANCHES = (1,) * 8 + (2,) * 24 + (3,) * 28 + (4,) * 15 + (6,) * 4
+BLOCKS = BRANCHES + (8,) * 4 + (16,)
+# Cumulative shares of the masking patterns; the rest are holes.
+DRAFTS, SCATTERED, HALF_WRITTEN = 0.25, 0.5, 0.75
+BRANCH_DRAFTS = 0.85  # the other branches are scattered
 LOOP_TOKENS = 12
 
 
@@ -20,8 +25,8 @@ class Noisy:
 
     ids: Tensor
     positions: Tensor
-    starts: Tensor  # the position of the block's lead token
-    is_draft: Tensor  # everything but the lead token is masked
+    starts: Tensor  # the position of the block's first slot
+    is_draft: Tensor  # everything but a lead token is masked
     target: Tensor
     scored: Tensor  # masked, and the chat says what belongs there
     after_end: Tensor
@@ -46,44 +51,53 @@ def lead_odds(tokens: Tensor, is_answer: Tensor) -> Tensor:
 class Noiser:
     def __init__(self) -> None:
         sizes = torch.tensor(BLOCKS, device=DEVICE)
-        self.block = torch.repeat_interleave(sizes)  # this and the next three: [slots]
+        self.block = torch.repeat_interleave(sizes)  # this and the next four: [slots]
         self.slot = torch.arange(len(self.block), device=DEVICE)
         self.size = sizes[self.block]
         self.offset = self.slot - (sizes.cumsum(0) - sizes)[self.block]
+        self.is_branch = self.block < len(BRANCHES)
         self.same_block = self.block[:, None] == self.block
 
-    def pattern(self, batch: int, drafts: float) -> tuple[Tensor, Tensor]:
+    def pattern(self, batch: int, only_drafts: bool) -> tuple[Tensor, Tensor]:
         """Which slots to mask, and which blocks are drafts."""
         kind, level, width = torch.rand(3, batch, len(BLOCKS), device=DEVICE)[:, :, self.block]
-        chance, along = torch.rand_like(kind), self.offset / self.size
-        scattered = chance < 0.1 + 0.9 * level
-        half_written = (along > 0.8 * level) & (chance < 0.85)
+        draw, along = torch.rand_like(kind), self.offset / self.size
+        scattered = draw < 0.1 + 0.9 * level
+        half_written = (along > 0.8 * level) & (draw < 0.85)
         hole = (along > 0.5 * level) & (along <= 0.5 * level + 0.15 + 0.5 * width)  # an infill: text on both sides
         partial = torch.where(kind < SCATTERED, scattered, torch.where(kind < HALF_WRITTEN, half_written, hole))
-        return (kind < drafts) | partial, kind < drafts
+        is_draft = (kind < torch.where(self.is_branch, BRANCH_DRAFTS, DRAFTS)) | only_drafts
+        masked = is_draft | torch.where(self.is_branch, scattered, partial)
+        return torch.where(self.offset > 0, masked, self.is_branch), is_draft
 
-    def __call__(self, tokens: Tensor, is_answer: Tensor, odds: Tensor, drafts: float = DRAFTS) -> Noisy:
+    def __call__(self, tokens: Tensor, is_answer: Tensor, odds: Tensor, only_drafts: bool = False) -> Noisy:
         batch, length = tokens.shape
         ladder = odds.cumsum(1)
         draws = torch.rand(batch, len(BLOCKS), device=DEVICE) * ladder[:, -1:]
-        starts = torch.searchsorted(ladder, draws, right=True).clamp(max=length - 1)[:, self.block]
+        leads = torch.searchsorted(ladder, draws, right=True).clamp(max=length - 1)[:, self.block]
+        starts = leads + self.is_branch
         positions = starts + self.offset
-        at = positions.clamp(max=length - 1)
-
-        # Once its answer has ended, a block holds END and not the next turn.
         ends = (is_answer & (tokens == END)).cumsum(1)
-        after_end = ends.gather(1, (positions - 1).clamp(0, length - 1)) > ends.gather(1, starts)
-        clean = torch.where(after_end, END, tokens.gather(1, at))
-        known = after_end | (positions < length)
 
-        masked, is_draft = self.pattern(batch, drafts)
-        masked = (masked | ~known) & (self.offset > 0)
-        distance = self.slot - torch.where(masked, 0, self.slot).cummax(1).values
-        shifted = (column.roll(-1, 1) for column in (clean, masked & known, after_end, distance))
-        return Noisy(torch.where(masked, MASK, clean), positions, starts, is_draft, *shifted)
+        def text_at(places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """The token, whether its answer has ended, and whether it is known. END follows an end, not a new turn."""
+            after_end = ends.gather(1, (places - 1).clamp(0, length - 1)) > ends.gather(1, leads)
+            clean = torch.where(after_end, END, tokens.gather(1, places.clamp(max=length - 1)))
+            return clean, after_end, after_end | (places < length)
+
+        (clean, _, known), (target, after_end, target_known) = text_at(positions), text_at(positions + 1)
+        masked, is_draft = self.pattern(batch, only_drafts)
+        masked |= ~known
+        # A branch's last row is about the slot after it.
+        open_next = torch.where(self.offset + 1 < self.size, masked.roll(-1, 1), self.is_branch)
+        # Numbered with room for the token before each branch.
+        place = self.slot + self.block
+        shown = torch.where(masked, place - self.offset - 1, place).cummax(1).values
+        ids = torch.where(masked, MASK, clean)
+        return Noisy(ids, positions, starts, is_draft, target, open_next & target_known, after_end, place + 1 - shown)
 
     def sees(self, noisy: Noisy, length: int) -> Tensor:
-        """[batch, slots, length + slots]: a block sees the chat before its lead token, and all of itself."""
+        """[batch, slots, length + slots]: a block sees the chat before its start, and all of itself."""
         prefix = torch.arange(length, device=DEVICE) < noisy.starts[..., None]
         return torch.cat([prefix, self.same_block.expand(len(prefix), -1, -1)], -1)
 

@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from training.device import DEVICE, compiled, graphed
+from training.device import DEVICE, DTYPE, compiled, graphed
 from training.lora import Lora, adapted, load_lora, new_lora, save_lora
+from training.muon import Muon
 from training.network import (
     Angles,
     Layer,
@@ -31,12 +32,13 @@ from training.network import (
     project,
     rotary,
 )
-from training.noise import BLOCKS, DRAFTS, Noiser, Noisy, lead_odds
+from training.noise import BLOCKS, Noiser, Noisy, lead_odds
 
 TEACHER_TEMPERATURE = 0.5
 DOUBT = 0.4  # the least chance of acceptance that a draft's token is credited with, so that later slots still learn
-HELD_OUT_BATCHES = 4
-REPORTS = 20
+FEWEST_LEADS = 16  # in a chat that is trained on
+HELD_OUT_BATCHES = 8
+REPORTS = 10
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class Scores:
     """How well the adapter drafts held-out chats."""
 
     loss: float  # cross-entropy of the chats' own tokens
-    accuracy: list[float]  # 1 to 7 slots ahead
-    tokens_per_round: float  # for blocks of 8, each led by a random token
+    accuracy: list[float]  # of a branch, 2 to 5 slots past the token that it follows
 
     def __str__(self) -> str:
-        ahead = " ".join(f"{share:.2f}" for share in self.accuracy)
-        return f"held-out loss {self.loss:.3f}, right 1 to 7 ahead {ahead}, {self.tokens_per_round:.2f} tokens a round"
+        return (
+            f"held-out loss {self.loss:.3f}, right 2 to 5 ahead {' '.join(f'{share:.3f}' for share in self.accuracy)}"
+        )
 
 
 def noisy_layer(
@@ -66,8 +68,8 @@ def cross_entropies(shape: Shape, x: Tensor, teacher: Tensor, head: Layer, targe
     scores = logits(shape, x, head)
     total = scores.logsumexp(-1)
     taught = (logits(shape, teacher, head) / TEACHER_TEMPERATURE).softmax(-1)
-    is_target = torch.arange(scores.shape[-1], device=scores.device) == target[..., None]
-    return total - (scores * is_target).sum(-1), total - (scores * taught).sum(-1), scores.argmax(-1) == target
+    of_target = scores.gather(-1, target[..., None])[..., 0]
+    return total - of_target, total - (scores * taught).sum(-1), scores.argmax(-1) == target
 
 
 class Trainer:
@@ -76,30 +78,32 @@ class Trainer:
         tokens, is_answer = chats["tokens"].to(DEVICE).long(), chats["is_answer"].to(DEVICE)
         parts = zip(torch.split(tokens, 512), torch.split(is_answer, 512), strict=True)  # to bound the memory
         odds = torch.cat([lead_odds(*part) for part in parts])
-        usable = (odds > 0).sum(1) >= min(BLOCKS)
+        usable = (odds > 0).sum(1) >= FEWEST_LEADS
         self.chats = tokens[usable], is_answer[usable], odds[usable]
         self.batch, self.held_out_count, self.count = batch, HELD_OUT_BATCHES * batch, int(usable.sum())
         if self.count <= self.held_out_count:
             raise ValueError(f"{self.count} chats have an answer, but {self.held_out_count} are held out: write more")
         self.held_out = [
-            self.draw(rows, drafts=1.0) for rows in torch.arange(self.held_out_count, device=DEVICE).view(-1, batch)
+            self.draw(rows, only_drafts=True)
+            for rows in torch.arange(self.held_out_count, device=DEVICE).view(-1, batch)
         ]
         self.causal_layer, self.noisy_layer = compiled(causal_layer), compiled(noisy_layer)
         self.cross_entropies = compiled(cross_entropies)
-        self.parameters = [factor.requires_grad_() for factors in lora for factor in factors.values()]
-        self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
+        self.optimizer = Muon(lora)
+        self.rows = torch.zeros(batch, dtype=torch.long, device=DEVICE) + self.held_out_count  # of the next step
+        self.unseen = self.rows[:0]
         self.gradients = graphed(self._gradients)
 
-    def draw(self, rows: Tensor, drafts: float = DRAFTS) -> tuple[Tensor, Noisy]:
+    def draw(self, rows: Tensor, only_drafts: bool = False) -> tuple[Tensor, Noisy]:
         tokens, is_answer, odds = (column[rows] for column in self.chats)
-        return tokens, self.noiser(tokens, is_answer, odds, drafts)
+        return tokens, self.noiser(tokens, is_answer, odds, only_drafts)
 
     def forward(self, tokens: Tensor, noisy: Noisy) -> tuple[Tensor, ...]:
         network, shape, length = self.network, self.network.shape, tokens.shape[1]
         teacher = network.embedding[tokens].float()
         x = network.embedding[noisy.ids].float().requires_grad_()  # so the first layer compiles like the others
         causal_angles, angles = rotary(shape, torch.arange(length, device=DEVICE)), rotary(shape, noisy.positions)
-        bias = attention_bias(shape, self.noiser.sees(noisy, length))
+        bias = attention_bias(shape, self.noiser.sees(noisy, length), network.embedding.dtype)
         for layer, factors in zip(network.layers, self.lora, strict=True):
             teacher, keys, values = self.causal_layer(shape, teacher, layer, causal_angles)
             x = self.noisy_layer(shape, x, layer, factors, angles, (keys, values), bias)
@@ -115,20 +119,21 @@ class Trainer:
         return weights * noisy.scored * torch.where(noisy.after_end, 0.2, 1.0)
 
     def _gradients(self) -> list[Tensor]:
-        tokens, noisy = self.draw(torch.randint(self.held_out_count, self.count, (self.batch,), device=DEVICE))
+        tokens, noisy = self.draw(self.rows)
         hard, soft, _ = self.forward(tokens, noisy)
         # A draft's first row knows all that the teacher knows. Past the end of an answer the teacher is no guide.
         trust = torch.where(noisy.is_draft & (noisy.distance == 1), 1.0, 0.5) * ~noisy.after_end
         weights = self.weights(noisy, hard.detach())
         loss = (torch.lerp(hard, soft, trust) * weights).sum() / weights.sum()
-        return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self.parameters)]
+        return [gradient.contiguous() for gradient in torch.autograd.grad(loss, self.optimizer.parameters)]
 
     def step(self, rate: float) -> None:
-        for parameter, gradient in zip(self.parameters, self.gradients(), strict=True):
-            parameter.grad = gradient
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.step()
+        if len(self.unseen) < self.batch:
+            order = torch.randperm(max(self.count - self.held_out_count, self.batch), device=DEVICE)
+            self.unseen = self.held_out_count + order % (self.count - self.held_out_count)
+        self.rows.copy_(self.unseen[: self.batch])
+        self.unseen = self.unseen[self.batch :]
+        self.optimizer.step(self.gradients(), rate)
 
     def scores(self) -> Scores:
         batches = []
@@ -136,13 +141,9 @@ class Trainer:
             hard, _, right = (column.detach() for column in self.forward(tokens, noisy))
             batches.append((hard, right, noisy.scored & ~noisy.after_end))
         hard, right, counted = (torch.cat(column) for column in zip(*batches, strict=True))
-        offset, of_eight = self.noiser.offset, self.noiser.size == 8
-        accepted = self.noiser.sum_so_far((~(right & counted)).float()) == 0
-        return Scores(
-            loss=hard[counted].mean().item(),
-            accuracy=[right[counted & (offset == row)].float().mean().item() for row in range(7)],
-            tokens_per_round=1 + 8 * accepted[:, of_eight].float().mean().item(),
-        )
+        in_branch, offset = counted & self.noiser.is_branch, self.noiser.offset
+        accuracy = [right[in_branch & (offset == row)].float().mean().item() for row in range(4)]
+        return Scores(loss=hard[counted].mean().item(), accuracy=accuracy)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -155,13 +156,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=math.inf, help="shorten the schedule to end within this time")
     parser.add_argument("--batch", type=int, default=16, help="chats in a step")
     parser.add_argument("--rate", type=float, default=1e-3, help="peak learning rate")
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="on a CPU too: twice as fast if it has the instructions"
+    )
     parser.add_argument("--base-name", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for adapter_config.json")
     parser.add_argument("--seed", type=int, default=0, help="for the first weights and the noise")
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
     torch.manual_seed(args.seed)
 
-    network = load_network(args.model)
+    network = load_network(args.model, torch.bfloat16 if args.bfloat16 else DTYPE)
     lora = load_lora(network, args.start) if args.start else new_lora(network)
     trainer = Trainer(network, lora, load_file(args.chats), args.batch)
     print(f"step 0: {trainer.scores()}")

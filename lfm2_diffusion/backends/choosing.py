@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.passes import Choice, Sampling
+from lfm2_diffusion.backends.passes import Choice, Pass, Result, Sampling
+
+
+def result_of(pass_: Pass, logits: Tensor) -> Result:
+    return choose(logits, pass_.sampling) if pass_.sampling else logits
 
 
 def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
@@ -18,7 +22,8 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
     ids = _draw(logits, sampling) if sampling.temperature else logits.argmax(-1)
     if sampling.given_ids:
         given = ids.new_tensor([-1 if token is None else token for token in sampling.given_ids])
-        ids = torch.where(given < 0, ids, given)
+        share = (logits.gather(1, given.clamp(min=0)[:, None])[:, 0] - logits.amax(-1)).exp()
+        ids = torch.where((given < 0) | (share < sampling.tolerance), ids, given)
     if len(watched):
         listed = watched.expand(len(logits), -1)
     else:

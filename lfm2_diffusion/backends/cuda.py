@@ -1,15 +1,16 @@
-"""bfloat16 on a GPU. A small pass is bound by kernel launches, so a shape that comes again is replayed as a graph."""
+"""bfloat16 on a GPU. A small batch is bound by kernel launches, so a shape that comes again is replayed as a graph."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.operations import Graph, Weights
+from lfm2_diffusion.backends.backend import Weights
+from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.backends.torch_backend import TorchBackend
+from lfm2_diffusion.backends.torch_backend import TorchBackend, adapts
 from lfm2_diffusion.backends.torch_operations import Rows, TorchCache
 from lfm2_diffusion.errors import LoadError
 
@@ -18,7 +19,6 @@ MAX_SHAPES = 48  # each graph holds its own logits
 KEYS_STEP = 256  # attention reads this many more positions at a time, so that a growing answer keeps its shape
 
 Forward = Callable[[], Tensor]
-Shape = tuple[int, int, bool]  # rows, keys, adapter
 
 
 def require_gpu() -> None:
@@ -52,27 +52,27 @@ class GraphRecorder:
 
 
 @dataclass(frozen=True)
+class _Shape:
+    """A graph holds the addresses of its caches, so it serves every answer that the pool puts in them."""
+
+    caches: tuple[TorchCache, ...]
+    rows: tuple[int, ...]
+    keys: tuple[int, ...]
+    adapter: bool
+
+
+@dataclass(frozen=True)
 class _Replay:
-    inputs: Tensor  # [4, rows]: ids, positions, sees, outputs
+    inputs: Tensor  # [7, rows of all passes]: their tables, and then their outputs
     run: Forward
-
-
-class CudaCache(TorchCache):
-    """A graph holds the addresses of one cache, and so lives and dies with it."""
-
-    def __init__(self, graph: Graph, positions: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(graph, _round_up(positions), dtype, device)
-        self.shapes: OrderedDict[Shape, _Replay | None] = OrderedDict()  # the latest last; None if seen only once
-        self.record: Callable[[Forward], Forward] | None = None
 
 
 class CudaBackend(TorchBackend):
     kernel = "cuda_graphs"
-    free_rows = 200.0
 
     def __init__(
         self,
-        graph: Graph,
+        network: Network,
         weights: Weights,
         banned_ids: Sequence[int],
         dtype: torch.dtype = torch.bfloat16,
@@ -80,41 +80,53 @@ class CudaBackend(TorchBackend):
         recorder: Callable[[], Callable[[Forward], Forward]] = GraphRecorder,
     ) -> None:
         try:
-            super().__init__(graph, weights, banned_ids, dtype=dtype, device=device)
+            super().__init__(network, weights, banned_ids, dtype=dtype, device=device)
         except torch.OutOfMemoryError as error:
             raise LoadError("The model does not fit in the GPU's free memory: free some, or use int8.") from error
-        self._recorder = recorder
+        self.traits = replace(self.traits, free_rows=200.0, cache_step=KEYS_STEP)
+        self._shapes: OrderedDict[_Shape, _Replay | None] = OrderedDict()  # the latest last; None if seen only once
+        self._new_recorder = recorder
+        self._recorder: Callable[[Forward], Forward] | None = None
 
-    def new_cache(self, positions: int) -> CudaCache:
-        return CudaCache(self._graph, positions, self._dtype, self._device)
+    def new_cache(self, positions: int) -> TorchCache:
+        return super().new_cache(_round_up(positions))
 
-    def logits(self, cache: TorchCache, pass_: Pass) -> Tensor:
-        assert isinstance(cache, CudaCache)
-        rows = len(pass_.ids)
-        shape = (rows, _round_up(max(pass_.sees)), pass_.adapter)
-        if rows > MAX_REPLAYED_ROWS:
-            return super().logits(cache, pass_)
-        if shape not in cache.shapes:
-            if len(cache.shapes) == MAX_SHAPES:
-                cache.shapes.popitem(last=False)
-            cache.shapes[shape] = None
-            return super().logits(cache, pass_)
+    def drop_cache(self, cache: TorchCache) -> None:
+        for shape in [shape for shape in self._shapes if cache in shape.caches]:
+            del self._shapes[shape]
 
-        cache.shapes.move_to_end(shape)
-        outputs = [*pass_.outputs, *[0] * (rows - len(pass_.outputs))]
-        inputs = torch.tensor([pass_.ids, range(pass_.start, pass_.start + rows), pass_.sees, outputs])
-        replay = cache.shapes[shape] = cache.shapes[shape] or self._record(cache, inputs.to(self._device), shape)
+    def _logits(self, batch: Sequence[tuple[TorchCache, Pass]]) -> Sequence[Tensor]:
+        caches, passes = zip(*batch, strict=True)
+        rows = tuple(len(pass_.ids) for pass_ in passes)
+        shape = _Shape(caches, rows, tuple(_round_up(max(pass_.sees)) for pass_ in passes), adapts(batch))
+        if sum(rows) > MAX_REPLAYED_ROWS:
+            return super()._logits(batch)
+        if shape not in self._shapes:
+            if len(self._shapes) == MAX_SHAPES:
+                self._shapes.popitem(last=False)
+            self._shapes[shape] = None
+            return super()._logits(batch)
+
+        self._shapes.move_to_end(shape)
+        inputs = torch.cat([_inputs_of(pass_) for pass_ in passes], dim=1)
+        replay = self._shapes[shape] = self._shapes[shape] or self._record(shape, inputs.to(self._device))
         replay.inputs.copy_(inputs)
-        return replay.run()[: len(pass_.outputs)].clone()
+        parts = zip(replay.run().split(rows), passes, strict=True)
+        return [logits[: len(pass_.outputs)].clone() for logits, pass_ in parts]
 
-    def _record(self, cache: CudaCache, inputs: Tensor, shape: Shape) -> _Replay:
-        _, keys, adapter = shape
-        ids, positions, sees, outputs = inputs
-        rows = Rows(ids, positions, sees, outputs, keys)
+    def _record(self, shape: _Shape, inputs: Tensor) -> _Replay:
+        parts = zip(shape.caches, inputs.split(shape.rows, dim=1), shape.keys, strict=True)
+        batch = [(cache, Rows(part[:-1], part[-1], keys)) for cache, part, keys in parts]
         # A memory pool ends with its last graph.
-        if cache.record is None or not any(cache.shapes.values()):
-            cache.record = self._recorder()
-        return _Replay(inputs, cache.record(lambda: self._forward(cache, rows, adapter)))
+        if self._recorder is None or not any(self._shapes.values()):
+            self._recorder = self._new_recorder()
+        return _Replay(inputs, self._recorder(lambda: self._forward(batch, shape.adapter)))
+
+
+def _inputs_of(pass_: Pass) -> Tensor:
+    """There are as many outputs as rows, so that their number is no part of the shape."""
+    outputs = [*pass_.outputs, *[0] * (len(pass_.ids) - len(pass_.outputs))]
+    return torch.tensor([*Rows.table_of(pass_), outputs], dtype=torch.long)
 
 
 def _round_up(positions: int) -> int:

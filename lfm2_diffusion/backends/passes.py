@@ -1,8 +1,11 @@
-"""One run of the network: what goes in and what comes out."""
+"""One run of the network for one answer: what goes in and what comes out. Plain data, shared with the decoders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Choice(NamedTuple):
@@ -13,6 +16,10 @@ class Choice(NamedTuple):
     alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): the likeliest first, or the watched ids
 
 
+# A choice for each output, or float32 logits [outputs, vocabulary] with banned ids at minus infinity.
+Result: TypeAlias = Union[list[Choice], "Tensor"]
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0
@@ -21,14 +28,15 @@ class Sampling:
     alternatives: int = 0
     watched_ids: Sequence[int] = ()
     constrained: bool = False  # only watched ids are possible
-    given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one
+    given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one,
+    tolerance: float = 0.0  # unless it has less than this share of the likeliest token's probability
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Row i holds `ids[i]` at position `start + i`, and sees the positions below `sees[i]`.
+    """Row i holds `ids[i]` at place `start + i` of the cache, and sees the places below `sees[i]`.
 
-    Every row is written to the cache at its position, over what was there. So a cache is cut back by starting earlier.
+    Every row is written to the cache, over what was there. So a cache is cut back by starting earlier.
     After the last attention, rows that no output depends on may be skipped. So where convolutions follow it, a later
     pass that leans on this one's cache must keep its outputs between this one's first and last.
     """
@@ -36,5 +44,58 @@ class Pass:
     ids: Sequence[int]
     start: int
     sees: Sequence[int]
-    outputs: Sequence[int]  # the rows whose logits are wanted, rising
-    adapter: bool = False
+    outputs: Sequence[int]  # the rows whose results are wanted, rising
+    sampling: Sampling | None = Sampling()  # None asks for the logits
+    adapted: Sequence[bool] = ()  # by row, whether the adapter is on
+    # By row, a half-open range of earlier places that it neither sees nor counts in its position. So one pass can hold
+    # several continuations of one text.
+    skips: Sequence[tuple[int, int]] = ()
+    # So many rows at the start are text that nothing after it bears on. Any answer that begins alike can reuse them.
+    prefix_rows: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
+
+    def cut_at_most(self, rows: int) -> int:
+        """The most rows, up to `rows`, that can run ahead of the others, or be left out if the cache has them."""
+        rows = min(rows, self.prefix_rows, *self.outputs[:1])
+        while rows > 0 and self.sees[rows - 1] > self.start + rows:
+            rows -= 1
+        return max(rows, 0)
+
+    def head(self, rows: int) -> "Pass":
+        """What comes before a cut."""
+        return Pass(self.ids[:rows], self.start, self.sees[:rows], (), prefix_rows=rows)
+
+    def tail(self, rows: int) -> "Pass":
+        """What comes after a cut."""
+        return replace(
+            self,
+            ids=self.ids[rows:],
+            start=self.start + rows,
+            sees=self.sees[rows:],
+            outputs=[row - rows for row in self.outputs],
+            adapted=self.adapted[rows:],
+            skips=self.skips[rows:],
+            prefix_rows=self.prefix_rows - rows,
+        )
+
+
+@dataclass(frozen=True)
+class NoisePass(Pass):
+    """A block of random tokens. Every row is an output, and none is written to the cache."""
+
+    belief: "Tensor | None" = None  # the last pass's tempered logits, which the model sees beside the ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What is planned by, in place of a clock, so that runs repeat."""
+
+    free_rows: float  # a pass of this many rows spends as long on arithmetic as on reading the weights
+    attention_cost: float = 0.0  # what a row's arithmetic grows by, as a share, with each position that it sees
+    exact_rows: bool = False  # a row's bits do not depend on its batch, or on how rows are split over passes
+    bytes_per_position: int  # of a cache
+    cache_step: int = 64  # caches come in multiples of so many positions
+    device: str = "cpu"  # of the logits

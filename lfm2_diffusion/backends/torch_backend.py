@@ -1,71 +1,80 @@
 """A backend over `TorchOperations`. What differs between float, CUDA and portable int8 is the matrix product."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lfm2_diffusion.backends import choosing
-from lfm2_diffusion.backends.operations import Graph, Linear, Weights
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
-from lfm2_diffusion.backends.torch_operations import Rows, TorchCache, TorchOperations
+from lfm2_diffusion.backends.backend import Weights
+from lfm2_diffusion.backends.choosing import result_of
+from lfm2_diffusion.backends.network import Attention, Linear, Network
+from lfm2_diffusion.backends.passes import Pass, Result, Traits
+from lfm2_diffusion.backends.torch_operations import LowRank, Product, Rows, TorchCache, TorchOperations
 
-Products = Callable[[bool, Tensor, Linear], Tensor]  # a `Product` with the adapter on or off
+
+class FloatProduct:
+    """The checkpoint's matrices as they are."""
+
+    def __init__(self, network: Network, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
+        self._matrices = {linear: weights.matrix(linear, dtype).to(device) for linear in network.linears}
+
+    def __call__(self, x: Tensor, linear: Linear) -> Tensor:
+        return functional.linear(x, self._matrices[linear])
 
 
-class FloatProducts:
-    """The checkpoint's matrices as they are, with the adapter as a side path."""
-
-    def __init__(self, graph: Graph, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
-        self._matrices = {linear: weights.matrix(linear, dtype).to(device) for linear in graph.linears}
-        self._low_rank = {
-            linear: [factor.to(device, dtype) for factor in weights.low_rank(linear)]
-            for linear in graph.linears
-            if weights.adapts(linear)
-        }
-
-    def __call__(self, adapter: bool, x: Tensor, linear: Linear) -> Tensor:
-        y = functional.linear(x, self._matrices[linear])
-        if adapter and linear in self._low_rank:
-            up, down = self._low_rank[linear]
-            y.addmm_(x @ down.T, up.T)
-        return y
+def low_rank_of(network: Network, weights: Weights, dtype: torch.dtype, device: torch.device) -> LowRank:
+    adapted = filter(weights.adapts, network.linears)
+    return {linear: [factor.to(device, dtype) for factor in weights.low_rank(linear)] for linear in adapted}
 
 
 class TorchBackend:
     kernel = "torch"
-    exact_rows = False
-    free_rows = 5.0
 
     def __init__(
         self,
-        graph: Graph,
+        network: Network,
         weights: Weights,
         banned_ids: Sequence[int],
-        products: Products | None = None,
+        product: Product | None = None,
         dtype: torch.dtype = torch.float32,
         device: str = "cpu",
     ) -> None:
-        self._graph = graph
+        self.traits = Traits(
+            free_rows=5.0, bytes_per_position=network.cached_per_position * dtype.itemsize, device=device
+        )
+        self._network = network
         self._dtype, self._device = dtype, torch.device(device)
-        self._products = products or FloatProducts(graph, weights, dtype, self._device)
-        self._embedding = weights.tensor(graph.embedding).to(device)
-        self._vectors = {name: weights.tensor(name).to(device, dtype, copy=True) for name in graph.vectors}
+        self._product = product or FloatProduct(network, weights, dtype, self._device)
+        self._low_rank = low_rank_of(network, weights, dtype, self._device)
+        self._embedding = weights.tensor(network.embedding).to(device)
+        self._vectors = {name: weights.tensor(name).to(device, dtype, copy=True) for name in network.vectors}
         self._banned = torch.tensor(banned_ids, dtype=torch.long, device=device)
 
     def new_cache(self, positions: int) -> TorchCache:
-        return TorchCache(self._graph, positions, self._dtype, self._device)
+        return TorchCache(self._network, positions, self._dtype, self._device)
 
-    def logits(self, cache: TorchCache, pass_: Pass) -> Tensor:
-        return self._forward(cache, Rows.of(pass_, self._device), pass_.adapter)
+    def copy_cache(self, source: TorchCache, target: TorchCache, length: int) -> None:
+        for mixer, state in source.states.items():
+            places = slice(length) if isinstance(mixer, Attention) else slice(1, length + 1)
+            target.states[mixer][..., places, :] = state[..., places, :]
 
-    def choose(self, cache: TorchCache, pass_: Pass, sampling: Sampling) -> list[Choice]:
-        return choosing.choose(self.logits(cache, pass_), sampling)
+    def drop_cache(self, cache: TorchCache) -> None:
+        pass
 
-    def _forward(self, cache: TorchCache, rows: Rows, adapter: bool) -> Tensor:
+    def run(self, batch: Sequence[tuple[TorchCache, Pass]]) -> list[Result]:
+        return [result_of(pass_, logits) for (_, pass_), logits in zip(batch, self._logits(batch), strict=True)]
+
+    def _logits(self, batch: Sequence[tuple[TorchCache, Pass]]) -> Sequence[Tensor]:
+        rows = [(cache, Rows.of(pass_, self._device)) for cache, pass_ in batch]
+        return torch.split(self._forward(rows, adapts(batch)), [len(pass_.outputs) for _, pass_ in batch])
+
+    def _forward(self, batch: Sequence[tuple[TorchCache, Rows]], adapter: bool) -> Tensor:
         with torch.inference_mode():
-            operations = TorchOperations(self._vectors, partial(self._products, adapter), cache, rows)
-            logits = self._graph.forward(operations, self._embedding[rows.ids].to(self._dtype))
+            operations = TorchOperations(self._vectors, self._product, self._low_rank if adapter else {}, batch)
+            logits = self._network.forward(operations, self._embedding[operations.ids].to(self._dtype))
             return logits.index_fill_(1, self._banned, -torch.inf)
+
+
+def adapts(batch: Sequence[tuple[TorchCache, Pass]]) -> bool:
+    return any(any(pass_.adapted) for _, pass_ in batch)

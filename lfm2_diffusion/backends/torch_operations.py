@@ -1,62 +1,129 @@
 """The operations in plain torch: the readable reference. The float, CUDA and portable int8 backends all run it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lfm2_diffusion.backends.operations import Attention, Graph, Linear, Mixer, Norm, ShortConv
+from lfm2_diffusion.backends.network import Attention, Linear, Mixer, Network, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass
 
 Product = Callable[[Tensor, Linear], Tensor]  # [rows, inputs] to [rows, outputs]
+LowRank = Mapping[Linear, Sequence[Tensor]]  # an adapter's `up` and `down`
+
+
+def rotary_table(rotary: Rotary, positions: int) -> Tensor:
+    """[positions, head_dim + 1]: cosines, sines, and the factor on queries."""
+    position = torch.arange(positions, dtype=torch.float32)[:, None]
+    angles = position * torch.tensor(rotary.frequencies)
+    growth = 1 + rotary.query_beta * torch.log1p(torch.floor(position / rotary.query_period))
+    return torch.cat([angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude, growth], dim=1)
 
 
 class TorchCache:
-    def __init__(self, graph: Graph, positions: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, network: Network, positions: int, dtype: torch.dtype, device: torch.device) -> None:
         def shape(mixer: Mixer) -> tuple[int, ...]:
             if isinstance(mixer, Attention):
                 return (2, mixer.kv_heads, positions, mixer.head_dim)
             return (positions + 2, mixer.channels)  # position p is row p + 1
 
-        self.states = {mixer: torch.zeros(shape(mixer), dtype=dtype, device=device) for mixer in graph.mixers}
-        self.rotary = graph.rotary.table(positions).to(device, dtype)
+        self.states = {mixer: torch.zeros(shape(mixer), dtype=dtype, device=device) for mixer in network.mixers}
+        self.rotary = rotary_table(network.rotary, positions).to(device, dtype)
 
 
 @dataclass(frozen=True)
 class Rows:
     """A pass as tensors. Nothing reads their values on the host, so a CUDA graph can replay it with others."""
 
-    ids: Tensor
-    positions: Tensor
-    sees: Tensor
+    table: Tensor  # [6, rows], as `table_of` gives it
     outputs: Tensor
-    keys: int  # positions of the cache that attention reads
+    keys: int  # places of the cache that attention reads
     all_visible: bool = False  # every row sees every one of them
 
     @classmethod
     def of(cls, pass_: Pass, device: torch.device) -> "Rows":
-        positions = range(pass_.start, pass_.start + len(pass_.ids))
-        ids, places, sees, outputs = (
-            torch.tensor(values, dtype=torch.long, device=device)
-            for values in (pass_.ids, positions, pass_.sees, pass_.outputs)
+        table, outputs = (
+            torch.tensor(values, dtype=torch.long, device=device) for values in (cls.table_of(pass_), pass_.outputs)
         )
-        return cls(ids, places, sees, outputs, max(pass_.sees), min(pass_.sees) == max(pass_.sees))
+        return cls(table, outputs, max(pass_.sees), min(pass_.sees) == max(pass_.sees) and not pass_.skips)
+
+    @staticmethod
+    def table_of(pass_: Pass) -> list[Sequence[int]]:
+        """Ids, whether the adapter is on, places, sees, and the skips' starts and stops."""
+        zeros = [0] * len(pass_.ids)
+        skips = zip(*pass_.skips, strict=True) if pass_.skips else (zeros, zeros)
+        return [pass_.ids, pass_.adapted or zeros, range(pass_.start, pass_.stop), pass_.sees, *skips]
 
 
-class RowOperations:
-    """The operations that treat each row alone."""
+class Mixing:
+    """The operations in which rows see each other, for one pass on its cache."""
 
-    def __init__(self, vectors: Mapping[str, Tensor], product: Product) -> None:
-        self._vectors = vectors
-        self._product = product
+    def __init__(self, cache: TorchCache, rows: Rows) -> None:
+        self._cache, self._rows = cache, rows
+        self._places, self._sees, self._skip_starts, self._skip_stops = rows.table[2:]
+        table = cache.rotary[self._places - (self._skip_stops - self._skip_starts), None]
+        cos, sin = table[..., :-1].chunk(2, dim=-1)
+        self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        self._query_growth = table[..., -1:]
+        self._biases: dict[int, Tensor] = {}
+
+    def attention(self, qk: Tensor, v: Tensor, attention: Attention) -> Tensor:
+        heads, kv_heads = attention.heads, attention.kv_heads
+        qk = torch.addcmul(qk * self._cos, qk.roll(attention.head_dim // 2, dims=-1), self._sin)
+        q, k = qk.split([heads, kv_heads], dim=1)
+
+        state = self._cache.states[attention]
+        state.index_copy_(2, self._places, torch.stack([k, v]).transpose(1, 2))
+        keys, values = state[:, None, :, : self._rows.keys]
+        # The query heads that share a key head become rows of one head: [1, kv_heads, group * rows, head_dim].
+        grouped = (q * self._query_growth).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
+        mixed = functional.scaled_dot_product_attention(grouped, keys, values, self._bias(heads // kv_heads, q.dtype))
+        return torch.unflatten(mixed[0], 1, (-1, len(qk))).permute(2, 0, 1, 3).flatten(1)
+
+    def short_conv(self, bcx: Tensor, conv: ShortConv, taps: Tensor) -> Tensor:
+        b, c, x = bcx.chunk(3, dim=-1)
+        here, places, state = b * x, self._places, self._cache.states[conv]
+        state.index_copy_(0, places + 1, here)
+        right = state[places + 2] * (places + 1 < self._sees)[:, None]
+        return c * (taps[0] * state[places]).addcmul(taps[1], here).addcmul(taps[2], right)
+
+    def _bias(self, group: int, dtype: torch.dtype) -> Tensor | None:
+        """[group * rows, keys]: minus infinity where a row does not see."""
+        if self._rows.all_visible:
+            return None
+        if group not in self._biases:
+            keys = torch.arange(self._rows.keys, device=self._sees.device)
+            skipped = (keys >= self._skip_starts[:, None]) & (keys < self._skip_stops[:, None])
+            hidden = (skipped | (keys >= self._sees[:, None])).repeat(group, 1)
+            self._biases[group] = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
+        return self._biases[group]
+
+
+class TorchOperations:
+    """For a batch, whose passes' rows lie one after another. Passes mix in order, so they may share a cache."""
+
+    def __init__(
+        self,
+        vectors: Mapping[str, Tensor],
+        product: Product,
+        low_rank: LowRank,
+        batch: Sequence[tuple[TorchCache, Rows]],
+    ) -> None:
+        self._vectors, self._product, self._low_rank = vectors, product, low_rank
+        self._mixing = [Mixing(cache, rows) for cache, rows in batch]
+        self._sizes = [rows.table.shape[1] for _, rows in batch]
+        firsts = accumulate(self._sizes, initial=0)
+        self.outputs = torch.cat([rows.outputs + first for (_, rows), first in zip(batch, firsts, strict=False)])
+        self.ids, self._adapted = torch.cat([rows.table[:2] for _, rows in batch], dim=1)
 
     def norm_linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._product(self._norm(x, linear.norm), linear)
+        return self._multiply(self._norm(x, linear.norm), linear)
 
     def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
-        return residual + self._product(x, linear)
+        return residual + self._multiply(x, linear)
 
     def norm_swiglu(self, x: Tensor, linear: Linear) -> Tensor:
         gate, up = self.norm_linear(x, linear).chunk(2, dim=-1)
@@ -65,55 +132,30 @@ class RowOperations:
     def head(self, x: Tensor, linear: Linear) -> Tensor:
         return self.norm_linear(x, linear).float()
 
-    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self._vectors[norm.gain], norm.eps) if norm else x
-
-
-class TorchOperations(RowOperations):
-    """All the operations, for one pass."""
-
-    def __init__(self, vectors: Mapping[str, Tensor], product: Product, cache: TorchCache, rows: Rows) -> None:
-        super().__init__(vectors, product)
-        self._cache = cache
-        self._rows = rows
-        table = cache.rotary[rows.positions, None]
-        cos, sin = table[..., :-1].chunk(2, dim=-1)
-        self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-        self._query_growth = table[..., -1:]
-        self._biases: dict[int, Tensor] = {}
-
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        heads, kv_heads, rows = attention.heads, attention.kv_heads, self._rows
+        heads, kv_heads = attention.heads, attention.kv_heads
         q, k, v = qkv.unflatten(1, (-1, attention.head_dim)).split([heads, kv_heads, kv_heads], dim=1)
         qk = torch.cat([self._norm(q, attention.query_norm), self._norm(k, attention.key_norm)], dim=1)
-        qk = torch.addcmul(qk * self._cos, qk.roll(attention.head_dim // 2, dims=-1), self._sin)
-        q, k = qk.split([heads, kv_heads], dim=1)
-
-        state = self._cache.states[attention]
-        state.index_copy_(2, rows.positions, torch.stack([k, v]).transpose(1, 2))
-        keys, values = state[:, None, :, : rows.keys]
-        # The query heads that share a key head become rows of one head: [1, kv_heads, group * rows, head_dim].
-        grouped = (q * self._query_growth).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
-        mixed = functional.scaled_dot_product_attention(grouped, keys, values, self._bias(heads // kv_heads, q.dtype))
-        return torch.unflatten(mixed[0], 1, (-1, len(qkv))).permute(2, 0, 1, 3).flatten(1)
+        parts = zip(self._mixing, qk.split(self._sizes), v.split(self._sizes), strict=True)
+        return torch.cat([mixing.attention(qk, v, attention) for mixing, qk, v in parts])
 
     def short_conv(self, bcx: Tensor, conv: ShortConv) -> Tensor:
-        b, c, x = bcx.chunk(3, dim=-1)
-        here, positions, state = b * x, self._rows.positions, self._cache.states[conv]
-        state.index_copy_(0, positions + 1, here)
-        right = state[positions + 2] * (positions + 1 < self._rows.sees)[:, None]
         taps = self._vectors[conv.taps][:, 0].T
-        return c * (taps[0] * state[positions]).addcmul(taps[1], here).addcmul(taps[2], right)
+        parts = zip(self._mixing, bcx.split(self._sizes), strict=True)
+        return torch.cat([mixing.short_conv(rows, conv, taps) for mixing, rows in parts])
 
     def narrow(self, residual: Tensor, x: Tensor, margin: int) -> tuple[Tensor, Tensor]:
-        return (residual, x) if margin else (residual[self._rows.outputs], x[self._rows.outputs])
+        if margin:
+            return residual, x
+        self._adapted = self._adapted[self.outputs]
+        return residual[self.outputs], x[self.outputs]
 
-    def _bias(self, group: int, dtype: torch.dtype) -> Tensor | None:
-        """[group * rows, keys]: minus infinity where a row does not see."""
-        rows = self._rows
-        if rows.all_visible:
-            return None
-        if group not in self._biases:
-            hidden = torch.arange(rows.keys, device=rows.sees.device) >= rows.sees.repeat(group)[:, None]
-            self._biases[group] = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
-        return self._biases[group]
+    def _multiply(self, x: Tensor, linear: Linear) -> Tensor:
+        y = self._product(x, linear)
+        if linear in self._low_rank:
+            up, down = self._low_rank[linear]
+            y.addmm_(x @ down.T * self._adapted[:, None], up.T)
+        return y
+
+    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], self._vectors[norm.gain], norm.eps) if norm else x

@@ -34,7 +34,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
 def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its line editing)
-    print(f"{engine.model.card.name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+    print(f"{engine.card.name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
     with suppress(EOFError):
         while True:
             if not (typed := input("> ")).strip():
@@ -50,7 +50,7 @@ def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
 
 
 def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> str:
-    length = options.max_tokens or engine.model.card.open_ended_tokens
+    length = options.max_tokens or engine.card.open_ended_tokens
     request = options.model_copy(update={"messages": tuple(messages), "max_tokens": length})
     with closing(engine.generate(request)) as frames:
         last = (animate if sys.stdout.isatty() else print_plain)(frames)

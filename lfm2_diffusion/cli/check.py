@@ -9,27 +9,25 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from lfm2_diffusion.cli.status import showing_progress
-from lfm2_diffusion.engine.calibration import full_check
-from lfm2_diffusion.engine.fidelity import Fidelity
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress
+from lfm2_diffusion.quantization.calibration import full_check
+from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.settings import Settings
-
-NOTHING_TO_COMPARE = "Another library runs this model, so there is nothing of ours to compare: check another model."
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
     with showing_progress() as report:
         loader = Loader(settings, report)
-        blueprint = loader.own_blueprint(NOTHING_TO_COMPARE)
+        blueprint = loader.blueprint("check")
         engine = loader.engine(blueprint)
-        fidelity = full_check(blueprint, engine.model.backend, lambda share: report(Progress("checking", share)))
+        fidelity = full_check(blueprint, engine.backend, lambda share: report(Progress("checking", share)))
     name = blueprint.card.name
     if arguments.json:
-        subject = {"model": name, "backend": engine.backend, "kernel": engine.kernel}
+        subject = {"model": name, "backend": engine.backend_name, "kernel": engine.kernel}
         print(json.dumps(subject | fidelity.model_dump() | {"warning": fidelity.warning}))
     else:
-        print(f"{name} on {engine.backend} ({engine.kernel}) against float32, on held-out chats")
+        print(f"{name} on {engine.backend_name} ({engine.kernel}) against float32, on held-out chats")
         Console().print(_table(fidelity))
     if fidelity.warning:
         sys.exit(fidelity.warning)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models import presets
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models.model import Blueprint
 from lfm2_diffusion.settings import Settings
 
 
@@ -14,11 +14,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
     named = settings.model_copy(update={"model": settings.model or presets.DEFAULT, "backend": backend})
     with showing_progress() as report:
         loader = Loader(named, report)
-        blueprint = loader.blueprint()
+        model = loader.model()
         # The other backends read the checkpoint as it is.
-        path = (
-            loader.prepare(blueprint)
-            if backend == "int8" and isinstance(blueprint, Blueprint)
-            else blueprint.files[0].parent
-        )
-    print(f"{blueprint.card.name} is ready in {path}")
+        path = loader.prepare(model) if backend == "int8" and isinstance(model, Blueprint) else model.files[0].parent
+    print(f"{model.card.name} is ready in {path}")

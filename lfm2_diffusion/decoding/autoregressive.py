@@ -1,17 +1,12 @@
 """One token a pass, from the left."""
 
-from collections.abc import Iterator
-
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.models.card import Card
-from lfm2_diffusion.models.model import Context
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.scheme import Decoder
 
 
-def write(context: Context, card: Card, canvas: Canvas) -> Iterator[None]:
-    settled = list(canvas.plan.prompt_ids)
+def write(canvas: Canvas) -> Decoder:
+    prefix = Prefix(canvas)
     for slot in range(len(canvas.ids)):
         canvas.block = range(slot, slot + 1)
-        (choice,) = yield from context.run_causal(settled, 1, canvas.sampling([slot]))
-        canvas.reveal(slot, choice)
-        settled.append(choice.id)
-        yield
+        canvas.reveal(slot, (yield from prefix.choose(slot)))

@@ -1,4 +1,4 @@
-"""The answer being written. Decoders change it, and `frames` takes a picture of it after each pass."""
+"""The answer being written. Decoders change it, and `Writing` takes a picture of it after each pass."""
 
 import random
 from collections.abc import Sequence
@@ -15,24 +15,24 @@ class Canvas:
         self.drafts: dict[int, int] = {}  # masked slots that show a token, which may still change
         self.block = range(0)
         self.revealed: list[int] = []  # since the last frame
-        self._mask_id = mask_id
+        self.mask_id = mask_id
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
     def sequence(self) -> list[int]:
         """What the model sees: the prompt, the canvas with its masks, and the tail."""
-        slots = (self._mask_id if token is None else token for token in self.ids)
+        slots = (self.mask_id if token is None else token for token in self.ids)
         return [*self.plan.prompt_ids, *slots, *self.plan.tail_ids]
 
     def masked(self, slots: range) -> list[int]:
         return [slot for slot in slots if self.ids[slot] is None]
 
-    def first_mask(self) -> int:
-        return self.ids.index(None)
+    def first_mask(self) -> int | None:
+        return self.ids.index(None) if None in self.ids else None
 
     def guess(self, slot: int, choice: Choice) -> None:
         # An answer must not end before the text that the caller fixed.
-        if slot < self.last_fixed and choice.id in self.plan.end_ids and not self.plan.read.read_only:
-            others = (other for other in choice.alternatives if other[0] not in self.plan.end_ids)
+        if slot < self.last_fixed and choice.id in self.plan.ending.ids:
+            others = (other for other in choice.alternatives if other[0] not in self.plan.ending.ids)
             choice = Choice(*next(others, choice[:2]), choice.alternatives)
         self.choices[slot] = choice
 
@@ -49,6 +49,4 @@ class Canvas:
         """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
         plan = self.plan
         uniforms = [random.Random(f"{plan.seed} {slot} {draw}").random() for slot in slots] if plan.temperature else ()
-        return Sampling(
-            plan.temperature, plan.top_p, uniforms, plan.alternatives, plan.watched_ids, plan.read.constrained
-        )
+        return Sampling(plan.temperature, plan.top_p, uniforms, plan.alternatives, plan.watched_ids, plan.constrained)

@@ -1,54 +1,50 @@
-"""Diffusion over a causal prefix: a causal pass commits what is settled, then one bidirectional block is denoised."""
+"""The scheme in which a bidirectional block follows causal text. Such a model can also write from the left."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+import random
+from dataclasses import dataclass
+from functools import partial
 
-from lfm2_diffusion.backends.passes import Pass, Sampling
+from lfm2_diffusion.backends.passes import Pass, Traits
+from lfm2_diffusion.decoding import autoregressive, blocks, speculative
+from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.reveal import reveal_some
-from lfm2_diffusion.models.card import Card
-from lfm2_diffusion.models.model import Context
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.read import read
+from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
+
+TYPICAL_BLOCKS = 3  # in a chat
 
 
-def block_pass(card: Card, canvas: Canvas, rows: range, slots: Sequence[int], adapter: bool) -> Pass:
-    """A pass in which `rows` of the canvas see each other, with an output for each of `slots`.
+@dataclass(frozen=True, kw_only=True)
+class CausalPrefix(Scheme):
+    modes = ("diffusion", "ar", "speculative")
 
-    Row -1 is the prompt's last token. A shifted model needs the row before each of `slots`.
-    """
-    offset = len(canvas.plan.prompt_ids)
-    start, stop = offset + rows.start, offset + rows.stop
-    outputs = [slot - rows.start - card.shifted for slot in slots]
-    return Pass(canvas.sequence()[start:stop], start, [stop] * len(rows), outputs, adapter)
+    shifted: bool = False  # row i of a denoise pass is about position i + 1
+    adapter_denoises: bool = False  # otherwise an adapter only drafts
 
-
-def denoise(context: Context, card: Card, canvas: Canvas) -> Iterator[None]:
-    """Each block begins with a settled token, its lead."""
-    plan, offset, slots = canvas.plan, len(canvas.plan.prompt_ids), len(canvas.ids)
-    fixed = [token is not None for token in plan.canvas] + [True] * len(plan.tail_ids)
-    budget = math.ceil(plan.steps * min(plan.block_size, slots) / slots)
-    while True:
-        first = canvas.first_mask()
-        settled = canvas.sequence()[: offset + first]
-        # The commit pass chooses the lead for free, but blind to its right. Before fixed text it must not.
-        blind = not any(fixed[first : first + plan.block_size + 1])
-        lead = first if blind else first - 1
-        block = canvas.block = range(first, min(max(lead + plan.block_size, first + 1), slots))
-        if blind:
-            (choice,) = yield from context.run_causal(settled, 1, canvas.sampling([first]))
-            canvas.reveal(first, choice)
+    def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
+        plan, denoiser = canvas.plan, Denoiser(self.shifted, self.adapter_denoises)
+        if plan.read.read_only:
+            every = canvas.block = range(len(canvas.ids))
+            yield from Prefix(canvas).extend(0)
+            yield from read(card, canvas, partial(denoiser.pass_over, canvas, range(-self.shifted, len(every))))
+        elif plan.mode == "ar":
+            yield from autoregressive.write(canvas)
+        elif plan.mode == "speculative":
+            yield from speculative.write(canvas, Denoiser(self.shifted, adapted=True), traits.free_rows)
         else:
-            yield from context.run_causal(settled, 0, Sampling())
-        yield
+            yield from blocks.denoise(card, canvas, denoiser)
 
-        # The rows run on over fixed text, so that a gap at the block's end sees what it must lead up to.
-        beyond = len(list(itertools.takewhile(bool, fixed[block.stop : block.stop + plan.block_size])))
-        rows = range(lead, block.stop + beyond)
-        for spent in itertools.count():
-            end = next((slot for slot in block if canvas.ids[slot] in plan.end_ids), block.stop)
-            if not (masked := canvas.masked(range(first, end))):
-                break
-            pass_ = block_pass(card, canvas, rows, masked, card.adapter_denoises)
-            guesses = context.run(pass_, canvas.sampling(masked, spent + 1))
-            reveal_some(canvas, masked, guesses, budget - spent, card.neighbour_rule)
-            yield
+    def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
+        ids = prompt + answer
+        leads = range(len(prompt) - 1, len(ids) - 1)
+        passes = [Pass(ids, 0, range(1, len(ids) + 1), leads, prefix_rows=len(ids))]
+        # From the right: a denoise pass overwrites the cache from its start on.
+        for turn, start in enumerate(sorted(rng.sample(leads, min(TYPICAL_BLOCKS, len(leads))), reverse=True)):
+            block = ids[start : start + max(card.block_size, 16)]
+            masked = many_of(range(1, len(block)), rng)
+            rows = [card.mask_id if row in masked else token for row, token in enumerate(block)]
+            outputs, adapted = [row - self.shifted for row in masked], self.adapter_denoises or turn == 0
+            passes.append(Pass(rows, start, [start + len(rows)] * len(rows), outputs, adapted=[adapted] * len(rows)))
+        return passes

@@ -24,6 +24,7 @@ class Frame:
     text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
     completion_tokens: int  # `text` comes from this many slots at the start of the canvas
     finish_reason: FinishReason | None  # set in the last frame alone
+    cached_tokens: int = 0  # of the prompt, which an earlier answer had already read
 
     @property
     def confidence(self) -> tuple[float | None, ...]:

@@ -11,6 +11,8 @@ from lfm2_diffusion.fields import NullIsDefault
 MAX_MESSAGES = 512
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_CANVAS_ITEMS = 4096
+MAX_SALT_LENGTH = 1024
 MAX_STEPS = 4096
 MAX_BLOCK_SIZE = 256
 MAX_TEMPERATURE = 2.0
@@ -42,16 +44,11 @@ class Message(BaseModel):
     content: str
 
 
-class Request(NullIsDefault):
-    """One answer to write: the body of `POST /api/generate`. What is left out takes the model's default."""
+class Options(NullIsDefault):
+    """How to write: the fields that every protocol has under the same names."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
-    prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
-    messages: tuple[Message, ...] | None = Field(
-        default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
-    )
-    max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
     steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The budget of denoising passes.")
     block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
     temperature: Number = Field(default=0.0, ge=0, le=MAX_TEMPERATURE, description="0 takes the likeliest token.")
@@ -66,12 +63,38 @@ class Request(NullIsDefault):
     cache: CacheUse = Field(
         default="block", description="`none` recomputes everything, where the cache is approximate."
     )
+    cache_salt: str = Field(
+        default="",
+        max_length=MAX_SALT_LENGTH,
+        description="Only requests with the same salt reuse each other's prompt.",
+    )
+
+    @classmethod
+    def bounds(cls, name: str) -> tuple[float, float]:
+        """Of a number, both inclusive."""
+        rules = cls.model_fields[name].metadata
+        low, high = (next(getattr(rule, side) for rule in rules if hasattr(rule, side)) for side in ("ge", "le"))
+        return low, high
+
+
+class Request(Options):
+    """One answer to write: the body of `POST /api/generate`. What is left out takes the model's default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
+    messages: tuple[Message, ...] | None = Field(
+        default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
+    )
+    max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
     canvas: tuple[StrictInt | str | None, ...] | None = Field(
         default=None,
+        max_length=MAX_CANVAS_ITEMS,
         fail_fast=True,
         description="The answer to start from: fixed text, fixed token ids, and null for one mask.",
     )
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
+    delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
 
 
 @dataclass(frozen=True, kw_only=True)

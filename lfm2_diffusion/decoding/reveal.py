@@ -13,6 +13,7 @@ def pick_slots(
 ) -> list[int]:
     """Enough slots to finish within `budget` passes, so at least one, and any others that reach `threshold`.
 
+    The surest go first, as in MaskGIT (arXiv 2202.04200). The threshold is Fast-dLLM's (arXiv 2505.22618).
     Neighbours guessed in one pass do not know of each other and tend to say the same word twice, so the neighbour
     rule takes both only when the budget forces it.
     """

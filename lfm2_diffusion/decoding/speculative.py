@@ -5,13 +5,12 @@ change how soon the text comes, never what it is.
 """
 
 import math
-from collections.abc import Iterator
 
 from lfm2_diffusion.backends.passes import Sampling
+from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.causal_prefix import block_pass
-from lfm2_diffusion.models.card import Card
-from lfm2_diffusion.models.model import Context
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.scheme import Decoder
 
 
 class DraftSizer:
@@ -48,29 +47,26 @@ class DraftSizer:
             self._tried = self._tried * self.MEMORY + min(kept + 1, size)
 
 
-def write(context: Context, card: Card, canvas: Canvas) -> Iterator[None]:
-    plan = canvas.plan
-    sizer = DraftSizer(context.backend.free_rows, plan.block_size - 1)
-    settled = list(plan.prompt_ids)
-    while True:
-        first = len(settled) - len(plan.prompt_ids)
+def write(canvas: Canvas, drafter: Denoiser, free_rows: float) -> Decoder:
+    plan, prefix = canvas.plan, Prefix(canvas)
+    sizer = DraftSizer(free_rows, plan.block_size - 1)
+    while (first := canvas.first_mask()) is not None:
         # The check writes one token past the draft, and the first pass reads the prompt.
         size = sizer.size(len(canvas.ids) - first - 1) if first else 0
         block = canvas.block = range(first, first + size + 1)
         drafts = []
         if size:
-            pass_ = block_pass(card, canvas, range(first - 1, first + size), block[:-1], adapter=True)
-            for slot, guess in zip(block, context.run(pass_, Sampling(alternatives=plan.alternatives)), strict=False):
+            sampling = Sampling(alternatives=plan.alternatives)
+            guesses = yield drafter.pass_over(canvas, range(first - 1, first + size), block[:-1], sampling)
+            for slot, guess in zip(block, guesses, strict=False):
                 canvas.guess(slot, guess)
                 drafts.append(guess.id)
-            yield
 
-        choices = yield from context.run_causal(settled + drafts, len(block), canvas.sampling(block))
+        choices = yield from prefix.check(first, drafts)
         canvas.choices[block.start : block.stop] = [None] * len(block)
         for slot, choice, draft in zip(block, choices, [*drafts, None], strict=True):
             canvas.reveal(slot, choice)
-            settled.append(choice.id)
-            if choice.id != draft or choice.id in plan.end_ids:
+            if choice.id != draft or choice.id in plan.ending.ids:
                 sizer.record(size, slot - first)
+                prefix.cut(len(plan.prompt_ids) + slot)
                 break
-        yield

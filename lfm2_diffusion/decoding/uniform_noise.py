@@ -1,55 +1,89 @@
-"""Diffusion for a model whose noise is random tokens, not masks: answers and reads.
+"""The scheme in which the noise is random tokens, not masks, in a block after causal text: answers and reads.
 
 Each pass predicts a whole block. The surest slots keep a draw from their prediction, and the others get fresh noise.
-So nothing is settled before the block is, and until then the surest slots show as drafts.
+So nothing is settled before the block is, and until then the surest slots show as drafts. Which slots are kept is the
+entropy-bounded rule of arXiv 2505.24857.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
 from lfm2_diffusion.backends.choosing import choose
-from lfm2_diffusion.backends.passes import Sampling
+from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.models.card import Card
-from lfm2_diffusion.models.model import Context, NoiseBackend, NoisePass
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.request import Read, Request
+from lfm2_diffusion.decoding.scheme import Decoder, Scheme
 
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution
 
 
-def denoise(context: Context, card: Card, canvas: Canvas) -> Iterator[None]:
-    """A block keeps its width past the end of the canvas, so `max_tokens` cuts an answer and does not change it."""
-    plan = canvas.plan
-    assert isinstance(context.backend, NoiseBackend)
-    starts = range(0, len(canvas.ids), plan.block_size)
-    steps = plan.steps if plan.read.max_steps else math.ceil(plan.steps / len(starts))  # of each block
-    chance = torch.Generator(context.backend.device).manual_seed(plan.seed % 2**64)
-    for start in starts:
-        block = canvas.block = range(start, min(start + plan.block_size, len(canvas.ids)))
-        if canvas.masked(block) or plan.read.read_only:
-            yield from context.run_causal(canvas.sequence()[: len(plan.prompt_ids) + start], 0, Sampling())
-            yield
-            yield from _denoise_block(context, card, canvas, steps, chance)
+@dataclass(frozen=True, kw_only=True)
+class UniformNoise(Scheme):
+    """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
+
+    fixed_options: ClassVar[Mapping[str, float]] = {"temperature": 0.0, "top_p": 1.0}
+
+    steps: int
+    hottest: float
+    coldest: float
+    entropy_bound: float  # of the slots kept in one pass, less the least sure of them
+    # A block is finished early once its likeliest tokens have stood so many steps, below this mean entropy.
+    stable_steps: int
+    finished_entropy: float
+
+    def temperature(self, share_left: float) -> float:
+        return self.coldest + (self.hottest - self.coldest) * share_left
+
+    def adjust(self, card: Card, request: Request, read: Read, slots: int) -> Request:
+        """A block that the canvas cuts short has as many steps as any."""
+        width = read.length or len(read.canvas or ()) or request.block_size or card.block_size
+        if read.read_only:
+            width = slots
+        usual = None if read.read_only else math.ceil(slots / width) * self.steps
+        return request.model_copy(update={"block_size": width, "steps": request.steps or usual, **self.fixed_options})
+
+    def widest_read(self, card: Card) -> int:
+        return card.block_size
+
+    def held(self, given: list[int | None], read: Read) -> list[int | None]:
+        """Ids that are not pinned are only where the denoising starts."""
+        return [token if slot in read.pinned else None for slot, token in enumerate(given)]
+
+    def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
+        """A block keeps its width past the end of the canvas, so `max_tokens` cuts an answer and does not change it."""
+        plan, prefix = canvas.plan, Prefix(canvas)
+        starts = range(0, len(canvas.ids), plan.block_size)
+        steps = plan.steps if plan.read.max_steps else math.ceil(plan.steps / len(starts))  # of each block
+        rng = torch.Generator(traits.device).manual_seed(plan.seed % 2**64)
+        for start in starts:
+            block = canvas.block = range(start, min(start + plan.block_size, len(canvas.ids)))
+            if canvas.masked(block) or plan.read.read_only:
+                yield from prefix.extend(start)
+                yield from _denoise_block(self, card, canvas, steps, rng)
 
 
-def _denoise_block(context: Context, card: Card, canvas: Canvas, steps: int, chance: torch.Generator) -> Iterator[None]:
+def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: int, rng: torch.Generator) -> Decoder:
     """Takes random numbers in the order that `transformers` does, so that one seed gives both the same answer."""
-    plan, block, schedule = canvas.plan, canvas.block, card.noise
-    assert schedule is not None
+    plan, block = canvas.plan, canvas.block
     width, position = plan.block_size, len(plan.prompt_ids) + block.start
 
     def row_of(ids: Sequence[int | None]) -> Tensor:
         """The block's part of `ids`, with -1 where they say nothing."""
         part = [-1 if token is None else token for token in ids[block.start : block.start + width]]
-        return torch.tensor(part + [-1] * (width - len(part)), device=chance.device)
+        return torch.tensor(part + [-1] * (width - len(part)), device=rng.device)
 
     def noise() -> Tensor:
-        return torch.randint(card.vocabulary, (width,), generator=chance, device=chance.device)
+        return torch.randint(card.vocabulary, (width,), generator=rng, device=rng.device)
 
     fixed = row_of([*plan.canvas, *plan.tail_ids])
     seeded = row_of([None if token == card.mask_id else token for token in plan.read.canvas or ()])
@@ -58,9 +92,7 @@ def _denoise_block(context: Context, card: Card, canvas: Canvas, steps: int, cha
     belief = None
     earlier: deque[list[int]] = deque(maxlen=schedule.stable_steps)
     for left in range(steps, 0, -1):
-        logits = context.logits(
-            NoisePass(ids.tolist(), position, [position + width] * width, range(width), belief=belief)
-        )
+        logits = yield NoisePass(ids.tolist(), position, [position + width] * width, range(width), None, belief=belief)
         belief = _restricted(logits / schedule.temperature(left / steps), canvas, fixed)
         predicted = Categorical(logits=belief, validate_args=False)
         entropy, likeliest = predicted.entropy(), belief.argmax(-1).tolist()
@@ -70,9 +102,8 @@ def _denoise_block(context: Context, card: Card, canvas: Canvas, steps: int, cha
         finished = left == 1 or not free.any() or (stable and float(entropy[free].mean()) < schedule.finished_entropy)
         earlier.append(likeliest)
         _show(canvas, logits, likeliest, kept.tolist(), finished)
-        yield
         # Also after the last pass: the next block's noise comes after these numbers.
-        drawn = torch.multinomial(predicted.probs, 1, generator=chance)[:, 0]
+        drawn = torch.multinomial(predicted.probs, 1, generator=rng)[:, 0]
         ids = torch.where(kept, drawn, noise())
         if finished:
             return
@@ -81,9 +112,9 @@ def _denoise_block(context: Context, card: Card, canvas: Canvas, steps: int, cha
 def _restricted(belief: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
     """Takes out of `belief` what the request rules out. A fixed slot becomes certain of its token."""
     plan = canvas.plan
-    if not plan.read.read_only:  # an answer must not end before the text that the caller fixed
-        belief[: max(canvas.last_fixed - canvas.block.start, 0), list(plan.end_ids)] = NEVER
-    if plan.read.constrained:
+    # An answer must not end before the text that the caller fixed.
+    belief[: max(canvas.last_fixed - canvas.block.start, 0), list(plan.ending.ids)] = NEVER
+    if plan.constrained:
         watched = fixed.new_tensor(plan.watched_ids)
         belief = torch.full_like(belief, -torch.inf).index_copy_(1, watched, belief[:, watched])
     (rows,) = torch.where(fixed >= 0)
@@ -105,7 +136,7 @@ def _show(canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool]
     sampling = Sampling(
         alternatives=plan.alternatives,
         watched_ids=plan.watched_ids,
-        constrained=plan.read.constrained,
+        constrained=plan.constrained,
         given_ids=likeliest[: len(block)],
     )
     before, canvas.drafts = canvas.drafts, {}

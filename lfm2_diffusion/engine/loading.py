@@ -3,33 +3,36 @@
 import ctypes
 import gc
 import logging
+import math
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from lfm2_diffusion.backends import cuda
-from lfm2_diffusion.backends.cpu_budget import cpu_budget, thread_count
+from lfm2_diffusion.backends.backend import Backend
+from lfm2_diffusion.backends.budget import cpu_budget, memory_budget, thread_count
 from lfm2_diffusion.backends.int8.kernels import int8_backend, pick_kernel
-from lfm2_diffusion.backends.int8.quantize import Int8Weights
-from lfm2_diffusion.backends.operations import Backend
-from lfm2_diffusion.backends.torch_backend import TorchBackend
-from lfm2_diffusion.decoding.plan import Planner
+from lfm2_diffusion.backends.int8.layout import Int8Weights
+from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.planner import Planner
 from lfm2_diffusion.decoding.request import Extras, Request
-from lfm2_diffusion.engine.calibration import calibrate, chats_for
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.engine.fidelity import Fidelity
 from lfm2_diffusion.engine.progress import Progress, Report, Stage
-from lfm2_diffusion.engine.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
-from lfm2_diffusion.models.blueprint import Blueprint, LibraryBlueprint
-from lfm2_diffusion.models.model import Model
+from lfm2_diffusion.models.model import Blueprint, Model, Use
+from lfm2_diffusion.quantization.calibration import calibrate, chats_for
+from lfm2_diffusion.quantization.fidelity import Fidelity
+from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.settings import Settings
 
-NO_INT8 = "This model has no int8 form: set LFM2_BACKEND to float or cuda."
+MEGABYTE = 1 << 20
+POOL_SHARE, MOST_POOL_BYTES = 0.25, 2048 * MEGABYTE  # by default
+SHORT_PROMPT_TOKENS = 128
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ logger = logging.getLogger(__name__)
 def load_engine(settings: Settings, report: Report = lambda _: None) -> Engine:
     """Raises `LoadError`."""
     loader = Loader(settings, report)
-    return loader.engine(loader.blueprint())
+    return loader.engine(loader.model())
 
 
 @dataclass
@@ -55,17 +58,17 @@ class Loader:
         if self.settings.backend == "cuda":
             cuda.require_gpu()
 
-    def own_blueprint(self, refusal: str) -> Blueprint:
-        """For work on our own networks. Any other model gets `refusal`, before its weights are fetched."""
-        blueprint = self.blueprint(refusal)
-        assert isinstance(blueprint, Blueprint)
-        return blueprint
+    def blueprint(self, use: Use) -> Blueprint:
+        """A family whose network is not ours refuses these uses."""
+        model = self.model(use)
+        assert isinstance(model, Blueprint)
+        return model
 
-    def blueprint(self, refusal: str | None = None) -> Blueprint | LibraryBlueprint:
+    def model(self, use: Use | None = None) -> Model:
         """Only a model that nobody named may give way to the fallback."""
-        refusal = refusal or (NO_INT8 if self.settings.backend == "int8" else None)
+        use = use or ("int8" if self.settings.backend == "int8" else "answers")
         try:
-            return self._open(self.settings.model or presets.DEFAULT, refusal)
+            return self._open(self.settings.model or presets.DEFAULT, use)
         except hub.Unavailable as error:
             if self.settings.model:
                 raise
@@ -73,19 +76,21 @@ class Loader:
                 f"{error.cause}, so this is {presets.FALLBACK}: SmolLM2-360M-Instruct with our diffusion adapter."
             )
         logger.warning(self.notice)
-        return self._open(presets.FALLBACK, refusal)
+        return self._open(presets.FALLBACK, use)
 
-    def engine(self, blueprint: Blueprint | LibraryBlueprint) -> Engine:
-        settings, card = self.settings, blueprint.card
-        if settings.mode not in card.modes:
-            raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(card.modes)}.")
-        backend, fidelity = self._backend(blueprint)
+    def engine(self, model: Model) -> Engine:
+        settings, card, modes = self.settings, model.card, model.card.scheme.modes
+        if settings.mode not in modes:
+            raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(modes)}.")
+        backend, fidelity = self._backend(model)
+        pool_bytes, context = self._pool(card, backend.traits)
         engine = Engine(
-            model=Model(card, blueprint.tokenizer, backend),
-            planner=Planner(card, blueprint.tokenizer, blueprint.chat, settings.mode, settings.max_prompt_tokens),
-            backend=settings.backend,
-            kernel=backend.kernel,
+            planner=Planner(card, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, context),
+            backend=backend,
+            backend_name=settings.backend,
             threads=self.threads,
+            max_answers=settings.max_answers,
+            pool_bytes=pool_bytes,
             fidelity=fidelity,
             notice=self.notice,
         )
@@ -109,16 +114,27 @@ class Loader:
     def _warm_cache(self, blueprint: Blueprint) -> WarmCache:
         return WarmCache(self.settings.cache_dir or default_folder(), blueprint)
 
-    def _open(self, model: str, refusal: str | None) -> Blueprint | LibraryBlueprint:
-        return presets.open_model(model, lambda fraction: self._tell("downloading", fraction), refusal)
+    def _open(self, model: str, use: Use) -> Model:
+        return presets.open_model(model, lambda fraction: self._tell("downloading", fraction), use)
 
-    def _backend(self, blueprint: Blueprint | LibraryBlueprint) -> tuple[Backend, Fidelity | None]:
-        if isinstance(blueprint, LibraryBlueprint):
-            place = (torch.bfloat16, "cuda") if self.settings.backend == "cuda" else (torch.float32, "cpu")
-            return blueprint.backend(*place), None
+    def _pool(self, card: Card, traits: Traits) -> tuple[int, int]:
+        """Its bytes, and the positions that one answer may have. Only a limit that was set refuses any."""
+        if not (megabytes := self.settings.pool_megabytes):
+            memory = torch.cuda.mem_get_info()[0] if self.settings.backend == "cuda" else memory_budget()
+            return min(int(memory * POOL_SHARE), MOST_POOL_BYTES), card.context
+        step = traits.cache_step
+        positions = megabytes * MEGABYTE // traits.bytes_per_position // step * step - len(card.closing_ids)
+        if positions < (least := min(card.max_tokens + SHORT_PROMPT_TOKENS, card.context)):
+            needed = math.ceil((least + len(card.closing_ids) + step) * traits.bytes_per_position / MEGABYTE)
+            raise LoadError(
+                f"{megabytes} MB hold no answer of this model: set LFM2_POOL_MEGABYTES to {needed} or more."
+            )
+        return megabytes * MEGABYTE, min(positions, card.context)
+
+    def _backend(self, blueprint: Model) -> tuple[Backend, Fidelity | None]:
         if self.settings.backend != "int8":
-            kind = cuda.CudaBackend if self.settings.backend == "cuda" else TorchBackend
-            return kind(blueprint.network, blueprint.weights, blueprint.card.banned_ids), None
+            return blueprint.unquantized(gpu=self.settings.backend == "cuda"), None
+        assert isinstance(blueprint, Blueprint)
         if self.kernel == "torch" and self.settings.kernel == "auto":
             logger.warning(
                 "The native kernels are not built or need AVX2, so int8 runs on torch, which is much slower."
@@ -158,8 +174,8 @@ class Loader:
 
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
-    card = engine.model.card
-    planner = Planner(card, engine.model.tokenizer, engine.planner.chat, "diffusion", card.context)
+    card = engine.card
+    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=card.context)
     request = Request(prompt=card.examples[0], max_tokens=card.block_size, steps=2)
     deque(engine.run(planner.plan(request, Extras())), maxlen=0)
 

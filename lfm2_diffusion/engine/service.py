@@ -3,24 +3,24 @@
 import logging
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lfm2_diffusion.engine.progress import Progress
-from lfm2_diffusion.engine.scheduler import Scheduler, ServiceError
+from lfm2_diffusion.engine.batcher import Batcher
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.job import ServiceError
+from lfm2_diffusion.engine.progress import Progress, Report
+from lfm2_diffusion.engine.scheduler import Scheduler
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.settings import Settings
 
-if TYPE_CHECKING:
-    from lfm2_diffusion.engine.engine import Engine
-
-Loader = Callable[[Settings, Callable[[Progress], None]], "Engine"]
+Load = Callable[[Settings, Report], Engine]
 
 LOADING_RETRY_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
-def load_engine(settings: Settings, report: Callable[[Progress], None]) -> "Engine":
+def load_engine(settings: Settings, report: Report) -> Engine:
     """Imports torch only now: on the model's thread, after any fork, while the page is already served."""
     from lfm2_diffusion.engine import loading
 
@@ -28,12 +28,8 @@ def load_engine(settings: Settings, report: Callable[[Progress], None]) -> "Engi
 
 
 class Service:
-    def __init__(self, settings: Settings, load: Loader = load_engine) -> None:
-        self.scheduler = Scheduler(
-            queue_size=settings.queue_size,
-            deadline_seconds=settings.deadline_seconds,
-            stall_seconds=settings.stall_seconds,
-        )
+    def __init__(self, settings: Settings, load: Load = load_engine) -> None:
+        self.scheduler = Scheduler(settings)
         self._progress = Progress("starting", None, None)
         self._engine: Engine | None = None
         self._description: dict[str, Any] = {}
@@ -50,7 +46,7 @@ class Service:
         if self._failure:
             raise LoadError(self._failure)
 
-    def engine(self) -> "Engine":
+    def engine(self) -> Engine:
         """Raises `ServiceError` unless the model takes work."""
         if self._failure:
             raise ServiceError("unavailable", self._failure)
@@ -61,6 +57,10 @@ class Service:
             raise ServiceError("loading", "The model is still loading.", LOADING_RETRY_SECONDS)
         return self._engine
 
+    @property
+    def batcher(self) -> Batcher | None:
+        return self._engine.batcher if self._engine else None
+
     def readiness(self) -> dict[str, Any]:
         try:
             self.engine()
@@ -70,15 +70,15 @@ class Service:
             return state if error.code == "loading" else state | {"stage": "failed", "error": str(error)}
         return {"ready": True} | self._description
 
-    def _live(self, settings: Settings, load: Loader) -> None:
+    def _live(self, settings: Settings, load: Load) -> None:
         try:
             engine = load(settings, self._report)
-            self._description = engine.describe() | {"mask_id": engine.model.card.mask_id}
+            self._description = engine.describe() | {"mask_id": engine.card.mask_id}
             self._engine = engine
             log.info(
                 "Ready: %s on %s (%s), threads: %d",
-                engine.model.card.name,
-                engine.backend,
+                engine.card.name,
+                engine.backend_name,
                 engine.kernel,
                 engine.threads,
             )
@@ -91,7 +91,7 @@ class Service:
         finally:
             self._settled.set()
         if self._engine:
-            self.scheduler.serve(self._engine.run)
+            self.scheduler.serve(self._engine.batcher)
 
     def _report(self, progress: Progress) -> None:
         if progress.stage != self._progress.stage:

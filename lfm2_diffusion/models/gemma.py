@@ -1,24 +1,31 @@
 """DiffusionGemma's checkpoint. Its network is that of `transformers`, an optional extra."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lfm2_diffusion.backends.operations import Backend
+from lfm2_diffusion.backends.backend import Backend
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.models.blueprint import LibraryBlueprint
-from lfm2_diffusion.models.card import Card, NoiseSchedule
 from lfm2_diffusion.models.chat_template import read_chat_format
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.models.model import Family, Model, Use
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 OLDEST_TRANSFORMERS = (5, 27)
 # The network knows no mask. Callers mark open slots with this token, and those get noise.
 MASK = "<mask>"
 TURN_END, THOUGHT_START, THOUGHT_END = "<turn|>", "<|channel>", "<channel|>"
+REFUSALS: dict[Use, str] = {
+    "int8": "This model has no int8 form: set LFM2_BACKEND to float or cuda.",
+    "check": "Another library runs this model, so there is nothing of ours to compare: check another model.",
+    "bench": "Another library runs this model, so its passes cannot be timed here: bench another model.",
+}
 
 
 class TextConfig(BaseModel):
@@ -48,8 +55,8 @@ class GenerationConfig(NullIsDefault):
     confidence_threshold: PositiveFloat = 0.005
 
     @property
-    def schedule(self) -> NoiseSchedule:
-        return NoiseSchedule(
+    def schedule(self) -> UniformNoise:
+        return UniformNoise(
             steps=self.max_denoising_steps,
             hottest=self.t_max,
             coldest=self.t_min,
@@ -59,7 +66,17 @@ class GenerationConfig(NullIsDefault):
         )
 
 
-def require_library() -> None:
+@dataclass(frozen=True, kw_only=True)
+class Gemma(Model):
+    def unquantized(self, gpu: bool) -> Backend:
+        from lfm2_diffusion.backends.gemma import GemmaBackend  # takes seconds, and needs the extra
+
+        return GemmaBackend(self.files[0].parent, *((torch.bfloat16, "cuda") if gpu else (torch.float32, "cpu")))
+
+
+def vet(folder: Path, use: Use) -> None:
+    if use in REFUSALS:
+        raise LoadError(REFUSALS[use])
     mend = "install lfm2-diffusion with its extra [gemma]"
     try:
         from transformers import __version__
@@ -69,7 +86,7 @@ def require_library() -> None:
         raise LoadError(f"DiffusionGemma needs a later transformers than {__version__}: {mend}.")
 
 
-def read(folder: Path, name: str) -> LibraryBlueprint:
+def read(folder: Path, name: str) -> Gemma:
     config = read_config(folder / "config.json", GemmaConfig)
     stated = folder / "generation_config.json"
     generation = read_config(stated, GenerationConfig) if stated.exists() else GenerationConfig()
@@ -81,9 +98,7 @@ def read(folder: Path, name: str) -> LibraryBlueprint:
     block = config.canvas_length
     card = Card(
         name=name,
-        scheme="uniform_noise",
-        noise=generation.schedule,
-        modes=("diffusion",),
+        scheme=generation.schedule,
         vocabulary=config.text_config.vocab_size,
         mask_id=controls[MASK],
         end_ids=tuple(dict.fromkeys((controls[TURN_END], *ends))),
@@ -98,16 +113,12 @@ def read(folder: Path, name: str) -> LibraryBlueprint:
         max_canvas=2048,
         context=config.text_config.max_position_embeddings,
     )
-
-    def backend(dtype: torch.dtype, device: str) -> Backend:
-        from lfm2_diffusion.models.gemma_backend import GemmaBackend  # takes seconds, and needs the extra
-
-        return GemmaBackend(folder, dtype, device)
-
-    return LibraryBlueprint(
+    return Gemma(
         card=card,
         tokenizer=tokenizer,
         chat=read_chat_format(folder, tokenizer),
-        backend=backend,
         files=(folder / "config.json", folder / "tokenizer.json", *TensorFiles.in_folder(folder).paths),
     )
+
+
+FAMILY = Family(read, vet)

@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from lfm2_diffusion.backends.operations import Attention, Linear, Mixer, Norm, ShortConv
+from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
+from lfm2_diffusion.decoding.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.blueprint import Blueprint
-from lfm2_diffusion.models.card import Card
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
-from lfm2_diffusion.models.network import Layer, Network
+from lfm2_diffusion.models.model import Blueprint, Family, Use
 from lfm2_diffusion.models.rotary import RotaryConfig
 from lfm2_diffusion.models.weights import CheckpointWeights
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
+REPO = "LiquidAI/LFM2.5-Encoder-350M-Diffusion"
 TRAINED_CONTEXT = 8192  # the config says 128,000
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -121,8 +122,7 @@ def read(folder: Path, name: str) -> Blueprint:
         raise LoadError(f"tokenizer.json has no {error.args[0]}: use the one that came with the weights.") from None
     card = Card(
         name=name,
-        scheme="bidirectional",
-        modes=("diffusion",),
+        scheme=Bidirectional(),
         vocabulary=vocabulary,
         mask_id=mask_id,
         end_ids=(pad_id, end_id),  # the model pads its canvas, so padding must stay allowed
@@ -144,3 +144,17 @@ def read(folder: Path, name: str) -> Blueprint:
         weights=CheckpointWeights(files),
         files=(folder / "config.json", folder / "tokenizer.json", *files.paths),
     )
+
+
+class _Architectures(BaseModel):
+    architectures: list[str] | None = None
+
+
+def vet(folder: Path, use: Use) -> None:
+    """The causal LFM2 has the same type and the same tensors."""
+    names = read_config(folder / "config.json", _Architectures).architectures or ()
+    if not any("Bidirectional" in name or "MaskedLM" in name for name in names):
+        raise LoadError(f"This LFM2 is a causal model, which cannot denoise: use {REPO}.")
+
+
+FAMILY = Family(read, vet)

@@ -5,19 +5,18 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lfm2_diffusion.backends.operations import Attention, Linear, Norm
+from lfm2_diffusion.backends.network import Attention, Layer, Linear, Network, Norm
+from lfm2_diffusion.decoding.card import Card, FillExample
+from lfm2_diffusion.decoding.causal_prefix import CausalPrefix
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.blueprint import Blueprint
-from lfm2_diffusion.models.card import Card, FillExample
 from lfm2_diffusion.models.chat_template import TokenizerConfig, read_chat_format
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
-from lfm2_diffusion.models.network import Layer, Network
+from lfm2_diffusion.models.model import Blueprint, Family
 from lfm2_diffusion.models.rotary import RotaryConfig
 from lfm2_diffusion.models.weights import CheckpointWeights, Lora
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
-MODES = ("diffusion", "ar", "speculative")
 SMOL_ADAPTER = Path(__file__).with_name("smol_adapter")
 # The template's own default makes this small model refuse and ramble.
 SMOL_SYSTEM = "Answer the question directly and concisely."
@@ -97,21 +96,18 @@ def _layer(config: LlamaConfig, prefix: str, index: int) -> Layer:
     )
 
 
-def read_smol(folder: Path, name: str) -> Blueprint:
+def read_smol(folder: Path, name: str, adapter: Path = SMOL_ADAPTER) -> Blueprint:
     config = read_config(folder / "config.json", LlamaConfig)
     tokenizer = Tokenizer(folder / "tokenizer.json")
     mask_id, end_id = 16, 2  # the adapter was trained with these; the other ids up to 16 are unused control tokens
     card = Card(
         name=name,
-        scheme="causal_prefix",
-        modes=MODES,
+        scheme=CausalPrefix(shifted=True, adapter_denoises=True),
         vocabulary=config.vocab_size,
         mask_id=mask_id,
         end_ids=(end_id,),
         banned_ids=tuple(token for token in range(mask_id + 1) if token != end_id),
         closing_ids=(end_id,),
-        shifted=True,
-        adapter_denoises=True,
         open_ended_tokens=512,
         block_size=8,
         steps_per_token=1.0,
@@ -121,7 +117,7 @@ def read_smol(folder: Path, name: str) -> Blueprint:
         fill_examples=SMOL_FILL_EXAMPLES,
     )
     layers = network(config, "model.", "lm_head.weight", card.vocabulary)
-    return _blueprint(folder, card, tokenizer, read_chat_format(folder, tokenizer, SMOL_SYSTEM), layers, SMOL_ADAPTER)
+    return _blueprint(folder, card, tokenizer, read_chat_format(folder, tokenizer, SMOL_SYSTEM), layers, adapter)
 
 
 def read_nemotron(folder: Path, name: str) -> Blueprint:
@@ -133,8 +129,7 @@ def read_nemotron(folder: Path, name: str) -> Blueprint:
     end_ids = tuple(dict.fromkeys(token for token in (turn_end, *stated) if token is not None))
     card = Card(
         name=name,
-        scheme="causal_prefix",
-        modes=MODES,
+        scheme=CausalPrefix(),
         vocabulary=min(tokenizer.size, config.vocab_size),
         mask_id=config.mask_token_id,
         end_ids=end_ids,
@@ -172,3 +167,6 @@ def _blueprint(
         weights=CheckpointWeights(files, lora),
         files=(folder / "config.json", folder / "tokenizer.json", *files.paths, *adapter_files),
     )
+
+
+SMOL, NEMOTRON = Family(read_smol), Family(read_nemotron)

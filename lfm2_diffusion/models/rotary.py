@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
-from lfm2_diffusion.backends.operations import Rotary
+from lfm2_diffusion.backends.network import Rotary
 
 
 class RopeParameters(BaseModel):

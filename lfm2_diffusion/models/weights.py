@@ -7,9 +7,8 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from lfm2_diffusion.backends.operations import Linear
+from lfm2_diffusion.backends.network import Linear, Network
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
-from lfm2_diffusion.models.network import Network
 
 
 class LoraConfig(BaseModel):

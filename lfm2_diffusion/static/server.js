@@ -38,7 +38,7 @@ export async function generate(run, signal) {
 	signal.addEventListener("abort", stop);
 	try {
 		const response = await post(run.ask, signal);
-		if (response.ok && response.body) for await (const line of lines(response.body)) run.add(line);
+		if (response.ok && response.body) for await (const line of lines(response.body)) run.add(whole(line, run.latest));
 		else run.add(await refusal(response));
 	} catch (error) {
 		// What fetch throws when stopped or cut off, and JSON.parse at a proxy's page.
@@ -47,12 +47,21 @@ export async function generate(run, signal) {
 	if (!run.ended) run.add(LOST);
 }
 
+/** A frame with every slot, from one with those that changed. @param {Line | Delta} line @param {Frame} before */
+function whole(line, before) {
+	if (!("changed" in line)) return line;
+	const { changed, ...fields } = line;
+	const names = /** @type {(keyof Delta["changed"])[]} */ (Object.keys(changed));
+	const slots = names.map((name) => [name, Object.assign([...(before[name] ?? [])], changed[name])]);
+	return /** @type {Frame} */ ({ ...fields, ...Object.fromEntries(slots) });
+}
+
 /** Sends the request, and again once a missing key or a loading model is there. @param {Ask} ask @param {AbortSignal} signal */
 async function post(ask, signal) {
 	for (;;) {
 		await ready();
 		const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${await key}` }) };
-		const body = JSON.stringify({ ...ask, details: true });
+		const body = JSON.stringify({ ...ask, details: true, delta: true });
 		const response = await fetch("api/generate", { method: "POST", headers, body, signal });
 		if (response.status === 401) key = askForKey(Boolean(key));
 		else if (response.status === 503 && (await refusal(response.clone())).code === "loading") loading = undefined;
@@ -68,7 +77,7 @@ async function refusal(response) {
 	return { ...body, error: seconds ? `${body.error} Retry in about ${seconds} s.` : body.error };
 }
 
-/** @param {NonNullable<Response["body"]>} body @returns {AsyncGenerator<Line>} */
+/** @param {NonNullable<Response["body"]>} body @returns {AsyncGenerator<Line | Delta>} */
 async function* lines(body) {
 	const reader = body.pipeThrough(new TextDecoderStream()).getReader();
 	let partial = "";

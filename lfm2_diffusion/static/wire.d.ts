@@ -35,6 +35,12 @@ interface Frame {
 	alternatives?: Record<string, Alternative[]>;
 }
 
+type BySlot = "tokens" | "ids" | "confidence" | "guesses";
+
+interface Delta extends Omit<Frame, BySlot> {
+	changed: Partial<Record<BySlot, Record<number, string | number | null>>>;
+}
+
 interface FirstFrame extends Frame {
 	format: number;
 	model: string;

@@ -3,12 +3,12 @@
 import codecs
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, cast
 
-from lfm2_diffusion.text.tokenizer import Tokenizer
+from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 
 # spaces: strip the ends. tidy: also drop an echoed "Answer" in front and an ellipsis behind.
 Trim = Literal["none", "spaces", "tidy"]
@@ -26,68 +26,76 @@ class Answer:
     finish_reason: FinishReason | None
 
 
-def slot_texts(tokenizer: Tokenizer, ids: Iterable[int | None]) -> list[str | None]:
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """What ends an answer. It counts only where nothing to its left is masked."""
+
+    ids: frozenset[int] = frozenset()
+    markers: tuple[str, ...] = ()  # the model's own ways to end, as text
+    stops: tuple[str, ...] = ()  # the caller's
+    when_full: bool = True  # no mask is left
+    trim: Trim = "none"
+
+
+def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | None]:
     """None for a mask. A character that is split over slots shows in its last one, once all of them are revealed."""
+    texts = list(map(tokenizer.whole_texts.__getitem__, ids))
+    if PARTIAL not in texts:
+        return texts
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    texts: list[str | None] = []
-    for token in ids:
+    for slot, token in enumerate(ids):
         if token is None:
             decoder.reset()
-        texts.append(None if token is None else decoder.decode(tokenizer.token_bytes(token)))
+        else:
+            texts[slot] = decoder.decode(tokenizer.token_bytes(token))
     return texts
 
 
-@dataclass(frozen=True)
-class AnswerReader:
-    tokenizer: Tokenizer
-    end_ids: frozenset[int] = frozenset()
-    markers: tuple[str, ...] = ()  # the model's own ways to end, as text
-    stops: tuple[str, ...] = ()  # the caller's
-    trim: Trim = "none"
+def read_answer(tokenizer: Tokenizer, ids: Sequence[int | None], ending: Ending) -> Answer:
+    """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
+    tokens = slot_texts(tokenizer, ids)
+    settled = ids.index(None) if None in ids else len(ids)
+    settled = min(map(ids.index, ending.ids.intersection(ids[:settled])), default=settled)
+    pieces = cast(list[str], tokens[:settled])
+    raw = "".join(pieces)
 
-    def read(self, ids: Sequence[int | None]) -> Answer:
-        """Ends count only where nothing to their left is masked."""
-        tokens = slot_texts(self.tokenizer, ids)
-        settled = next((slot for slot, token in enumerate(ids) if token is None or token in self.end_ids), len(ids))
-        pieces = [token or "" for token in tokens[:settled]]
-        raw = "".join(pieces)
+    reason: FinishReason | None
+    if (cut := _first_match(raw, ending.markers + ending.stops)) is not None:
+        reason = "stop"
+    elif settled == len(ids) and ending.when_full:
+        begun = _begun_match(raw, ending.markers)
+        # The canvas may end inside the model's marker. One character of it is too little to tell.
+        reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
+    elif settled < len(ids) and ids[settled] is not None:
+        reason = "stop"
+    else:
+        reason, cut = None, len(raw) - _begun_match(raw, ending.markers + ending.stops)
 
-        reason: FinishReason | None
-        if (cut := _first_match(raw, self.markers + self.stops)) is not None:
-            reason = "stop"
-        elif settled == len(ids):
-            begun = _begun_match(raw, self.markers)
-            # The canvas may end inside the model's marker. One character of it is too little to tell.
-            reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
-        elif ids[settled] is not None:
-            reason = "stop"
-        else:
-            reason, cut = None, len(raw) - _begun_match(raw, self.markers + self.stops)
+    start, stop = _trimmed(raw[:cut], ending.trim, finished=reason is not None)
+    offsets = list(accumulate(map(len, pieces), initial=0))[:-1]
+    count = settled if cut is None else bisect_left(offsets, stop)
+    if reason:
+        kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
+        tokens = [*kept, *[""] * (len(ids) - settled)]
+    return Answer(tuple(tokens), raw[start:stop], count, reason)
 
-        start, stop = self._trimmed(raw[:cut], finished=reason is not None)
-        offsets = list(accumulate(map(len, pieces), initial=0))[:-1]
-        count = settled if cut is None else bisect_left(offsets, stop)
-        if reason:
-            kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
-            tokens = [*kept, *[""] * (len(ids) - settled)]
-        return Answer(tuple(tokens), raw[start:stop], count, reason)
 
-    def _trimmed(self, raw: str, finished: bool) -> tuple[int, int]:
-        """The span to keep. Until the end, what might still be trimmed is held back."""
-        if self.trim == "none":
-            return 0, len(raw)
-        start = len(raw) - len(raw.lstrip())
-        body = raw.rstrip()
-        if self.trim == "tidy":
-            if not finished and any(echo.startswith(raw[start:].lower()) for echo in _ECHO_SPELLINGS):
-                return 0, 0
-            if echo := _ECHO.match(raw, start):
-                start = echo.end()
-            if finished:
-                body = body.removesuffix("..." if body.endswith(".") else "…").rstrip()
-            while not finished and body.endswith((".", "…")):
-                body = body[:-1].rstrip()
-        return (start, len(body)) if start < len(body) else (0, 0)
+def _trimmed(raw: str, trim: Trim, finished: bool) -> tuple[int, int]:
+    """The span to keep. Until the end, what might still be trimmed is held back."""
+    if trim == "none":
+        return 0, len(raw)
+    start = len(raw) - len(raw.lstrip())
+    body = raw.rstrip()
+    if trim == "tidy":
+        if not finished and any(echo.startswith(raw[start:].lower()) for echo in _ECHO_SPELLINGS):
+            return 0, 0
+        if echo := _ECHO.match(raw, start):
+            start = echo.end()
+        if finished:
+            body = body.removesuffix("..." if body.endswith(".") else "…").rstrip()
+        while not finished and body.endswith((".", "…")):
+            body = body[:-1].rstrip()
+    return (start, len(body)) if start < len(body) else (0, 0)
 
 
 def _first_match(text: str, endings: Sequence[str]) -> int | None:

@@ -22,6 +22,12 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
 
 
+def has_piled_marks(text: str, limit: int) -> bool:
+    """Whether more than `limit` combining marks stand in a row."""
+    marks = "".join(one for one in set(text) if unicodedata.combining(unicodedata.normalize("NFD", one)[0]))
+    return bool(marks) and max(map(len, re.findall(f"[{marks}]+", text))) > limit
+
+
 class ChatFormat:
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Text to token ids, and token ids to bytes. Whatever is encoded here is text: it never becomes a control token."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import tokenizers
@@ -12,8 +12,25 @@ from lfm2_diffusion.errors import LoadError
 CONTROL_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 # Readers need these to tell reasoning from the answer, so they show even where the tokenizer calls them special.
 REASONING_TAGS = ("<think>", "</think>", "<|channel>", "<channel|>")
+PARTIAL = "\udc80"  # no valid text holds a lone surrogate
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class WholeTexts(dict[int | None, str | None]):
+    """A token's text, or `PARTIAL` if it holds part of a character. None stays None. Filled as it is asked."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        super().__init__({None: None})
+        self._token_bytes = token_bytes
+
+    def __missing__(self, token_id: int) -> str:
+        try:
+            text = self._token_bytes(token_id).decode()
+        except UnicodeDecodeError:
+            text = PARTIAL
+        self[token_id] = text
+        return text
 
 
 class Tokenizer:
@@ -40,6 +57,7 @@ class Tokenizer:
         decoder = self._library.decoder
         self._byte_of_character = _byte_alphabet() if decoder and decoder.decode(["Ġ"]) == " " else None
         self._bytes: dict[int, bytes] = {}
+        self.whole_texts = WholeTexts(self.token_bytes)
 
     def encode(self, text: str, start_token: bool = False) -> list[int]:
         """`start_token` lets the tokenizer put in front what it begins a sequence with, if anything."""

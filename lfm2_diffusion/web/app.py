@@ -8,7 +8,7 @@ from flask import Flask, Response
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from lfm2_diffusion.engine.service import Loader, Service, load_engine
+from lfm2_diffusion.engine.service import Load, Service, load_engine
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import errors, ndjson, openapi, probes, telemetry
 from lfm2_diffusion.web.body import body_limit
@@ -25,7 +25,7 @@ SECURITY_HEADERS = {
 }
 
 
-def create_app(settings: Settings | None = None, *, wait: bool = False, load: Loader = load_engine) -> Flask:
+def create_app(settings: Settings | None = None, *, wait: bool = False, load: Load = load_engine) -> Flask:
     """The WSGI app, whose model loads in the background. With `wait` it returns when ready, or raises `LoadError`."""
     settings = settings or Settings.read()
     _start_logging()

@@ -6,7 +6,8 @@ from typing import Any
 from flask import Response, g, jsonify, request
 from werkzeug.exceptions import HTTPException, NotFound
 
-from lfm2_diffusion.engine.scheduler import Code, Job, ServiceError, log_failure
+from lfm2_diffusion.engine.job import Code, Job, ServiceError
+from lfm2_diffusion.engine.scheduler import log_failure
 from lfm2_diffusion.errors import RequestError
 
 STATUSES: dict[Code, int] = {

@@ -6,20 +6,17 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from flask import Response, g, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Unauthorized
 
-from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.engine.scheduler import Job, Step
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.job import Job, Step
 from lfm2_diffusion.engine.service import Service
 from lfm2_diffusion.settings import Settings
-
-if TYPE_CHECKING:
-    from lfm2_diffusion.engine.engine import Engine
 
 PUBLIC_ALLOWANCE = 16
 LARGE_BODY_BYTES = 8192
@@ -43,7 +40,7 @@ class Gate:
             message = "This server needs its API key, as Authorization: Bearer KEY."
             raise Unauthorized(message, www_authenticate=WWWAuthenticate("bearer"))
 
-    def engine(self) -> "Engine":
+    def engine(self) -> Engine:
         return self._service.engine()
 
     def plan(self, make: Callable[[], Planned]) -> Planned:
@@ -54,11 +51,11 @@ class Gate:
         large = g.get("body_bytes", 0) > LARGE_BODY_BYTES
         return self._large_bodies.submit(make).result() if large else make()
 
-    def finish(self, plans: Sequence[Plan]) -> list[Frame]:
-        """The last frame of each plan."""
-        job = self._submit(plans)
+    def finish(self, plans: Sequence[Plan], write: Callable[[Iterator[Step]], bytes]) -> bytes:
+        """What `write` makes of the answers' last frames. Until it is done, the request counts as open."""
+        job = self._submit(plans, every_frame=False)
         try:
-            return [event.frame for event in job.events() if isinstance(event, Step) and event.frame.finish_reason]
+            return write(job.last_frames())
         finally:
             self._service.scheduler.release(job)
 
@@ -67,7 +64,7 @@ class Gate:
         response = Response(iter(()), mimetype=mimetype, headers=STREAM_HEADERS)
         if request.method == "HEAD":
             return response
-        job = self._submit(plans)
+        job = self._submit(plans, every_frame=True)
         release = partial(self._service.scheduler.release, job)
 
         def chunks() -> Iterator[bytes]:
@@ -78,9 +75,11 @@ class Gate:
         response.call_on_close(release)
         return response
 
-    def _submit(self, plans: Sequence[Plan]) -> Job:
+    def _submit(self, plans: Sequence[Plan], every_frame: bool) -> Job:
         visitor, allowance = allowance_of(request.remote_addr or "", self._settings)
-        job = g.job = self._service.scheduler.submit(plans, visitor=visitor, allowance=allowance, gone=_watch_client())
+        job = g.job = self._service.scheduler.submit(
+            plans, visitor=visitor, allowance=allowance, gone=_watch_client(), every_frame=every_frame
+        )
         return job
 
 
@@ -89,7 +88,7 @@ def allowance_of(address: str, settings: Settings) -> tuple[str, int]:
 
     A private address is a local client or a proxy with many visitors behind it, so it gets most of the queue.
     """
-    shared = 1 + settings.queue_size * 3 // 4
+    shared = settings.max_answers + settings.queue_size * 3 // 4
     host = address.partition(":")[0] if address.count(":") == 1 else address.lstrip("[").partition("]")[0]
     try:
         parsed = ipaddress.ip_address(host)

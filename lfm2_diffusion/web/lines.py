@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NotRequired
+from itertools import compress, count
+from operator import ne
+from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.engine.scheduler import Job
+from lfm2_diffusion.engine.job import Job
 from lfm2_diffusion.text.answer import FinishReason
 
 FORMAT = 1
@@ -21,18 +23,36 @@ class Alternative(TypedDict):
     probability: float
 
 
-class FrameLine(TypedDict):
-    """The canvas after `step` passes."""
-
+class StepFields(TypedDict):
     step: int
-    tokens: tuple[str | None, ...]
     revealed: tuple[int, ...]
     block: tuple[int, int]
     ms: float
+    alternatives: NotRequired[dict[str, list[Alternative]]]
+
+
+class FrameLine(StepFields):
+    """The canvas after `step` passes."""
+
+    tokens: tuple[str | None, ...]
     ids: NotRequired[tuple[int | None, ...]]
     confidence: NotRequired[list[float | None]]
     guesses: NotRequired[tuple[str | None, ...]]
-    alternatives: NotRequired[dict[str, list[Alternative]]]
+
+
+class Changed(TypedDict):
+    """By slot, the entries that differ from those of the frame before."""
+
+    tokens: dict[int, str | None]
+    ids: NotRequired[dict[int, int | None]]
+    confidence: NotRequired[dict[int, float | None]]
+    guesses: NotRequired[dict[int, str | None]]
+
+
+class DeltaLine(StepFields):
+    """With `delta`, a frame after frame 0."""
+
+    changed: Changed
 
 
 class FirstLine(FrameLine):
@@ -50,6 +70,7 @@ class FirstLine(FrameLine):
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
     passes: int
 
 
@@ -96,6 +117,16 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
     return line
 
 
+def delta_line(line: FrameLine, before: FrameLine) -> DeltaLine:
+    fields: dict[str, Any] = dict(line)
+    changed = {}
+    for name in Changed.__annotations__:
+        if entries := fields.pop(name, None):
+            slots = compress(count(), map(ne, entries, before.get(name, ())))  # type: ignore[call-overload]
+            changed[name] = {slot: entries[slot] for slot in slots}
+    return cast(DeltaLine, fields | {"changed": changed})
+
+
 def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> FirstLine:
     messages = [message.model_dump() for message in plan.messages]
     line: FirstLine = {
@@ -118,7 +149,12 @@ def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
         done=True,
         text=frame.text,
         finish_reason=finish_reason,
-        usage=Usage(prompt_tokens=len(plan.prompt_ids), completion_tokens=frame.completion_tokens, passes=frame.step),
+        usage=Usage(
+            prompt_tokens=len(plan.prompt_ids),
+            completion_tokens=frame.completion_tokens,
+            cached_tokens=frame.cached_tokens,
+            passes=frame.step,
+        ),
         timing=Timing(
             queue_ms=round(1000 * (job.wait_seconds or 0), 2),
             total_ms=round(frame.ms, 2),

@@ -1,23 +1,20 @@
 """Both forms of `/api/generate`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import flask
 from flask import Blueprint, Response
 from flask.typing import ResponseReturnValue
 
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.engine.scheduler import Job, Place
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.job import Job, Place
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.gate import Gate
-from lfm2_diffusion.web.lines import done_line, first_line, frame_line
+from lfm2_diffusion.web.lines import delta_line, done_line, first_line, frame_line
 from lfm2_diffusion.web.space_query import read_query
-
-if TYPE_CHECKING:
-    from lfm2_diffusion.engine.engine import Engine
 
 
 def blueprint(gate: Gate) -> Blueprint:
@@ -30,7 +27,7 @@ def blueprint(gate: Gate) -> Blueprint:
             return respond(validate(Request, read_body()))
         if not flask.request.args.get("prompt", "").strip():
             return {"error": "empty prompt"}, 400  # the Space's reply, to the letter
-        return respond(read_query(flask.request.args, gate.engine().model.card))
+        return respond(read_query(flask.request.args, gate.engine().card))
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
@@ -40,16 +37,18 @@ def blueprint(gate: Gate) -> Blueprint:
     return routes
 
 
-def _lines(engine: "Engine", request: Request, job: Job) -> Iterator[bytes]:
-    [plan], piece = job.plans, engine.model.tokenizer.piece
+def _lines(engine: Engine, request: Request, job: Job) -> Iterator[bytes]:
+    [plan], piece = job.plans, engine.tokenizer.piece
     try:
-        blank = frame_line(engine.first_frame(plan), request.details, piece)
-        first = first_line(blank, engine.model.card.name, request, plan)
+        before = frame_line(engine.first_frame(plan), request.details, piece)
+        first = first_line(before, engine.card.name, request, plan)
         for event in job.events():
             if isinstance(event, Place):
                 yield json_line({**first, "queue": event.ahead} if event.ahead else first)
                 continue
-            yield json_line(frame_line(event.frame, request.details, piece))
+            line = frame_line(event.frame, request.details, piece)
+            yield json_line(delta_line(line, before) if request.delta else line)
+            before = line
             if reason := event.frame.finish_reason:
                 yield json_line(done_line(event.frame, reason, job))
     except Exception as error:

@@ -6,14 +6,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.web.lines import DoneLine, ErrorLine, FirstLine, FrameLine
+from lfm2_diffusion.web.lines import DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.space_query import OPTIONS
 
 Json = dict[str, Any]
 
 SCHEMAS = "#/components/schemas/"
-TYPES = (Request, ChatBody, CompletionBody, FirstLine, FrameLine, DoneLine, ErrorLine)
+TYPES = (Request, ChatBody, CompletionBody, FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)
 OBJECT = {"type": "object"}
 TEXT = {"type": "string"}
 OPENAI_ERROR = {
@@ -48,7 +48,7 @@ def document() -> Json:
 
 
 def _native_paths() -> Json:
-    line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DoneLine, ErrorLine)]}
+    line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
     stream = _response("One JSON object a line.", {"application/x-ndjson": line})
     generate = {"security": KEY_IF_SET, "responses": {"200": stream} | _refusals(_reference(ErrorLine))}
     query: list[Json] = [{"name": "prompt", "in": "query", "required": True, "schema": TEXT}]

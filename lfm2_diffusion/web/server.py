@@ -9,7 +9,7 @@ from flask import Flask
 from gunicorn.app.base import BaseApplication
 
 from lfm2_diffusion.engine.scheduler import most_open_jobs
-from lfm2_diffusion.engine.service import Loader, load_engine
+from lfm2_diffusion.engine.service import Load, load_engine
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web.app import create_app
 from lfm2_diffusion.web.worker import DRAIN_SECONDS, Worker
@@ -23,7 +23,7 @@ def gunicorn_options(settings: Settings) -> dict[str, Any]:
         "bind": f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}",
         "workers": 1,  # each would hold a model
         "worker_class": f"{Worker.__module__}.{Worker.__name__}",
-        "threads": most_open_jobs(settings.queue_size) + SPARE_THREADS,
+        "threads": most_open_jobs(settings) + SPARE_THREADS,
         "preload_app": False,  # neither the model's thread nor torch's survive a fork
         "graceful_timeout": DRAIN_SECONDS + 3,
         "keepalive": 75,  # longer than a load balancer keeps an idle connection
@@ -33,7 +33,7 @@ def gunicorn_options(settings: Settings) -> dict[str, Any]:
     }
 
 
-def serve(settings: Settings, load: Loader = load_engine) -> None:
+def serve(settings: Settings, load: Load = load_engine) -> None:
     """Serves until a signal ends the process."""
     host = settings.host.strip("[]")
     try:  # gunicorn would try for five seconds, and name no setting

@@ -16,8 +16,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lfm2_diffusion.backends.cpu_budget import throttling
-from lfm2_diffusion.engine.scheduler import Job
+from lfm2_diffusion.backends.budget import throttling
+from lfm2_diffusion.engine.job import Job
 from lfm2_diffusion.engine.service import Service
 
 BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 600)
@@ -38,8 +38,16 @@ class ServiceCollector(Collector):
         yield GaugeMetricFamily("lfm2_busy", "1 while the model is writing.", scheduler.busy)
         yield GaugeMetricFamily("lfm2_queue_length", "Requests waiting for the model.", scheduler.waiting)
         yield GaugeMetricFamily("lfm2_open_requests", "Waiting, running or still being read.", scheduler.open_jobs)
-        yield CounterMetricFamily("lfm2_passes", "Runs of the network.", scheduler.passes)
-        yield CounterMetricFamily("lfm2_completion_tokens", "Tokens of finished answers.", scheduler.tokens)
+        totals = scheduler.totals
+        yield CounterMetricFamily("lfm2_passes", "Runs of the network, counted for each answer.", totals.passes)
+        yield CounterMetricFamily("lfm2_completion_tokens", "Tokens of finished answers.", totals.tokens)
+        yield CounterMetricFamily("lfm2_prompt_tokens", "Tokens of their prompts.", totals.prompt_tokens)
+        yield CounterMetricFamily("lfm2_cached_tokens", "Those of them that were reused.", totals.cached_tokens)
+        if batcher := self._service.batcher:
+            yield CounterMetricFamily("lfm2_batches", "Runs of the network, which passes share.", batcher.batches)
+            yield GaugeMetricFamily("lfm2_open_answers", "Answers being written.", len(batcher.answers))
+            yield GaugeMetricFamily("lfm2_pool_bytes", "Room taken by caches, in use or kept.", batcher.pool.bytes)
+            yield GaugeMetricFamily("lfm2_pool_limit_bytes", "The most that they may take.", batcher.pool.limit_bytes)
         yield CounterMetricFamily("lfm2_cpu_throttled_periods", "Periods in which the CPU quota ran out.", periods)
         yield CounterMetricFamily("lfm2_cpu_throttled_seconds", "Time held back by the CPU quota.", seconds)
 

@@ -4,34 +4,50 @@ import logging
 import os
 import socket
 import struct
+import threading
+from contextlib import suppress
 from typing import Any
 
 from gunicorn.workers.gthread import ThreadWorker
 
 SILENCE_SECONDS = 20  # a client that neither sends nor reads for this long is dropped
 DRAIN_SECONDS = 5  # after SIGTERM; Docker kills at 10
+FAREWELL_SECONDS = 2  # after SIGINT, for streams to send their last line
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
     def run(self) -> None:
         self.log.error_log.addFilter(_without_client_text)
         super().run()
-        self.handle_quit()
-
-    def handle_quit(self, *signal: Any) -> None:
         # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.
         os._exit(0)
 
     def handle_exit(self, *signal: Any) -> None:
-        super().handle_exit(*signal)
+        self._stop(DRAIN_SECONDS)
+
+    def handle_quit(self, *signal: Any) -> None:
+        self._stop(0)
+        deadline = threading.Timer(FAREWELL_SECONDS, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
+
+    def _stop(self, seconds: float) -> None:
+        super().handle_exit(None, None)
         if app := getattr(self, "wsgi", None):
-            app.extensions["service"].scheduler.drain(DRAIN_SECONDS)
+            app.extensions["service"].scheduler.drain(seconds)
+
+    def set_accept_enabled(self, enabled: bool) -> None:
+        """While the server stops, a new connection gets its 503. gunicorn would leave it waiting for a reset."""
+        super().set_accept_enabled(enabled or not self.alive)
 
     def handle(self, connection: Any) -> Any:
         if not connection.initialized:
             # The kernel's timeouts: under Python's own, a peek at the socket would block.
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 connection.sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
+            # That timeout starts again whenever the kernel finds room for a few more bytes. This one does not.
+            with suppress(AttributeError, OSError):  # not Linux, or not TCP
+                connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS)
         keep = super().handle(connection)
         if not keep:
             # This waits up to 2 s for the client to close. gunicorn would do so on the thread that accepts everyone.
@@ -52,5 +68,5 @@ def _without_client_text(record: logging.LogRecord) -> bool:
         record.msg, record.args = "Refused a request that is not valid HTTP, or too long", ()
     elif message.startswith("Error handling request"):
         record.msg, record.args = "Error handling request", ()
-    timed_out = record.exc_info and isinstance(record.exc_info[1], BlockingIOError)
+    timed_out = record.exc_info and isinstance(record.exc_info[1], BlockingIOError | TimeoutError)
     return not timed_out

@@ -1,5 +1,7 @@
 """The backend's logic on the CPU, with a stand-in for CUDA graphs, and the real thing where there is a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends import cuda
 from lfm2_diffusion.backends.passes import Pass
 from tests.checkpoints import read, small_lfm2
-from tests.passes import both_ways, causal, float_backend, relative_error, run, some_ids
+from tests.passes import both_ways, causal, float_backend, logits_of, relative_error, run, some_ids
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
@@ -52,13 +54,53 @@ def test_replays_equal_the_float_backend(blueprint):
     assert (recorder.recordings, recorder.replays) == (2, 5)
 
 
+def recorded_by(blueprint, rows, between=lambda backend, cache: None):
+    """How many graphs there have been after each of some passes on one cache."""
+    recorder = Recorder()
+    backend, counts = on_cpu(blueprint, recorder), []
+    cache = backend.new_cache(16)
+    for count in rows:
+        logits_of(backend, cache, causal(some_ids(count)))
+        counts.append(recorder.recordings)
+        between(backend, cache)
+    return counts
+
+
 def test_only_the_latest_shapes_are_kept(blueprint, monkeypatch):
     monkeypatch.setattr(cuda, "MAX_SHAPES", 3)
-    backend = on_cpu(blueprint, Recorder())
-    cache = backend.new_cache(16)
-    for rows in (1, 1, 2, 3, 1, 4):
-        backend.logits(cache, causal(some_ids(rows)))
-    assert [shape[0] for shape in cache.shapes] == [3, 1, 4]
+    assert recorded_by(blueprint, (1, 1, 2, 3, 1, 4, 1, 2, 2)) == [0, 1, 1, 1, 1, 1, 1, 1, 2]
+
+
+def test_graphs_go_with_their_cache(blueprint):
+    assert recorded_by(blueprint, (1, 1, 1), lambda backend, cache: backend.drop_cache(cache)) == [0, 0, 0]
+
+
+def test_a_batch_is_one_graph_whose_rows_may_change_their_adapter_and_skips(causal_folder):
+    blueprint, recorder = read(causal_folder), Recorder()
+    backend = on_cpu(blueprint, recorder)
+    caches = [backend.new_cache(64) for _ in range(2)]
+
+    def branching(step):
+        skips, adapted = [(0, 0)] * 4 + [(step + 1, 4)] * 2, [row > step for row in range(6)]
+        return Pass(some_ids(6, step), 0, [1, 2, 3, 4, 6, 6], range(step, 6), None, adapted, skips)
+
+    scripts = [
+        [branching(step) for step in range(4)],
+        [replace(causal([30 + at], at), sampling=None) for at in range(4)],
+    ]
+    together = [backend.run(list(zip(caches, batch, strict=True))) for batch in zip(*scripts, strict=True)]
+    for script, logits in zip(scripts, zip(*together, strict=True), strict=True):
+        torch.testing.assert_close(torch.cat(logits), run(float_backend(blueprint), *script), atol=1e-4, rtol=0)
+    assert (recorder.recordings, recorder.replays) == (1, 3)
+
+
+def test_a_later_answer_replays_the_graphs_of_an_earlier_one(toy_folder, toy_engine):
+    recorder = Recorder()
+    engine, counts = replace(toy_engine, backend=on_cpu(read(toy_folder), recorder)), []
+    for _ in range(3):
+        assert [*engine.generate("Where is Rome?")][-1].text == "Rome is in Italy."
+        counts.append(recorder.recordings)
+    assert counts[1] == counts[2] > 0
 
 
 @pytest.mark.parametrize(("build", "cause"), [(None, "CUDA build of torch"), ("13.0", "found no GPU")])
@@ -80,6 +122,6 @@ def test_answers_on_a_gpu(toy_folder, causal_folder):
     toy, random = (load(folder, backend="cuda") for folder in (toy_folder, causal_folder))
     for _ in range(3):  # eagerly, recording, and replayed
         assert [*toy.generate("Where is Rome?")][-1].text == "Rome is in Italy."
-    for mode in random.model.card.modes:
+    for mode in random.card.scheme.modes:
         request = Request(prompt="Hi", mode=mode, temperature=0.7, top_p=0.9, seed=1, details=True)
         assert [*random.generate(request)][-1].completion_tokens > 0

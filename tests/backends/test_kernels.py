@@ -3,8 +3,10 @@
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import torch
@@ -15,13 +17,15 @@ from benchmarks.random_checkpoint import random_tensors
 from lfm2_diffusion import LoadError, load
 from lfm2_diffusion.backends import choosing, int8
 from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
-from lfm2_diffusion.backends.int8.quantize import PANEL, ZERO, Int8Matrix, rotate
-from lfm2_diffusion.backends.operations import Attention, Linear, Norm, Rotary, ShortConv
+from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights, rotate
+from lfm2_diffusion.backends.network import Attention, Linear, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.backends.torch_backend import TorchBackend
-from lfm2_diffusion.engine.calibration import calibrate
+from lfm2_diffusion.quantization.calibration import calibrate
+from lfm2_diffusion.quantization.quantize import quantize, quantize_adapter
+from lfm2_diffusion.settings import Kernel
 from tests.checkpoints import read, small_lfm2, small_nemotron
-from tests.passes import both_ways, causal, float_backend, quantized_backend, run, some_ids
+from tests.passes import both_ways, causal, float_backend, logits_of, quantized_backend, relative_error, run, some_ids
 
 SHAPES = {
     "lfm2": small_lfm2,
@@ -44,6 +48,12 @@ def models(tmp_path_factory):
     return {name: (one, calibrate(one, 2, lambda _: None).weights) for name, one in blueprints.items()}
 
 
+def network_of(forward, rotary, **rest):
+    return SimpleNamespace(
+        embedding="x", rotary=rotary, forward=forward, attention_share=0, cached_per_position=0, **rest
+    )
+
+
 def product(kernel, x, weights):
     """`x @ weights.T` on a kernel, for integers from -127 to 127 that reach it as they are."""
     linear = Linear({"weights": len(weights)}, x.shape[1])
@@ -51,11 +61,11 @@ def product(kernel, x, weights):
     def forward(operations, rows):
         return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
 
-    graph = SimpleNamespace(embedding="x", rotary=Rotary((1.0,)), forward=forward)
+    graph = network_of(forward, Rotary((1.0,)))
     stored = (weights + ZERO).byte().view(-1, PANEL, x.shape[1] // 4, 4).transpose(1, 2).contiguous()
     matrix = Int8Matrix(stored, torch.ones(len(weights)), torch.ones(x.shape[1]))
     table = SimpleNamespace(tensor=lambda _: rotate(x.float()))  # the kernel's rotation undoes this one
-    return run(int8_backend(graph, table, (), {("weights", False): matrix}, kernel, 2), causal(range(len(x))))
+    return run(int8_backend(graph, table, (), Int8Weights({"weights": matrix}, {}), kernel, 2), causal(range(len(x))))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 600])
@@ -97,10 +107,10 @@ def test_the_float_operations_equal_the_float_backend(kernel, mixer, width):
     pairs = getattr(mixer, "head_dim", 2) // 2
     rotary = Rotary(tuple(0.8**pair for pair in range(pairs)), 1.1, 0.1, 8)
     tensors = random_tensors({"taps": (75, 1, 3), "query": (64,), "key": (64,)})
-    graph = SimpleNamespace(embedding="x", rotary=rotary, forward=forward, mixers=[mixer], linears=[], vectors=tensors)
+    graph = network_of(forward, rotary, mixers=[mixer], linears=[], vectors=tensors)
     table = torch.randn(600, width, generator=torch.Generator().manual_seed(0))
-    weights = SimpleNamespace(tensor=(tensors | {"x": table}).get)
-    found = run(int8_backend(graph, weights, (), {}, kernel, 2), *mixed_passes())
+    weights = SimpleNamespace(tensor=(tensors | {"x": table}).get, adapts=None)
+    found = run(int8_backend(graph, weights, (), Int8Weights({}, {}), kernel, 2), *mixed_passes())
     torch.testing.assert_close(found, run(TorchBackend(graph, weights, ()), *mixed_passes()), atol=2e-5, rtol=1e-5)
 
 
@@ -130,22 +140,111 @@ def test_a_causal_row_has_the_same_bits_however_it_is_run(models, kernel, shape,
     backend = quantized_backend(blueprint, weights, kernel, threads)
     cache, parts = backend.new_cache(300), []
     for start, stop in pairwise([0, *sorted(cuts), 90]):
-        backend.logits(cache, both_ways(some_ids(16, start), start, adapter=True))  # a draft, then cut back
-        parts.append(backend.logits(cache, causal(ids[start:stop], start)))
+        logits_of(backend, cache, both_ways(some_ids(16, start), start, adapter=True))  # a draft, then cut back
+        parts.append(logits_of(backend, cache, causal(ids[start:stop], start)))
     assert torch.equal(torch.cat(parts), whole)
 
 
+@pytest.fixture(scope="module", params=["float", "torch", "avx512_vnni", "avx512", "avx2"])
+def backend_of(request, models):
+    """A shape's backend, and how to compare its results: only a native kernel keeps every bit."""
+    if request.param == "float":
+        return lambda shape: (float_backend(models[shape][0]), partial(torch.testing.assert_close, atol=1e-4, rtol=0))
+    if request.param not in usable_kernels():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    same = partial(torch.testing.assert_close, atol=1e-4 if request.param == "torch" else 0, rtol=0)
+    return lambda shape: (quantized_backend(*models[shape], request.param), same)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_pass_gives_the_same_in_any_batch(backend_of, shape):
+    backend, same = backend_of(shape)
+    scripts = [mixed_passes(), [causal(some_ids(70, 5)), *mixed_passes()[:0:-1]]]
+    scripts.append([replace(causal(some_ids(5, step), 5 * step), outputs=[4] * (step % 2)) for step in range(5)])
+    caches = [backend.new_cache(100) for _ in scripts]
+    batches = zip(*([replace(pass_, sampling=None) for pass_ in script] for script in scripts), strict=True)
+    together = zip(*(backend.run(list(zip(caches, batch, strict=True))) for batch in batches), strict=True)
+    for script, logits in zip(scripts, together, strict=True):
+        same(torch.cat(logits), run(backend, *script))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("length", [1, 64, 70])
+def test_a_copied_prefix_is_the_prefix(backend_of, shape, length):
+    backend, same = backend_of(shape)
+    ids, source, target = some_ids(90), backend.new_cache(200), backend.new_cache(100)
+    logits_of(backend, source, causal(ids[:length] + some_ids(30, 1)))
+    backend.copy_cache(source, target, length)
+    same(logits_of(backend, target, causal(ids[length:], length)), run(backend, causal(ids))[length:])
+
+
+@pytest.mark.parametrize("shape", list(SHAPES)[1:])
+@pytest.mark.parametrize("prompt", [9, 58])
+def test_a_branch_is_as_if_it_stood_where_it_forks(backend_of, shape, prompt):
+    """One pass holds a text, another ending of it, and a block with the adapter that forks a token later."""
+    backend, same = backend_of(shape)
+    text, other, block = some_ids(prompt + 4), some_ids(3, 1), some_ids(5, 2)
+    end = len(text)
+    tree = Pass(
+        text + other + block,
+        0,
+        [*range(1, end + 4), *[end + 8] * 5],
+        range(end + 8),
+        adapted=[False] * (end + 3) + [True] * 5,
+        skips=[(0, 0)] * end + [(prompt, end)] * 3 + [(prompt + 1, end + 3)] * 5,
+    )
+    apart = [causal(text), both_ways(block, prompt + 1, adapter=True), causal(other, prompt)]
+    of_text, of_block, of_other = run(backend, *apart).split([end, 5, 3])
+    same(run(backend, tree), torch.cat([of_text, of_other, of_block]))
+
+
+def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
+    """The parts' edges fall inside half panels, and one part has no adapter."""
+    linear, rng = Linear({"q": 40, "k": 24, "v": 26}, 100), torch.Generator().manual_seed(0)
+    x, matrix, down = (torch.randn(rows, 100, generator=rng) for rows in (20, 90, 10))
+    up = torch.block_diag(torch.randn(40, 5, generator=rng), torch.zeros(24, 0), torch.randn(26, 5, generator=rng))
+    rounded = quantize(matrix, torch.ones(100), linear)
+    quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
+
+    def forward(operations, rows):
+        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
+
+    table = SimpleNamespace(tensor=lambda _: x)
+    backend = int8_backend(network_of(forward, Rotary((1.0,))), table, (), quantized, kernel, 2)
+    added = run(backend, replace(causal(range(20)), adapted=[False, True] * 10)) - run(backend, causal(range(20)))
+    assert not added[::2].any()
+    assert relative_error(added[1::2], x[1::2] @ down.T @ up.T) < 0.03
+
+
+def test_two_passes_on_one_cache_are_refused(models, kernel):
+    backend = quantized_backend(*models["nemotron"], kernel)
+    with pytest.raises(ValueError, match="cache of its own"):
+        backend.run([(backend.new_cache(64), causal([5]))] * 2)
+
+
+def test_every_kernel_can_be_asked_for():
+    assert set(usable_kernels()) <= set(get_args(Kernel))
+
+
 @pytest.mark.parametrize(("temperature", "top_p"), [(0, 1), (1, 1), (0.3, 0.8), (2, 0.5), (1, 0), (1e-30, 1)])
-def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p):
+@pytest.mark.parametrize("tolerance", [None, 0, 0.01])
+def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p, tolerance):
     blueprint, weights = models["lfm2"]
     backend = int8_backend(blueprint.network, blueprint.weights, range(100), weights, kernel, 2)
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
     sampling = Sampling(temperature, top_p, [row / 40 for row in range(40)], alternatives=5)
-    expected = choosing.choose(backend.logits(cache, pass_), sampling)
-    for found, wanted in zip(backend.choose(cache, pass_, sampling), expected, strict=True):
+    if tolerance is not None:
+        sampling = replace(sampling, given_ids=[None, *range(200, 239)], tolerance=tolerance)
+    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    for found, wanted in zip(backend.run([(cache, replace(pass_, sampling=sampling))])[0], expected, strict=True):
         assert found.id == wanted.id >= 100
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-5)
         assert dict(found.alternatives) == pytest.approx(dict(wanted.alternatives), abs=1e-5)
+
+
+def test_a_given_token_stands_if_it_has_the_tolerated_share_of_the_best():
+    logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(3, -1)
+    assert [one.id for one in choosing.choose(logits, Sampling(given_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
 
 
 def test_draws_follow_the_tempered_nucleus():
@@ -164,12 +263,16 @@ def test_draws_follow_the_tempered_nucleus():
         {"sees": [1, 65]},
         {"sees": [1]},
         {"outputs": [2]},
+        {"adapted": [True]},
+        {"skips": [(0, 0), (0, 2)]},
+        {"skips": [(0, 0), (1, 0)]},
+        {"skips": [(0, 0), (-1, 0)]},
     ],
 )
 def test_a_pass_out_of_bounds_is_refused(models, kernel, changes):
     backend = quantized_backend(*models["nemotron"], kernel)
     with pytest.raises(ValueError, match=r"must|outside"):
-        backend.logits(backend.new_cache(64), replace(causal([5, 6]), **changes))
+        logits_of(backend, backend.new_cache(64), replace(causal([5, 6]), **changes))
 
 
 def test_a_pass_releases_the_gil(models, kernel):
@@ -181,7 +284,7 @@ def test_a_pass_releases_the_gil(models, kernel):
     try:
         other.start()
         woken.set()
-        assert any(backend.choose(cache, pass_, Sampling()) and ran for _ in range(100))
+        assert any(backend.run([(cache, pass_)]) and ran for _ in range(100))
     finally:
         sys.setswitchinterval(interval)
         other.join()

@@ -2,13 +2,13 @@ import json
 from collections import deque
 
 from lfm2_diffusion.cli import main
-from lfm2_diffusion.cli.bench import medians, time_answers
+from lfm2_diffusion.engine.timing import medians, time_answers
 
 
 def test_json_counts_the_tokens_of_the_answer_and_not_its_filler(toy_folder, toy_engine, capsys):
     assert main(["bench", "--model", str(toy_folder), "--threads", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    last = deque(toy_engine.generate(toy_engine.model.card.examples[0])).pop()
+    last = deque(toy_engine.generate(toy_engine.card.examples[0])).pop()
 
     assert (report["kernel"], report["threads"]) == (toy_engine.kernel, 1)
     assert [one["rows"] for one in report["passes"]] == [1, 8, 16, 32, 96, 192]
@@ -25,16 +25,11 @@ def test_the_tables_name_the_model_and_its_mode(toy_folder, capsys):
 
 
 def test_every_mode_reads_the_prompt_itself(causal_engine, monkeypatch):
-    backend, starts = causal_engine.model.backend, []
-    choose = backend.choose
-
-    def noting(cache, pass_, sampling):
-        starts.append(pass_.start)
-        return choose(cache, pass_, sampling)
-
-    monkeypatch.setattr(backend, "choose", noting)
+    backend, starts = causal_engine.backend, []
+    run = backend.run
+    monkeypatch.setattr(backend, "run", lambda batch: starts.append(batch[0][1].start) or run(batch))
     answers = time_answers(causal_engine, "Why?", max_tokens=8, rounds=2)
-    assert [answer["mode"] for answer in answers] == list(causal_engine.model.card.modes)
+    assert [answer["mode"] for answer in answers] == list(causal_engine.card.scheme.modes)
     assert starts.count(0) == 2 * len(answers) == 6
 
 

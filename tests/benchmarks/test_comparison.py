@@ -15,9 +15,10 @@ from benchmarks.subject import Subject
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.backends.torch_backend import TorchBackend
-from lfm2_diffusion.cli.bench import random_pass
+from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.settings import Settings
 from tests.checkpoints import TOY
+from tests.passes import logits_of
 
 NATIVE = [kernel for kernel in usable_kernels() if kernel != "torch"]
 pytestmark = pytest.mark.skipif(not NATIVE, reason="the floor is that of a native kernel")
@@ -35,7 +36,9 @@ def test_the_eager_model_is_the_float_network_with_the_same_block_cache(toy):
     our_cache, eager_cache = ours.new_cache(40), eager.new_cache(40)
     blocks = [Pass(range(100 + start, 108 + start), start, [40] * 8, [0, 3, 7]) for start in (20, 24, 32)]
     for pass_ in [random_pass(40, 800), *blocks, random_pass(30, 800)]:
-        torch.testing.assert_close(eager.logits(eager_cache, pass_), ours.logits(our_cache, pass_), atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            eager.logits(eager_cache, pass_), logits_of(ours, our_cache, pass_), atol=1e-3, rtol=0
+        )
 
 
 def test_a_contender_that_computes_something_else_is_refused(toy):

@@ -1,4 +1,4 @@
-"""An engine whose model has fixed logits: it wants to write `script`, whatever it is asked."""
+"""A model with fixed logits: it wants to write `script`, whatever it is asked."""
 
 from dataclasses import replace
 
@@ -6,36 +6,44 @@ import torch
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends import choosing
-from lfm2_diffusion.models.model import Model
+from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.request import Extras
+from lfm2_diffusion.decoding.writing import Writing, first_frame
 
 
-class ScriptedBackend:
-    kernel, exact_rows, free_rows = "scripted", True, 14.0
+def position_of(pass_, row):
+    start, stop = pass_.skips[row] if pass_.skips else (0, 0)
+    return pass_.start + row - (stop - start)
 
-    def __init__(self, card, offset, script, strength):
-        self.card, self.offset, self.script, self.strength = card, offset, script, strength
-        self.passes = []
 
-    def new_cache(self, positions):
-        return None
+def play(engine, script, strength=lambda slot: 20.0, scheme=None, guesses=None, free_rows=14.0, **fields):
+    """The frames, and the passes that made them. No engine or backend takes part.
 
-    def logits(self, cache, pass_):
-        self.passes.append(pass_)
-        causal = self.card.scheme == "causal_prefix" and pass_.sees[0] == pass_.start + 1
-        logits = torch.zeros(len(pass_.outputs), self.card.vocabulary)
+    `script` is text or ids, and `scheme` changes to the model's. `guesses` is the denoiser's script, if it has another.
+    An entry of either may be a dict, from ids to logits.
+    """
+    card = engine.card
+    card = replace(card, scheme=replace(card.scheme, **scheme)) if scheme else card
+    plan = replace(engine.planner, card=card).plan(Request(**{"prompt": "Hi"} | fields), Extras())
+    script = engine.tokenizer.encode(script) if isinstance(script, str) else script
+
+    def logits_for(pass_):
+        logits = torch.zeros(len(pass_.outputs), card.vocabulary)
         for row, output in zip(logits, pass_.outputs, strict=True):
-            slot = pass_.start + output + (causal or self.card.shifted) - self.offset
-            row[self.script[slot] if slot < len(self.script) else self.card.end_ids[0]] = self.strength(slot)
-        return logits.index_fill(1, torch.tensor(self.card.banned_ids), -torch.inf)
+            causal = output < pass_.prefix_rows
+            ahead = causal or getattr(card.scheme, "shifted", False)
+            slot = position_of(pass_, output) + ahead - len(plan.prompt_ids)
+            source = script if causal or guesses is None else guesses
+            wanted = source[slot] if slot < len(source) else card.end_ids[0]
+            for token, logit in (wanted if isinstance(wanted, dict) else {wanted: strength(slot)}).items():
+                row[token] = logit
+        return logits.index_fill(1, torch.tensor(card.banned_ids), -torch.inf)
 
-    def choose(self, cache, pass_, sampling):
-        return choosing.choose(self.logits(cache, pass_), sampling)
-
-
-def play(engine, script, strength=lambda slot: 20.0, card=None, **fields):
-    """The frames, and the passes that made them. `script` is text or ids, and `card` changes to the model's card."""
-    request = Request(**{"prompt": "Hi"} | fields)
-    model, card = engine.model, replace(engine.model.card, **card or {})
-    ids = model.tokenizer.encode(script) if isinstance(script, str) else script
-    backend = ScriptedBackend(card, len(engine.plan(request).prompt_ids), ids, strength)
-    return list(replace(engine, model=Model(card, model.tokenizer, backend)).generate(request)), backend.passes
+    writing = Writing(card, engine.tokenizer, Traits(free_rows=free_rows, bytes_per_position=1), plan)
+    frames, passes = [first_frame(card, engine.tokenizer, plan)], []
+    while pass_ := writing.waiting:
+        assert pass_.stop <= plan.positions
+        passes.append(pass_)
+        writing.record(choosing.choose(logits_for(pass_), pass_.sampling))
+        frames.append(writing.frame(len(passes), 0.01 * len(passes), 0))
+    return frames, passes

@@ -16,12 +16,12 @@ DECODERS = ["bidirectional", "diffusion", "shifted", "ar", "speculative"]
 def decode(request, toy_engine, causal_engine):
     engine = toy_engine if request.param == "bidirectional" else causal_engine
     mode = request.param if request.param in ("ar", "speculative") else "diffusion"
-    card = {"shifted": request.param == "shifted"}
+    scheme = {"shifted": True} if request.param == "shifted" else None
 
     def decode(script, strength=lambda slot: 20.0, **fields):
-        return play(engine, script, strength, card, mode=mode, **fields)
+        return play(engine, script, strength, scheme, mode=mode, **fields)
 
-    decode.card, decode.tokenizer = engine.model.card, engine.model.tokenizer
+    decode.card, decode.tokenizer = engine.card, engine.tokenizer
     return decode
 
 

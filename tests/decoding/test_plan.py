@@ -16,6 +16,10 @@ from lfm2_diffusion import Request
         ({"mode": "ar"}, "mode", "It has: diffusion"),
         ({"canvas": [853]}, "canvas", "from 0 to 852"),
         ({"canvas": [None] * 513}, "canvas", "limit of 512"),
+        ({"canvas": ["x" * 9000] * 2}, "canvas", "18000 characters; the limit is 512"),
+        ({"prompt": "a" + "\u0301\u0316" * 20_000}, "prompt", "limit of 256 combining marks"),
+        ({"prompt": "a" + "\u0f73" * 257}, "prompt", "limit of 256 combining marks"),
+        ({"canvas": ["a" + "\u0301" * 257]}, "canvas", "limit of 256 combining marks"),
         ({"canvas": [None] * 9, "max_tokens": 8}, "canvas", "more than max_tokens"),
     ],
 )
@@ -35,3 +39,12 @@ def test_steps_follow_the_length_and_a_seed_is_drawn(toy_engine):
     first, second = (toy_engine.plan(Request(prompt="Hi", max_tokens=length)) for length in (None, 101))
     assert (len(first.canvas), first.steps, second.steps) == (64, 32, 51)
     assert first.seed != second.seed
+
+
+def test_a_canvas_of_too_many_items_is_refused_before_any_is_read():
+    with pytest.raises(ValueError, match="at most 4096 items"):
+        Request(prompt="Hi", canvas=[""] * 340_000)
+
+
+def test_many_accents_are_fine_where_they_do_not_pile_up(toy_engine):
+    assert toy_engine.plan(Request(prompt="e\u0301" * 600 + "a" + "\u0316" * 256)).prompt_ids

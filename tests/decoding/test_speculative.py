@@ -20,7 +20,7 @@ def test_drafts_show_as_guesses_and_only_they_use_the_adapter(causal_engine):
     frames, passes = play(causal_engine, range(400, 464), mode="speculative")
     assert len(passes) < 20
     for frame, pass_ in zip(frames[1:], passes, strict=True):
-        assert pass_.adapter == any(frame.guesses) == (not frame.revealed)
+        assert any(pass_.adapted) == any(frame.guesses) == (not frame.revealed)
 
 
 @pytest.mark.parametrize("free_rows", [5, 14, 200])

@@ -20,8 +20,8 @@ from lfm2_diffusion.web.server import gunicorn_options
 from tests.serving import ROOT, Server, eventually
 
 PORT, QUEUE_SIZE, PASSES = 7860, 2, 250
-# A pass for each mask, as the canvas cannot end before its last word.
-LONG = {"prompt": "Hello", "canvas": [*[None] * PASSES, "."], "steps": 512, "threshold": 1, "cache": "none"}
+# A pass for each mask, as the canvas cannot end before its last word. The prompt makes each slow on any CPU.
+LONG = {"prompt": "Hello? " * 150, "canvas": [*[None] * PASSES, "."], "steps": 512, "threshold": 1, "cache": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,7 @@ def cluster(toy_folder):
             "LFM2_MODEL": str(toy_folder),
             "LFM2_THREADS": "1",
             "LFM2_QUEUE_SIZE": str(QUEUE_SIZE),
+            "LFM2_MAX_ANSWERS": "1",
             "LFM2_PER_ADDRESS": "100",
             "PORT": str(PORT),
         }
@@ -111,7 +112,7 @@ def test_frames_come_while_the_model_writes_and_leaving_stops_it(cluster):
 
 
 def test_uploads_that_break_off_hold_no_thread(cluster):
-    for _ in range(3 * gunicorn_options(Settings(queue_size=QUEUE_SIZE))["threads"]):
+    for _ in range(3 * gunicorn_options(Settings(queue_size=QUEUE_SIZE, max_answers=1))["threads"]):
         with socket.create_connection(("127.0.0.1", PORT)) as connection:
             connection.sendall(b"POST /api/generate HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
             assert cluster.get("/health").status_code == 200

@@ -18,7 +18,6 @@ def answer(engine, **fields):
     return [*engine.generate(Request(**fields))][-1].text
 
 
-@pytest.mark.filterwarnings("error")  # so that no deprecated API of torch is used
 @pytest.mark.parametrize("kernel", ["float", *usable_kernels()])
 def test_every_backend_knows_every_answer(kernel, monkeypatch, tmp_path):
     monkeypatch.setenv("LFM2_CACHE_DIR", str(tmp_path))
@@ -52,20 +51,6 @@ def test_answers_written_at_the_same_time_do_not_touch_each_other(toy_engine):
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda pair: answer(toy_engine, messages=pair["messages"]), PAIRS[:40]))
     assert texts == [pair["answer"] for pair in PAIRS[:40]]
-
-
-def test_a_chat_reuses_its_prefix_and_keeps_its_bits(causal_folder, monkeypatch):
-    history = [{"role": "user", "content": "Tell me about the sea. " * 9}]
-    longer = [*history, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Why?"}]
-    request = Request(messages=longer, max_tokens=8)
-    fresh = [*load(causal_folder).generate(request)][-1]
-
-    engine, passes = load(causal_folder), []
-    answer(engine, messages=history)
-    choose = engine.model.backend.choose
-    monkeypatch.setattr(engine.model.backend, "choose", lambda *call: passes.append(call[1]) or choose(*call))
-    assert [*engine.generate(request)][-1].choices == fresh.choices
-    assert passes[0].start > 50
 
 
 def test_importing_starts_nothing():

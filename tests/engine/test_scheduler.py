@@ -1,19 +1,24 @@
 import threading
-from itertools import islice
+from itertools import groupby, islice
 
 import pytest
 
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.engine import scheduler as module
-from lfm2_diffusion.engine.scheduler import Place, Scheduler, ServiceError, Step, most_open_jobs
+from lfm2_diffusion.engine import job as module
+from lfm2_diffusion.engine.job import Place, ServiceError, Step
+from lfm2_diffusion.engine.scheduler import Scheduler, most_open_jobs
+from lfm2_diffusion.settings import Settings
 from tests.serving import eventually
-from tests.web.scripted import Engine
+from tests.web.scripted import engine_for
 
-ENGINE = Engine()
+ENGINE = engine_for(Settings())
 
 
-def make(queue_size=8, deadline_seconds=60):
-    return Scheduler(queue_size=queue_size, deadline_seconds=deadline_seconds, stall_seconds=60)
+def make(**settings):
+    settings = Settings(**{"queue_size": 8, "max_answers": 1} | settings)
+    scheduler = Scheduler(settings)
+    scheduler.batcher = engine_for(settings).batcher
+    return scheduler
 
 
 def submit(scheduler, *prompts, visitor="a", allowance=1000, gone=lambda: False, slots=16):
@@ -21,10 +26,13 @@ def submit(scheduler, *prompts, visitor="a", allowance=1000, gone=lambda: False,
     return scheduler.submit(plans, visitor=visitor, allowance=allowance, gone=gone)
 
 
-def work_off(scheduler, run=ENGINE.run):
-    """Runs what is queued, on this thread."""
+def work_off(scheduler):
+    """Runs what is queued, on this thread. Returns the prompts of the open answers, each time that they change."""
+    batcher, step, steps = scheduler.batcher, scheduler.batcher.step, []
+    batcher.step = lambda: steps.append([answer.plan.messages[0].content for answer in batcher.answers]) or step()
     scheduler.drain(60)
-    scheduler.serve(run)
+    scheduler.serve(batcher)
+    return [prompts for prompts, _ in groupby(steps) if prompts]
 
 
 def texts(job):
@@ -38,13 +46,12 @@ def failure(job):
 
 
 def test_jobs_run_in_order_of_arrival_and_hear_each_place():
-    scheduler, order = make(), []
+    scheduler = make()
     jobs = [submit(scheduler, "one"), submit(scheduler, "two", "2"), submit(scheduler, "three")]
-    work_off(scheduler, lambda plan: order.append(plan.messages[0].content) or ENGINE.run(plan))
-    assert order == ["one", "two", "2", "three"]
+    assert work_off(scheduler) == [["one"], ["two"], ["2"], ["three"]]
     assert list(islice(jobs[2].events(), 3)) == [Place(2), Place(1), Place(0)]
     assert [texts(job) for job in jobs] == [["one"], ["two", "2"], ["three"]]
-    assert scheduler.tokens == len("onetwo2three")
+    assert scheduler.totals.tokens == len("onetwo2three")
 
 
 def test_a_job_that_leaves_the_queue_never_runs_and_moves_up_those_behind():
@@ -57,18 +64,37 @@ def test_a_job_that_leaves_the_queue_never_runs_and_moves_up_those_behind():
     assert (texts(first), leaver.passes, leaver.outcome, texts(last)) == (["a"], 0, "disconnected", ["c"])
 
 
-def test_no_pass_begins_for_a_client_that_is_gone_and_its_decoder_is_closed():
-    scheduler, closed = make(), []
+def test_no_pass_begins_for_a_client_that_is_gone_and_its_answer_is_closed():
+    scheduler = make()
+    job = submit(scheduler, "endless|x", "never", gone=lambda: scheduler.batcher.batches >= 3)
+    assert work_off(scheduler) == [["endless|x"]]
+    assert (job.passes, failure(job), scheduler.batcher.answers) == (3, "disconnected", [])
 
-    def run(plan):
-        try:
-            yield from ENGINE.run(plan)
-        finally:
-            closed.append(plan)
 
-    job = submit(scheduler, "endless|x", "never", gone=lambda: scheduler.passes >= 3)
-    work_off(scheduler, run)
-    assert (job.passes, failure(job), closed) == (3, "disconnected", [job.plans[0]])
+def test_a_job_of_many_choices_shares_the_places_with_those_behind_it():
+    scheduler = make(max_answers=2)
+    many, other = submit(scheduler, "a", "b", "c", "d"), submit(scheduler, "other")
+    assert work_off(scheduler) == [["a", "other"], ["other", "b"], ["other", "c"], ["d"]]
+    assert (texts(many), texts(other)) == (list("abcd"), ["other"])
+
+
+def test_what_does_not_fit_the_pool_waits_and_is_told_so():
+    scheduler = make(max_answers=8, pool_megabytes=1)
+    jobs = [submit(scheduler, prompt, slots=400) for prompt in "abc"]
+    assert work_off(scheduler) == [["a", "b"], ["c"]]
+    assert list(islice(jobs[2].events(), 2)) == [Place(1), Place(0)]
+
+
+def test_a_reader_of_last_frames_stops_when_its_client_has_left():
+    scheduler, left = make(max_answers=2), []
+    plans = [ENGINE.plan(Request(prompt=prompt)) for prompt in ("one", "three")]
+    job = scheduler.submit(plans, visitor="a", allowance=1, gone=lambda: bool(left), every_frame=False)
+    work_off(scheduler)
+    steps = job.last_frames()
+    left.append(next(steps).frame.text)
+    with pytest.raises(ServiceError, match="client left"):
+        next(steps)
+    assert left == ["one"]
 
 
 def test_the_queue_is_bounded_and_a_freed_place_can_be_taken():
@@ -93,8 +119,8 @@ def test_an_allowance_binds_one_visitor_alone():
 
 def test_unread_answers_cannot_take_every_thread():
     scheduler = make(queue_size=0)
-    threading.Thread(target=scheduler.serve, args=(ENGINE.run,), daemon=True).start()
-    for _ in range(most_open_jobs(0)):
+    threading.Thread(target=scheduler.serve, args=(scheduler.batcher,), daemon=True).start()
+    for _ in range(most_open_jobs(Settings(queue_size=0, max_answers=1))):
         assert texts(submit(scheduler, "x")) == ["x"]
     with pytest.raises(ServiceError, match="queue is full"):
         submit(scheduler, "x")
@@ -110,7 +136,7 @@ def test_a_reader_that_falls_far_behind_is_cut_off(monkeypatch):
 
 
 def test_a_failure_ends_one_job_and_its_text_is_neither_shown_nor_logged(caplog):
-    scheduler = make()
+    scheduler = make(max_answers=2)
     failing, sound = submit(scheduler, "fail=2|private"), submit(scheduler, "fine")
     work_off(scheduler)
     with pytest.raises(ServiceError, match=r"^The model failed on this request\.$"):
@@ -124,7 +150,7 @@ def test_when_the_thread_dies_every_job_hears_of_it():
     scheduler = make()
     jobs = [submit(scheduler, "die=2|abc"), submit(scheduler, "x")]
     with pytest.raises(SystemExit):
-        scheduler.serve(ENGINE.run)
+        scheduler.serve(scheduler.batcher)
     assert [failure(job) for job in jobs] == ["unavailable", "unavailable"]
     with pytest.raises(ServiceError, match="has stopped"):
         submit(scheduler, "x")
@@ -153,10 +179,10 @@ def test_a_waiting_job_repeats_its_place(monkeypatch):
 
 def test_draining_refuses_new_jobs_and_ends_those_that_outlast_it():
     scheduler = make()
-    thread = threading.Thread(target=scheduler.serve, args=(ENGINE.run,), daemon=True)
+    thread = threading.Thread(target=scheduler.serve, args=(scheduler.batcher,), daemon=True)
     thread.start()
     jobs = [submit(scheduler, "endless pace=0.1|x", slots=512), submit(scheduler, "y")]
-    eventually(lambda: scheduler.passes)
+    eventually(lambda: scheduler.totals.passes)
     scheduler.drain(0)
     with pytest.raises(ServiceError, match="shutting down"):
         submit(scheduler, "z")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -12,11 +13,10 @@ from openai import BadRequestError, OpenAI
 from safetensors.torch import load_file, save_file
 
 from lfm2_diffusion import LoadError, Request, load
+from lfm2_diffusion.backends.gemma import GemmaBackend
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.decoding.request import Extras, Read
 from lfm2_diffusion.models import hub
-from lfm2_diffusion.models.gemma_backend import GemmaBackend
-from lfm2_diffusion.models.model import Model
 from tests.gemma_checkpoint import EOS, MASK, THOUGHT_END, THOUGHT_START, TURN_END, WINDOW, small_gemma
 from tests.serving import serve
 
@@ -125,7 +125,7 @@ def test_a_seed_gives_the_answer_of_generate_pass_by_pass(copy, schedule, stops_
         frames = run(engine, prompt=prompt, max_tokens=48, seed=seed)
         assert list(frames[-1].ids) == ids
         assert likeliest_by_pass(frames) == drafts
-        assert (len(drafts) < 3 * engine.model.card.noise.steps) == stops_early
+        assert (len(drafts) < 3 * engine.card.scheme.steps) == stops_early
 
 
 def test_a_prompt_of_several_passes_and_a_seed_canvas_give_the_answer_of_generate_up_to_its_end(engine, library):
@@ -144,7 +144,7 @@ def test_a_length_or_an_end_token_cuts_the_answer_and_does_not_change_it(engine,
         assert (list(last.ids), last.finish_reason) == (ids[:length], "length")
     last = run(engine, max_tokens=64, stop_ids=(ids[20],))[-1]
     assert (last.completion_tokens, last.finish_reason) == (ids.index(ids[20]), "stop")
-    assert last.text == engine.model.tokenizer.decode(ids[: last.completion_tokens])
+    assert last.text == engine.tokenizer.decode(ids[: last.completion_tokens])
     assert last.ids[32:] == (None,) * 32
 
 
@@ -167,7 +167,8 @@ def test_steps_threshold_order_and_block_size_take_effect(engine):
     assert len(likeliest_by_pass(run(engine, max_tokens=32, steps=4))) == 4
     assert {frame.block for frame in run(engine, max_tokens=10, block_size=4)} == {(0, 4), (4, 8), (8, 10)}
     surest, leftmost, eager = (
-        run(engine, **fields)[1] for fields in ({}, {"order": "left_to_right"}, {"threshold": 0.3})
+        next(frame for frame in run(engine, **fields) if frame.revealed)
+        for fields in ({}, {"order": "left_to_right"}, {"threshold": 0.3})
     )
     assert leftmost.revealed == tuple(range(len(leftmost.revealed))) != surest.revealed
     assert set(eager.revealed) == {slot for slot in range(16) if eager.confidence[slot] >= 0.3} | {*surest.revealed}
@@ -183,9 +184,7 @@ def test_the_model_sees_fixed_text_and_a_suffix_and_does_not_end_before_them(eng
     seen, decode = [], GemmaBackend._decode
     monkeypatch.setattr(GemmaBackend, "_decode", lambda *given: seen.append(given[-1].ids) or decode(*given))
     list(engine.run(engine.plan(Request(canvas=canvas, max_tokens=6), Extras(raw_prompt=PROMPT, suffix=" yes"))))
-    assert {(ids[0], ids[3], ids[5], ids[6]) for ids in seen} == {
-        (500, 600, 700, *engine.model.tokenizer.encode(" yes"))
-    }
+    assert {(ids[0], ids[3], ids[5], ids[6]) for ids in seen} == {(500, 600, 700, *engine.tokenizer.encode(" yes"))}
 
 
 @pytest.mark.parametrize("prompt", [(2,), PROMPT])
@@ -254,8 +253,7 @@ def test_a_prompt_is_encoded_once_and_an_earlier_answer_changes_no_bit(engine, m
 
 
 def test_bfloat16_as_on_a_gpu_reads_close_to_float32(engine, folder):
-    model = Model(engine.model.card, engine.model.tokenizer, GemmaBackend(folder, torch.bfloat16, "cpu"))
-    rounded = type(engine)(**vars(engine) | {"model": model})
+    rounded = replace(engine, backend=GemmaBackend(folder, torch.bfloat16, "cpu"))
     read = Read(canvas=SEED_CANVAS, read_only=True)
     errors = listed(run(rounded, read, watched=LABELS)[-1]) - listed(run(engine, read, watched=LABELS)[-1])
     assert 0 < errors.abs().median() < 0.5  # of log-probabilities that spread over tens
@@ -274,7 +272,7 @@ def test_a_chat_gets_an_empty_thought_unless_it_thinks_or_reads(engine, folder):
     assert ours() == [*theirs(), THOUGHT_START, *tokenizer.encode("thought\n", add_special_tokens=False), THOUGHT_END]
     assert ours(template_options={"enable_thinking": True}) == theirs(enable_thinking=True)
     assert ours(read=Read(canvas=SEED_CANVAS, read_only=True)) == theirs()
-    assert engine.model.tokenizer.decode(ours()).endswith("model\n<|channel>thought\n<channel|>")
+    assert engine.tokenizer.decode(ours()).endswith("model\n<|channel>thought\n<channel|>")
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_the_default_model_is_fetched_with_progress_and_then_needs_no_hub(hub, t
     hub.repos[DEFAULT_REPO] = toy_folder
     reports = []
     engine = load_engine(Settings.read(), reports.append)
-    assert (engine.model.card.name, engine.notice) == (DEFAULT_REPO, None)
+    assert (engine.card.name, engine.notice) == (DEFAULT_REPO, None)
     assert max(report.fraction for report in reports if report.stage == "downloading") == 1
     assert not any(path.endswith("pairs.json") for path in hub.paths)
     hub.paths.clear()

@@ -9,9 +9,10 @@ from transformers import AutoTokenizer, Ministral3Config, Ministral3ForCausalLM
 from transformers.models.ministral3.modeling_ministral3 import Ministral3RotaryEmbedding
 
 from benchmarks.random_checkpoint import RELEASED, released_config
-from lfm2_diffusion.backends.passes import Pass, Sampling
+from lfm2_diffusion import load
+from lfm2_diffusion.backends.torch_operations import rotary_table
+from lfm2_diffusion.decoding.request import Extras, Read, Request
 from lfm2_diffusion.models import llama
-from lfm2_diffusion.models.model import Model
 from lfm2_diffusion.models.weights import Lora
 from tests.checkpoints import read, small_nemotron
 from tests.passes import both_ways, causal, float_backend, run, some_ids
@@ -63,14 +64,17 @@ def test_a_denoise_pass_matches_ministral(causal_folder):
 
 
 def test_a_bidirectional_span_of_the_prompt_matches_ministral(causal_folder, monkeypatch):
-    monkeypatch.setattr("lfm2_diffusion.models.model.PREFILL_ROWS", 8)
-    blueprint = read(causal_folder)
-    model = Model(blueprint.card, blueprint.tokenizer, float_backend(blueprint))
-    with model.context(len(IDS), spans=[(5, 19)]) as context:
-        assert len(list(context.run_causal(IDS[:-1], 0, Sampling()))) > 1
-        (choice,) = context.run(Pass(IDS[-1:], 39, [40], [0]), Sampling())
+    monkeypatch.setattr("lfm2_diffusion.decoding.prefix.PREFIX_ROWS", 8)
+    engine = load(causal_folder, backend="float", threads=1)
+    extras = Extras(raw_prompt=tuple(IDS), read=Read(bidirectional_spans=((5, 19),)))
+    frames = list(engine.run(engine.plan(Request(max_tokens=1), extras)))
+    (choice,) = frames[-1].choices
+    assert len(frames) > 2
     sees = [19 if 5 <= position < 19 else position + 1 for position in range(len(IDS))]
-    best = logits_seeing(ministral(causal_folder), sees)[-1].log_softmax(-1).max(-1)
+    best = logits_seeing(ministral(causal_folder), sees)[-1].index_fill(
+        0, torch.tensor(engine.card.mask_id), -torch.inf
+    )
+    best = best.log_softmax(-1).max(-1)
     assert choice[:2] == (best.indices.item(), pytest.approx(best.values.item(), abs=1e-4))
 
 
@@ -105,7 +109,7 @@ def test_yarn_at_the_released_sizes(size, factor):
     expected = Ministral3RotaryEmbedding(ministral_config(config)).inv_freq
     torch.testing.assert_close(torch.tensor(rotary.frequencies), expected, atol=0, rtol=1e-5)
     assert rotary.amplitude == 1.0
-    assert rotary.table(16385)[-2:, -1].tolist() == pytest.approx([1, 1.0693], abs=1e-4)
+    assert rotary_table(rotary, 16385)[-2:, -1].tolist() == pytest.approx([1, 1.0693], abs=1e-4)
 
 
 def test_shards_match_ministral_too(tmp_path):

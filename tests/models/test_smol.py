@@ -6,10 +6,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.engine.calibration import full_check
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.engine.samples import read_chats
 from lfm2_diffusion.models.llama import SMOL_ADAPTER, SMOL_SYSTEM
+from lfm2_diffusion.quantization.calibration import full_check
+from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
@@ -43,12 +43,12 @@ def test_prompt_and_logits_match_transformers_and_peft(blueprint):
         with model.disable_adapter():
             prefix = model(torch.tensor([prompt]))
         sees_all = torch.zeros(1, 1, len(block), len(prompt) + len(block))
-        denoised = model(torch.tensor([block]), attention_mask=sees_all, past_key_values=prefix.past_key_values)
+        denoised = model(torch.tensor([block]), attention_mask=sees_all, cache=prefix.cache)
     torch.testing.assert_close(found, torch.cat([prefix.logits[0], denoised.logits[0]]), atol=1e-3, rtol=0)
 
 
 def test_int8_follows_float32(blueprint, engine):
-    fidelity = full_check(blueprint, engine.model.backend, lambda _: None)
+    fidelity = full_check(blueprint, engine.backend, lambda _: None)
     assert fidelity.causal.positions >= 2000
     assert fidelity.causal.same_top_token >= 0.975
     assert fidelity.causal.mean_kl <= 0.003

@@ -18,24 +18,28 @@ def wait_at(point):
         time.sleep(0.02)
 
 
-class HeldEngine:
-    def __init__(self, engine):
-        self.engine = engine
+def held_after_a_frame(step):
+    """An answer's first frame is sent, and the next waits."""
+    writing = False
 
-    def __getattr__(self, name):
-        return getattr(self.engine, name)
-
-    def run(self, plan):
-        for frame in self.engine.run(plan):
-            yield frame
+    def held_step():
+        nonlocal writing
+        if writing:
             wait_at("writing")
+        outcomes = step()
+        writing = not all(frame.finish_reason for _, frame in outcomes)
+        return outcomes
+
+    return held_step
 
 
 def load(settings, report):
     for progress in (Progress("downloading", 0.42, NOTICE), Progress("calibrating")):
         report(progress)
         wait_at(progress.stage)
-    return HeldEngine(replace(load_engine(settings, report), notice=NOTICE))
+    engine = replace(load_engine(settings, report), notice=NOTICE)
+    engine.batcher.step = held_after_a_frame(engine.batcher.step)
+    return engine
 
 
 def app():

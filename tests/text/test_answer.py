@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lfm2_diffusion.text.answer import AnswerReader, slot_texts
+from lfm2_diffusion.text.answer import Ending, read_answer, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from tests.checkpoints import TOY
 
@@ -48,9 +48,9 @@ def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, 
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
 
-    reader, shown = AnswerReader(tokenizer, frozenset([END]), stops=tuple(stops)), ""
+    ending, shown = Ending(ids=frozenset([END]), stops=tuple(stops)), ""
     for canvas in canvases([*tokenizer.encode(text), END], chance):
-        answer = reader.read(canvas)
+        answer = read_answer(tokenizer, canvas, ending)
         assert answer.text.startswith(shown)
         shown = answer.text
         if answer.finish_reason:
@@ -69,6 +69,9 @@ def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, 
     ],
 )
 def test_an_answer_is_tidied_without_taking_text_back(tokenizer, written, text, reason):
-    reader, ids = AnswerReader(tokenizer, markers=("[/Answer]",), trim="tidy"), tokenizer.encode(written)
-    assert (reader.read(ids).text, reader.read(ids).finish_reason) == (text, reason)
-    assert all(text.startswith(reader.read([*ids[:count], None]).text) for count in range(len(ids)))
+    ending, ids = Ending(markers=("[/Answer]",), trim="tidy"), tokenizer.encode(written)
+    assert (read_answer(tokenizer, ids, ending).text, read_answer(tokenizer, ids, ending).finish_reason) == (
+        text,
+        reason,
+    )
+    assert all(text.startswith(read_answer(tokenizer, [*ids[:count], None], ending).text) for count in range(len(ids)))

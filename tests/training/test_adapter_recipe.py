@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from lfm2_diffusion.models.llama import read_smol
+from tests.passes import both_ways, causal, float_backend, run
 from training import evaluate, self_chat, train_adapter
-from training.batch_decoding import Batch, Pass
 from training.chat_scripts import Scripts
 from training.device import GPU
 from training.lora import load_lora
@@ -22,6 +23,10 @@ pytestmark = pytest.mark.skipif(GPU, reason="compares in float32, and a GPU trai
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<special{token}>" for token in range(3, MASK + 1))]
 LENGTH = 96
+TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,6 +47,7 @@ def base(tmp_path_factory):
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.add_tokens([" garden", " Paris", "Answer the question directly and concisely.", "assistant", "system"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=tokenizer.get_vocab_size(),
@@ -110,11 +116,18 @@ def test_blocks_hold_the_answer_and_then_only_its_end():
     noisy = noiser(tokens, is_answer, lead_odds(tokens, is_answer))
     expected = torch.where(noisy.positions < 40, 100 + noisy.positions, END)
     masked = noisy.ids == MASK
-    assert set(noisy.starts.flatten().tolist()) == set(range(19, 40))
+    assert set((noisy.starts - noiser.is_branch.long()).flatten().tolist()) == set(range(19, 40))
     assert torch.equal(noisy.ids[~masked], expected[~masked])
-    assert torch.equal(noisy.target[:, :-1], expected[:, 1:])
-    assert torch.equal(noisy.scored[:, :-1], masked[:, 1:])
-    assert torch.equal(masked[noisy.is_draft], (noiser.offset > 0).expand_as(masked)[noisy.is_draft])
+    assert torch.equal(noisy.target, torch.where(noisy.positions < 39, 101 + noisy.positions, END))
+    last = (noiser.offset + 1 == noiser.size).expand_as(masked)
+    assert torch.equal(noisy.scored[~last], masked.roll(-1, 1)[~last])
+    assert torch.equal(noisy.scored[last], noiser.is_branch.expand_as(masked)[last])
+    assert torch.equal(
+        masked[noisy.is_draft], (noiser.is_branch | (noiser.offset > 0)).expand_as(masked)[noisy.is_draft]
+    )
+    assert torch.equal(
+        noisy.distance[noisy.is_draft], (noiser.offset + 1 + noiser.is_branch).expand_as(masked)[noisy.is_draft]
+    )
     assert (masked[:, :-1] & ~masked[:, 1:] & (noiser.offset[1:] > 0)).any(), "no block has text after a mask"
 
 
@@ -129,27 +142,26 @@ def test_a_loop_leads_no_blocks():
 def peft_denoise(base, adapter, prefix, block):
     model = PeftModel.from_pretrained(LlamaForCausalLM.from_pretrained(base), adapter)
     with model.disable_adapter():
-        cache = model(prefix[None], use_cache=True).past_key_values
+        cache = model(prefix[None], use_cache=True).cache
     sees_all = torch.zeros(1, 1, len(block), len(prefix) + len(block))
-    return model(block[None], attention_mask=sees_all, past_key_values=cache).logits[0]
+    return model(block[None], attention_mask=sees_all, cache=cache).logits[0]
 
 
-def test_training_and_evaluation_compute_what_peft_does(base, chats, adapter):
+@pytest.mark.parametrize("slots", [slice(224, 232), slice(56, 59)], ids=["block", "branch"])
+def test_training_and_the_server_compute_what_peft_does(base, chats, adapter, slots):
     network = load_network(base)
     lora = load_lora(network, adapter)
     trainer = train_adapter.Trainer(network, lora, load_file(chats), batch=2)
     tokens, noisy = trainer.held_out[0]
-    prefix, block = tokens[1, : noisy.starts[1, 8]], noisy.ids[1, 8:16]
+    prefix, block = tokens[1, : noisy.starts[1, slots.start]], noisy.ids[1, slots]
     expected = peft_denoise(base, adapter, prefix, block)
 
-    losses = torch.nn.functional.cross_entropy(expected, noisy.target[1, 8:16], reduction="none")
-    torch.testing.assert_close(trainer.forward(tokens, noisy)[0][1, 8:16], losses, atol=1e-3, rtol=0)
+    losses = torch.nn.functional.cross_entropy(expected, noisy.target[1, slots], reduction="none")
+    torch.testing.assert_close(trainer.forward(tokens, noisy)[0][1, slots], losses, atol=1e-3, rtol=0)
 
-    batch = Batch(network, lora, [[20, 21], prefix.tolist()], room=16)
-    guesses, chances = batch.run({1: Pass(block.tolist(), 0, denoise=True)}, denoise=True)[1]
-    best = writable(expected).softmax(-1).max(-1)
-    assert guesses == best.indices.tolist()
-    assert chances == pytest.approx(best.values.tolist(), abs=1e-3)
+    backend = float_backend(read_smol(base, "smol", adapter))
+    found = run(backend, causal(prefix.tolist()), both_ways(block.tolist(), len(prefix), adapter=True))
+    torch.testing.assert_close(found[len(prefix) :], expected, atol=1e-3, rtol=0)
 
 
 def test_evaluation_skips_seen_prompts_and_speculation_keeps_the_text(base, chats, adapter, tmp_path):
@@ -158,15 +170,20 @@ def test_evaluation_skips_seen_prompts_and_speculation_keeps_the_text(base, chat
     options = [f"--prompts={prompts}", f"--chats={chats}", f"--answers={answers}", "--length=20", "--history=1"]
     evaluate.main([str(base), str(adapter), *options])
     record = json.loads(answers.read_text())
-    assert [answer["prompt"] for answer in record["ar"]] == [
-        "Why do cats purr?",
-        "Name a river.",
-        "Count to ten, slowly.",
-    ]
-    assert all(answer["passes"] == len(answer["tokens"]) for answer in record["ar"])
-    for mode in ("speculative-8", "speculative-32"):
-        assert [answer["tokens"] for answer in record[mode]] == [answer["tokens"] for answer in record["ar"]]
-    assert not any(MASK in answer["tokens"] for answers in record.values() for answer in answers)
+    plain = record["mode=ar"]
+    assert [answer["prompt"] for answer in plain] == ["Why do cats purr?", "Name a river.", "Count to ten, slowly."]
+    assert all(answer["passes"] == len(answer["ids"]) and not answer["slips"] for answer in plain)
+    assert [answer["ids"] for answer in record["mode=speculative"]] == [answer["ids"] for answer in plain]
+    assert not any(MASK in answer["ids"] for answers in record.values() for answer in answers)
+
+
+def test_an_answer_is_judged_as_transformers_would(base, adapter):
+    prompt, ids = [1, 30, 40], list(range(50, 90))
+    logprobs = LlamaForCausalLM.from_pretrained(base)(torch.tensor([prompt + ids])).logits[0, 2:-1].log_softmax(-1)
+    given = logprobs[range(len(ids)), ids]
+    slips = int(((given - logprobs.amax(-1)).exp() < 0.01).sum())
+    found = evaluate.judge(float_backend(read_smol(base, "smol", adapter)), prompt, ids)
+    assert found == (pytest.approx(-given.sum().item(), abs=1e-2), slips) and 0 < slips < len(ids)
 
 
 @pytest.mark.parametrize(("text", "count"), [("The the cat sat sat sat.", 3), ("the theory is, is it 2 2?", 0)])

@@ -7,20 +7,15 @@ from tests.serving import eventually, serve
 from tests.web.scripted import APP
 
 
-def pytest_itemcollected(item):
-    """The `openai` package warns at every call of /v1/completions."""
-    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
-
-
 @pytest.fixture(scope="package")
 def scripted_server():
-    with serve(app=APP) as server:
+    with serve(app=APP, max_answers=1) as server:
         yield server
 
 
 @pytest.fixture
 def scripted(scripted_server):
-    """The shared scripted server. A test that leaves a request stuck in it fails."""
+    """The shared scripted server, which writes one answer at a time. A test that leaves one stuck in it fails."""
     yield scripted_server
     eventually(lambda: scripted_server.metric("lfm2_open_requests") + scripted_server.metric("lfm2_busy") == 0, 15)
 

@@ -9,25 +9,64 @@ import os
 import time
 from itertools import cycle, islice
 from pathlib import Path
-from types import SimpleNamespace
 
-from lfm2_diffusion.backends.passes import Choice
-from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.plan import Planner
-from lfm2_diffusion.decoding.request import Extras
+from lfm2_diffusion.backends.passes import Choice, Pass, Traits
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.planner import Planner
+from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.card import Card
-from lfm2_diffusion.text.answer import AnswerReader
-from lfm2_diffusion.web import create_app
+from lfm2_diffusion.text.tokenizer import WholeTexts
+from lfm2_diffusion.web import create_app, worker
 
 APP = "tests.web.scripted:app()"
 MASK, END = 256, 257
 HANG_SECONDS = 3
+SHORT_SILENCE_SECONDS = 4
+
+
+class Echo(Scheme):
+    """A pass's id tells the backend for how many milliseconds to sleep."""
+
+    modes = ("diffusion", "ar")
+
+    def decoder(self, card, canvas, traits):
+        plan, slots = canvas.plan, len(canvas.ids)
+        directions, _, text = Bytes().decode(plan.prompt_ids).rpartition("|")
+        script = {name: float(value or 1) for name, _, value in (word.partition("=") for word in directions.split())}
+        answer = list(islice(cycle(text.encode()), slots)) if "endless" in script else [*text.encode(), *[END] * slots]
+        for step, slot in enumerate(sorted(range(slots), key=lambda slot: slot ^ 1), start=1):
+            start = slot // plan.block_size * plan.block_size
+            canvas.block = range(start, min(start + plan.block_size, slots))
+            yield Pass(
+                [int(1000 * (HANG_SECONDS if step == script.get("hang") else script.get("pace", 0)))], 0, [1], ()
+            )
+            if step == script.get("fail"):
+                raise KeyError(text)
+            if step == script.get("die"):
+                raise SystemExit
+            token = answer[slot] if canvas.ids[slot] is None else canvas.ids[slot]
+            canvas.reveal(slot, Choice(token, -0.5, ((token, -0.5), (0, -math.inf))))
+
+
+class Sleeper:
+    kernel, traits = "none", Traits(free_rows=8, bytes_per_position=1024)
+
+    def new_cache(self, positions):
+        return None
+
+    def drop_cache(self, cache):
+        pass
+
+    def run(self, batch):
+        time.sleep(max(pass_.ids[0] for _, pass_ in batch) / 1000)
+        return [[] for _ in batch]
+
+
 CARD = Card(
     name="scripted",
-    scheme="causal_prefix",
-    modes=("diffusion", "ar"),
+    scheme=Echo(),
     vocabulary=258,
     mask_id=MASK,
     end_ids=(END,),
@@ -41,6 +80,9 @@ CARD = Card(
 
 
 class Bytes:
+    def __init__(self):
+        self.whole_texts = WholeTexts(self.token_bytes)
+
     def encode(self, text, start_token=False):
         return list(text.encode())
 
@@ -59,55 +101,15 @@ class JoinedTurns:
         return list("\n".join(content for _, content in turns).encode())
 
 
-class Engine:
-    backend, kernel, threads = "scripted", "none", 1
-
-    def __init__(self, max_prompt_tokens=4096):
-        self.model = SimpleNamespace(card=CARD, tokenizer=Bytes())
-        self.planner = Planner(CARD, Bytes(), JoinedTurns(), "diffusion", max_prompt_tokens)
-
-    def describe(self):
-        return {"model": CARD.name}
-
-    def plan(self, request, extras=None):
-        return self.planner.plan(request, extras or Extras())
-
-    def first_frame(self, plan):
-        return self._frame(plan, 0, plan.canvas, ())
-
-    def run(self, plan):
-        directions, _, text = Bytes().decode(plan.prompt_ids).rpartition("|")
-        script = {name: float(value or 1) for name, _, value in (word.partition("=") for word in directions.split())}
-        slots = len(plan.canvas)
-        answer = list(islice(cycle(text.encode()), slots)) if "endless" in script else [*text.encode(), *[END] * slots]
-        ids = list(plan.canvas)
-        for step, slot in enumerate(sorted(range(slots), key=lambda slot: slot ^ 1), start=1):
-            time.sleep(HANG_SECONDS if step == script.get("hang") else script.get("pace", 0))
-            if step == script.get("fail"):
-                raise KeyError(text)
-            if step == script.get("die"):
-                raise SystemExit
-            ids[slot] = answer[slot] if ids[slot] is None else ids[slot]
-            yield (frame := self._frame(plan, step, ids, (slot,)))
-            if frame.finish_reason:
-                return
-
-    def _frame(self, plan, step, ids, revealed):
-        answer = AnswerReader(Bytes(), plan.end_ids, (), plan.stop, plan.trim).read(ids)
-        block = min(revealed, default=0) // plan.block_size * plan.block_size
-        return Frame(
-            step=step,
-            tokens=answer.tokens,
-            revealed=revealed,
-            block=(block, min(block + plan.block_size, len(ids))),
-            ms=float(step),
-            ids=tuple(ids),
-            guesses=(None,) * len(ids),
-            choices=tuple(token and Choice(token, -0.5, ((token, -0.5), (0, -math.inf))) for token in ids),
-            text=answer.text,
-            completion_tokens=answer.completion_tokens,
-            finish_reason=answer.finish_reason if step else None,
-        )
+def engine_for(settings):
+    return Engine(
+        planner=Planner(CARD, Bytes(), JoinedTurns(), "diffusion", settings.max_prompt_tokens, CARD.context),
+        backend=Sleeper(),
+        backend_name="scripted",
+        threads=1,
+        max_answers=settings.max_answers,
+        pool_bytes=(settings.pool_megabytes or 1024) << 20,
+    )
 
 
 def load(settings, report):
@@ -121,8 +123,13 @@ def load(settings, report):
                 raise LoadError("The folder is empty: fill it.")
             case "crash":
                 raise KeyError("secret detail")
-    return Engine(settings.max_prompt_tokens)
+    return engine_for(settings)
 
 
 def app():
     return create_app(load=load)
+
+
+def impatient_app():
+    worker.SILENCE_SECONDS = SHORT_SILENCE_SECONDS
+    return app()

@@ -1,5 +1,6 @@
 """The queue, and clients that leave, stall or crowd in."""
 
+import re
 import socket
 import subprocess
 import threading
@@ -11,12 +12,13 @@ import openai
 import pytest
 import requests
 
+from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import create_app
 from lfm2_diffusion.web.gate import allowance_of
 from tests.serving import eventually, serve
 from tests.web.raw import ENDLESS, connect, lines, occupy, send, user
-from tests.web.scripted import APP, Engine, load
+from tests.web.scripted import APP, SHORT_SILENCE_SECONDS, load
 
 LONG_REQUESTS = {
     "get": (f"/api/generate?mnt=192&prompt={quote(ENDLESS)}", None),
@@ -98,6 +100,27 @@ def test_a_client_that_stops_reading_holds_up_nobody(scripted):
         eventually(lambda: scripted.metric("lfm2_open_requests") == 1)
 
 
+def test_a_client_that_stops_reading_is_dropped_after_one_silence_not_several():
+    """The kernel's send timeout alone takes three: it starts again whenever a few more bytes fit."""
+    with serve(app="tests.web.scripted:impatient_app()") as server:
+        with send(server, "/api/generate", {"prompt": "endless|\x01\x02", "max_tokens": 512, "details": True}):
+            eventually(lambda: "POST /api/generate" in server.log)
+        assert float(re.search(r"disconnected seconds=(\S+)", server.log)[1]) < 2 * SHORT_SILENCE_SECONDS
+        assert "Traceback" not in server.log
+
+
+def test_answers_are_written_together_up_to_the_bound_and_the_rest_wait():
+    with serve(app=APP, max_answers=3) as server, occupy(server), occupy(server) as second:
+        first, *_, done = server.generate(prompt="short")
+        assert ("queue" in first, done["text"]) == (False, "short")
+        with occupy(server):
+            stream = lines(server.post("/api/generate", {"prompt": "hi"}, stream=True))
+            assert (next(stream)["queue"], server.metric("lfm2_open_answers")) == (1, 3)
+            second.close()
+            assert list(stream)[-1]["text"] == "hi"
+        assert passes(server) > server.metric("lfm2_batches_total")
+
+
 def test_connections_that_linger_or_stall_do_not_hold_up_health(scripted):
     with ExitStack() as stack:
         # gunicorn alone waits two seconds for each of these to close, on the thread that accepts connections.
@@ -150,7 +173,7 @@ def test_sixteen_parallel_calls_from_one_local_client_all_finish(scripted, clien
 
 def test_past_the_bound_comes_429_and_those_inside_it_finish(client_of):
     """As Open WebUI calls: the model list, then a stream with two plain requests behind it."""
-    with serve(app=APP, queue_size=3, per_address=9) as server, ThreadPoolExecutor() as pool:
+    with serve(app=APP, queue_size=3, max_answers=1, per_address=9) as server, ThreadPoolExecutor() as pool:
         client = client_of(server)
         [model] = client.models.list()
         with occupy(server):
@@ -183,7 +206,7 @@ def test_a_forwarded_address_counts_only_behind_a_trusted_proxy(hops, other_visi
 
 @pytest.mark.parametrize(
     ("address", "allowance"),
-    [("8.8.8.8", 16), ("2600:1::1", 16), ("127.0.0.1", 49), ("10.1.2.3", 49), ("::1", 49), ("", 49)],
+    [("8.8.8.8", 16), ("2600:1::1", 16), ("127.0.0.1", 56), ("10.1.2.3", 56), ("::1", 56), ("", 56)],
 )
 def test_no_address_fills_the_queue_but_a_proxy_gets_most_of_it(address, allowance):
     assert allowance_of(address, Settings())[1] == allowance

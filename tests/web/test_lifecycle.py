@@ -126,7 +126,7 @@ def test_deadline_hang_and_death():
 
 
 def test_sigterm_finishes_short_answers_and_ends_long_ones_cleanly():
-    with serve(app=APP) as server:
+    with serve(app=APP, max_answers=1) as server:
         bodies = [{"prompt": "pace=0.1|short"}, {"prompt": ENDLESS, "max_tokens": 512}, {"prompt": "behind"}]
         streams = [lines(server.post("/api/generate", body, stream=True)) for body in bodies]
         server.process.terminate()
@@ -144,10 +144,22 @@ def test_sigterm_does_not_wait_for_a_load(tmp_path):
         assert "SIGKILL" not in server.log
 
 
-def test_ctrl_c_does_not_wait_for_an_answer():
+def test_a_new_connection_after_sigterm_is_refused_while_others_finish():
     with serve(app=APP) as server, occupy(server):
+        server.process.terminate()
+        eventually(lambda: server.get("/health").status_code == 503)
+        refused = server.post("/api/generate", {"prompt": "late"})
+        assert (refused.status_code, refused.json()["code"]) == (503, "shutdown")
+        assert server.process.wait(DOCKER_PATIENCE_SECONDS) == 0
+
+
+def test_ctrl_c_does_not_wait_for_an_answer_and_says_so_to_its_reader():
+    with serve(app=APP, max_answers=1) as server:
+        bodies = [{"prompt": ENDLESS, "max_tokens": 512}, {"prompt": "behind"}]
+        streams = [lines(server.post("/api/generate", body, stream=True)) for body in bodies]
         os.killpg(server.process.pid, signal.SIGINT)
         assert server.process.wait(DOCKER_PATIENCE_SECONDS) == 0
+        assert [list(stream)[-1]["code"] for stream in streams] == ["shutdown", "shutdown"]
         assert not re.search("SIGKILL|Traceback", server.log)
 
 

@@ -1,1 +1,1 @@
-"""Smoothed, rotated int8: quantisation, and the kernels that run it."""
+"""The layout of smoothed, rotated int8 weights, and the kernels that run them."""

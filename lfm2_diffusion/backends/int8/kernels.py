@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from lfm2_diffusion.backends.int8.portable import PortableProducts
-from lfm2_diffusion.backends.int8.quantize import Int8Weights
-from lfm2_diffusion.backends.operations import Backend, Graph, Weights
+from lfm2_diffusion.backends.backend import Backend, Weights
+from lfm2_diffusion.backends.int8.layout import Int8Weights
+from lfm2_diffusion.backends.int8.portable import PortableProduct
+from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.errors import LoadError
 
@@ -15,7 +16,7 @@ def usable_kernels() -> list[str]:
         from lfm2_diffusion.backends.int8 import _native
     except ImportError:  # not built: there was no compiler, or the CPU is not x86-64
         return ["torch"]
-    return [*(kernel for kernel in ("avx512_vnni", "avx512", "avx2") if kernel in _native.kernels()), "torch"]
+    return [*_native.kernels(), "torch"]
 
 
 def pick_kernel(wanted: str) -> str:
@@ -26,10 +27,10 @@ def pick_kernel(wanted: str) -> str:
 
 
 def int8_backend(
-    graph: Graph, weights: Weights, banned_ids: Sequence[int], quantized: Int8Weights, kernel: str, threads: int
+    network: Network, weights: Weights, banned_ids: Sequence[int], quantized: Int8Weights, kernel: str, threads: int
 ) -> Backend:
     if kernel == "torch":
-        return TorchBackend(graph, weights, banned_ids, PortableProducts(graph, quantized))
+        return TorchBackend(network, weights, banned_ids, PortableProduct(network, quantized))
     from lfm2_diffusion.backends.int8.native_backend import NativeBackend
 
-    return NativeBackend(graph, weights, banned_ids, quantized, kernel, threads)
+    return NativeBackend(network, weights, banned_ids, quantized, kernel, threads)

@@ -1,4 +1,4 @@
-"""The network on the C++ kernels. Its operations are recorded once, and each pass is then one call without the GIL."""
+"""The network on the C++ kernels. Its operations are recorded once, and each batch is then one call without the GIL."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lfm2_diffusion.backends import choosing
+from lfm2_diffusion.backends.backend import Weights
+from lfm2_diffusion.backends.choosing import result_of
 from lfm2_diffusion.backends.int8 import _native
-from lfm2_diffusion.backends.int8.quantize import Int8Matrix, Int8Weights
-from lfm2_diffusion.backends.operations import Attention, Graph, Linear, Norm, ShortConv, Weights
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.backends.int8.layout import Int8Matrix, Int8Weights
+from lfm2_diffusion.backends.network import Attention, Linear, Network, Norm, ShortConv
+from lfm2_diffusion.backends.passes import Choice, Pass, Result, Sampling, Traits
+from lfm2_diffusion.backends.torch_operations import rotary_table
 
 RESIDUAL, PROJECTED, MIXED, HIDDEN, LOGITS = range(5)  # the program's registers
-FREE_ROWS = {"avx512_vnni": 14.0, "avx512": 5.5, "avx2": 3.5}
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,15 @@ class _Recorder:
         return residual, x
 
     def _linear(self, source: int, target: int, linear: Linear, add: bool = False) -> int:
-        plain = self.quantized[linear.name, False]
-        adapted = self.quantized.get((linear.name, True), plain)
-        self.program.linear(source, target, self._matrix(plain, linear), self._matrix(adapted, linear), add)
+        matrix, adapter = self.quantized.matrices[linear.name], None
+        if stored := self.quantized.adapters.get(linear.name):
+            ranks = Linear({"ranks": len(stored.down_scales)}, linear.inputs)
+            adapter = _native.Adapter(
+                self._matrix(Int8Matrix(stored.down_weights, stored.down_scales, matrix.multipliers), ranks),
+                stored.up.view(torch.uint16).numpy(),
+                stored.firsts[: 2 * len(stored.up)].tolist(),
+            )
+        self.program.linear(source, target, self._matrix(matrix, linear), adapter, add)
         return target
 
     def _matrix(self, matrix: Int8Matrix, linear: Linear) -> _native.Matrix:
@@ -79,41 +85,63 @@ class _Recorder:
 
 
 class NativeBackend:
-    exact_rows = True
-
     def __init__(
         self,
-        graph: Graph,
+        network: Network,
         weights: Weights,
         banned_ids: Sequence[int],
         quantized: Int8Weights,
         kernel: str,
         threads: int,
     ) -> None:
-        self.kernel, self.free_rows = kernel, FREE_ROWS[kernel]
-        self._rotary = graph.rotary
+        self.kernel, self._rotary = kernel, network.rotary
         # The table stays mapped from the checkpoint, so only the rows that are used take memory.
-        table = weights.tensor(graph.embedding)
+        table = weights.tensor(network.embedding)
         table = table.view(torch.uint16) if table.dtype == torch.bfloat16 else table.float()
-        self._program = _native.Program(kernel, threads, table.numpy(), 2 * len(graph.rotary.frequencies))
-        self._program.finish(graph.forward(_Recorder(self._program, weights, quantized), RESIDUAL), banned_ids)
+        self._program = _native.Program(kernel, threads, table.numpy(), 2 * len(network.rotary.frequencies))
+        self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), banned_ids)
+        self.traits = Traits(
+            free_rows=self._program.free_rows(),
+            attention_cost=network.attention_share * self._program.float_cost(),
+            exact_rows=True,
+            bytes_per_position=self._program.bytes_per_position(),
+            cache_step=_native.KEY_BLOCK,
+        )
 
     def new_cache(self, positions: int) -> _native.Cache:
         positions += -positions % _native.KEY_BLOCK
-        return self._program.new_cache(positions, self._rotary.table(positions).numpy())
+        return self._program.new_cache(positions, rotary_table(self._rotary, positions).numpy())
 
-    def logits(self, cache: _native.Cache, pass_: Pass) -> Tensor:
-        return torch.from_numpy(self._program.logits(cache, _native_pass(pass_)))
+    def copy_cache(self, source: _native.Cache, target: _native.Cache, length: int) -> None:
+        self._program.copy_cache(source, target, length)
 
-    def choose(self, cache: _native.Cache, pass_: Pass, sampling: Sampling) -> list[Choice]:
-        if sampling.watched_ids or sampling.given_ids:
-            return choosing.choose(self.logits(cache, pass_), sampling)
-        found = self._program.choose(
-            cache, _native_pass(pass_), sampling.temperature, sampling.top_p, sampling.uniforms, sampling.alternatives
-        )
-        each = 1 + sampling.alternatives
-        return [Choice(*found[at], tuple(found[at + 1 : at + each])) for at in range(0, len(found), each)]
+    def drop_cache(self, cache: _native.Cache) -> None:
+        pass
+
+    def run(self, batch: Sequence[tuple[_native.Cache, Pass]]) -> list[Result]:
+        passes, all_logits = [], []
+        for cache, pass_ in batch:
+            sampling = _fused(pass_.sampling)
+            logits = None if sampling else np.empty((len(pass_.outputs), self._program.vocabulary()), np.float32)
+            rows = (pass_.ids, pass_.start, pass_.sees, pass_.outputs, pass_.skips, pass_.adapted)
+            passes.append(_native.Pass(cache, *rows, sampling, logits))
+            all_logits.append(logits)
+        return [
+            _choices(found, len(pass_.outputs)) if logits is None else result_of(pass_, torch.from_numpy(logits))
+            for (_, pass_), found, logits in zip(batch, self._program.run(passes), all_logits, strict=True)
+        ]
 
 
-def _native_pass(pass_: Pass) -> _native.Pass:
-    return _native.Pass(pass_.ids, pass_.start, pass_.sees, pass_.outputs, pass_.adapter)
+def _fused(sampling: Sampling | None) -> _native.Sampling | None:
+    """None for what the kernels leave to Python."""
+    if sampling is None or sampling.watched_ids:
+        return None
+    given = [-1 if token is None else token for token in sampling.given_ids]
+    return _native.Sampling(
+        sampling.temperature, sampling.top_p, sampling.uniforms, sampling.alternatives, given, sampling.tolerance
+    )
+
+
+def _choices(found: list[tuple[int, float]], outputs: int) -> list[Choice]:
+    each = len(found) // outputs if outputs else 1
+    return [Choice(*found[at], tuple(found[at + 1 : at + each])) for at in range(0, len(found), each)]

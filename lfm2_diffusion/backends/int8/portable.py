@@ -6,20 +6,18 @@ It saves the memory but not the time. Activations stay in float, as nothing here
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.quantize import ZERO, Int8Matrix, Int8Weights, rotate, stored_order
-from lfm2_diffusion.backends.operations import Graph, Linear
+from lfm2_diffusion.backends.int8.layout import ZERO, Int8Matrix, Int8Weights, rotate, stored_order
+from lfm2_diffusion.backends.network import Linear, Network
 
 CHUNK_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the CPU's cache
 
 
-class PortableProducts:
-    def __init__(self, graph: Graph, quantized: Int8Weights) -> None:
-        linears = {linear.name: linear for linear in graph.linears}
-        self._matrices = {key: _unpack(matrix, linears[key[0]]) for key, matrix in quantized.items()}
+class PortableProduct:
+    def __init__(self, network: Network, quantized: Int8Weights) -> None:
+        self._matrices = {linear: _unpack(quantized.matrices[linear.name], linear) for linear in network.linears}
 
-    def __call__(self, adapter: bool, x: Tensor, linear: Linear) -> Tensor:
-        plain = self._matrices[linear.name, False]
-        weights, scales, multipliers = self._matrices.get((linear.name, adapter), plain)
+    def __call__(self, x: Tensor, linear: Linear) -> Tensor:
+        weights, scales, multipliers = self._matrices[linear]
         columns = rotate(x * multipliers).T
         chunks = weights.split(max(CHUNK_WEIGHTS // weights.shape[1], 1))
         return torch.cat([chunk.float() @ columns for chunk in chunks]).T.contiguous() * scales

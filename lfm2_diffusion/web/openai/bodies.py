@@ -1,37 +1,20 @@
 """The bodies of the two completions routes, and the plans that they ask for."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator
 
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import (
-    MAX_BLOCK_SIZE,
-    MAX_MESSAGES,
-    MAX_STEPS,
-    MAX_TEMPERATURE,
-    CacheUse,
-    Extras,
-    Integer,
-    Message,
-    Mode,
-    Number,
-    Order,
-    Request,
-    Stops,
-)
+from lfm2_diffusion.decoding.request import MAX_MESSAGES, Extras, Integer, Message, Options, Request
+from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
 
-if TYPE_CHECKING:
-    from lfm2_diffusion.engine.engine import Engine
-
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 128
-# These mean the same in `Request`.
-SHARED_FIELDS = {"temperature", "top_p", "seed", "stop", "mode", "steps", "block_size", "threshold", "order", "cache"}
+MAX_LOGPROBS = 2**19  # in one reply: about 35 MB of JSON
 
 
 class Lenient(NullIsDefault):
@@ -44,15 +27,11 @@ class StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class Body(Lenient):
+class Body(Options):
     model: str = Field("", description="Any name. The reply names the model that answered.")
     max_tokens: Integer | None = Field(None, ge=1, description="Capped at the model's canvas.")
     max_completion_tokens: Integer | None = Field(None, ge=1, description="Wins over `max_tokens`.")
-    temperature: Number = Field(0.0, ge=0, le=MAX_TEMPERATURE)
-    top_p: Number = Field(1.0, ge=0, le=1)
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64, description="Choice i of a prompt uses seed + i.")
-    n: Integer = Field(1, ge=1, le=MAX_CHOICES)
-    stop: Stops = ()
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES, description="Choice i of a prompt uses seed + i.")
     stop_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -63,13 +42,6 @@ class Body(Lenient):
     logprob_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS, description="Listed in place of the likeliest.")
     return_tokens_as_token_ids: bool = Field(False, description="Logprobs name their tokens `token_id:N`.")
     vllm_xargs: ReadOptions = ReadOptions()
-
-    mode: Mode | None = None
-    steps: Integer | None = Field(None, ge=1, le=MAX_STEPS)
-    block_size: Integer | None = Field(None, ge=1, le=MAX_BLOCK_SIZE)
-    threshold: Number | None = Field(None, ge=0, le=1)
-    order: Order = "confidence"
-    cache: CacheUse = "block"
 
     @property
     def alternatives(self) -> int | None:
@@ -89,9 +61,9 @@ class Body(Lenient):
         """The options, once with each of the body's prompts."""
         raise NotImplementedError
 
-    def plans(self, engine: "Engine") -> list[Plan]:
+    def plans(self, engine: Engine) -> list[Plan]:
         """One per choice, prompt by prompt. Raises `RequestError`."""
-        card, read = engine.model.card, self.vllm_xargs.read()
+        card, read = engine.card, self.vllm_xargs.read()
         if self.logprob_token_ids and self.alternatives is None:
             raise RequestError("logprob_token_ids", "logprob_token_ids needs logprobs.")
         if read and read.constrained and not self.logprob_token_ids:
@@ -102,7 +74,7 @@ class Body(Lenient):
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
         usual = card.max_tokens if self.steps else card.open_ended_tokens
         length = self.length or max(usual, len(read.canvas or ()) if read else 0)
-        options = Request(max_tokens=min(length, card.max_canvas), **self.model_dump(include=SHARED_FIELDS))
+        options = Request(max_tokens=min(length, card.max_canvas), **self.model_dump(include=set(Options.model_fields)))
         extras = Extras(
             stop_token_ids=self.stop_token_ids,
             alternatives=self.alternatives,
@@ -113,10 +85,19 @@ class Body(Lenient):
         if len(prompts) * self.samples > MAX_CHOICES:
             raise RequestError("n", f"That makes {len(prompts) * self.samples} choices; the limit is {MAX_CHOICES}.")
         plans = [_plan_within_context(engine, *prompt) for prompt in prompts]
+        if self.alternatives is not None:
+            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=lambda plan: len(plan.canvas)))
         return [replace(plan, seed=plan.seed + sample) for plan in plans for sample in range(self.samples)]
 
 
-def _plan_within_context(engine: "Engine", request: Request, extras: Extras) -> Plan:
+def _refuse_many_logprobs(choices: int, plan: Plan) -> None:
+    slots, each = len(plan.canvas), 1 + (len(plan.watched_ids) or plan.alternatives)
+    if (total := choices * slots * each) > MAX_LOGPROBS:
+        message = f"{choices} choices of {slots} slots with {each} logprobs each make {total}"
+        raise RequestError("logprobs", f"{message}; the limit is {MAX_LOGPROBS}.")
+
+
+def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Plan:
     """Here a length is only an upper bound, so it yields to a long prompt."""
     try:
         return engine.plan(request, extras)
@@ -124,7 +105,7 @@ def _plan_within_context(engine: "Engine", request: Request, extras: Extras) -> 
         if error.field != "max_tokens":
             raise
     least = engine.plan(request.model_copy(update={"max_tokens": 1}), extras)
-    room = engine.model.card.context - len(least.prompt_ids) - len(least.tail_ids)
+    room = engine.planner.context - len(least.prompt_ids) - len(least.tail_ids)
     return engine.plan(request.model_copy(update={"max_tokens": room}), extras)
 
 

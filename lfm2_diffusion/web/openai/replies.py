@@ -2,44 +2,45 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.engine.scheduler import Job, Place
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.job import Job, Place, Step
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
 from lfm2_diffusion.web.openai.logprobs import Logprobs
 
-if TYPE_CHECKING:
-    from lfm2_diffusion.engine.engine import Engine
-
 MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
 
 
 class Reply:
-    def __init__(self, engine: "Engine", body: Body, plans: Sequence[Plan]) -> None:
+    def __init__(self, engine: Engine, body: Body, plans: Sequence[Plan]) -> None:
         self._body, self._plans = body, plans
-        self._card, self._tokenizer = engine.model.card, engine.model.tokenizer
+        self._card, self._tokenizer = engine.card, engine.tokenizer
         self._chat = isinstance(body, ChatBody)
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
 
-    def whole(self, last_frames: Sequence[Frame]) -> dict[str, Any]:
-        choices = []
-        for index, frame in enumerate(last_frames):
+    def whole(self, steps: Iterable[Step]) -> bytes:
+        """Each choice is encoded as it ends: as objects, logprobs take ten times the memory."""
+        choices, last_frames = {}, {}
+        for index, frame in steps:
             text, slots = self._settled(frame)
             content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-            choices.append(self._choice(index, content, self._logprobs(frame, range(slots)), frame.finish_reason))
-        return self._envelope(choices) | {"usage": self._usage(last_frames)}
+            choice = self._choice(index, content, self._logprobs(frame, range(slots)), frame.finish_reason)
+            choices[index], last_frames[index] = json_line(choice).rstrip(), frame
+        before, _, after = json_line(self._envelope([]) | {"usage": self._usage(last_frames)}).rpartition(b"[]")
+        return b"".join([before, b"[", b",".join(choices[index] for index in sorted(choices)), b"]", after])
 
     def stream(self, job: Job) -> Iterator[bytes]:
         """Server-sent events."""
         try:
-            last_frames = []
-            sent: tuple[str, int] | None = None  # of the choice being written: its text, and slots with logprobs
+            last_frames = {}
+            sent: dict[int, tuple[str, int]] = {}  # by choice: its text, and slots with logprobs
             for event in job.events():
                 if isinstance(event, Place):
                     if event.ahead:
@@ -48,21 +49,20 @@ class Reply:
                 index, frame = event
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
-                elif (settled := self._settled(frame)) != sent:
-                    if self._chat and not sent:
+                elif (settled := self._settled(frame)) != sent.get(index):
+                    if self._chat and index not in sent:
                         # Alone, as OpenAI sends it: its client counts the logprobs of a first chunk twice.
                         yield _event(self._delta(index, "", None, with_role=True))
-                    text, slots = sent or ("", 0)
+                    text, slots = sent.get(index, ("", 0))
                     logprobs = self._logprobs(frame, range(slots, settled[1])) if settled[1] > slots else None
                     if settled[0] != text or logprobs:
                         yield _event(self._delta(index, settled[0][len(text) :], logprobs, with_role=False))
-                    sent = settled
+                    sent[index] = settled
                 if frame.finish_reason:
                     # No content, not even "": a client that replaces text would blank the answer.
                     content: dict[str, Any] = {"delta": {}} if self._chat else {"text": ""}
                     yield _event(self._envelope([self._choice(index, content, None, frame.finish_reason)]))
-                    last_frames.append(frame)
-                    sent = None
+                    last_frames[index] = frame
             if self._body.stream_options.include_usage:
                 yield _event(self._envelope([]) | {"usage": self._usage(last_frames)})
         except Exception as error:
@@ -92,12 +92,12 @@ class Reply:
         """The canvas up to the end of the active block, with the model's guesses in its masks."""
         pieces = []
         for slot in range(frame.block[1]):
-            if frame.ids[slot] in plan.end_ids:
+            if frame.ids[slot] in plan.ending.ids:
                 break
             token, guess = frame.tokens[slot], frame.guesses[slot]
             pieces.append(token if token is not None else guess if guess is not None else MASK)
         text = "".join(pieces)
-        for stop in (*plan.stop, *self._card.end_markers):
+        for stop in plan.ending.stops + plan.ending.markers:
             text = text.partition(stop)[0]
         return text.lstrip() if self._chat else text
 
@@ -115,10 +115,17 @@ class Reply:
         logprobs = Logprobs(self._body, self._tokenizer)
         return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots)
 
-    def _usage(self, last_frames: Sequence[Frame]) -> dict[str, int]:
-        prompt = sum(len(plan.prompt_ids) + len(plan.tail_ids) for plan in self._plans[:: self._body.samples])
-        completion = sum(self._settled(frame)[1] for frame in last_frames)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    def _usage(self, last_frames: Mapping[int, Frame]) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        firsts = range(0, len(self._plans), self._body.samples)
+        prompt = sum(len(self._plans[index].prompt_ids) + len(self._plans[index].tail_ids) for index in firsts)
+        completion = sum(self._settled(frame)[1] for frame in last_frames.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(last_frames[index].cached_tokens for index in firsts)},
+        }
 
     def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"

@@ -7,7 +7,6 @@ from flask import Blueprint, Response
 
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.web.body import read_body, validate
-from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.replies import Reply
@@ -27,7 +26,7 @@ def blueprint(gate: Gate) -> Blueprint:
     def model(name: str = "") -> dict[str, Any]:
         """Any name finds the one model."""
         return {
-            "id": gate.engine().model.card.name,
+            "id": gate.engine().card.name,
             "object": "model",
             "created": started,
             "owned_by": "lfm2-diffusion",
@@ -47,7 +46,7 @@ def blueprint(gate: Gate) -> Blueprint:
         reply = Reply(engine, body, plans)
         if body.stream:
             return gate.stream(plans, reply.stream, "text/event-stream")
-        return Response(json_line(reply.whole(gate.finish(plans))), mimetype="application/json")
+        return Response(gate.finish(plans, reply.whole), mimetype="application/json")
 
     return routes
 

@@ -15,6 +15,10 @@ constexpr int kBlockBytes = 256 << 10;  // quantised rows that stay in L2 while 
 
 Floats splat(float value) { return _mm256_set1_ps(value); }
 Floats load(const float* from) { return _mm256_loadu_ps(from); }
+Floats load_bfloat16(const uint16_t* from) {
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
 void store(float* to, Floats v) { _mm256_storeu_ps(to, v); }
 __m256i first_lanes(int count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
@@ -67,7 +71,7 @@ void add_products(Ints& sums, Ints weights, Ints x) {
 
 }  // namespace
 
-const Kernels kAvx2 = {linear, attention, short_conv, choose};
+const Kernels kAvx2 = {"avx2", 3.5, 2, linear, attention, short_conv, choose};
 
 }  // namespace lfm2
 

@@ -20,7 +20,7 @@ void add_products(Ints& sums, Ints weights, Ints x) {
 
 }  // namespace
 
-const Kernels kAvx512 = {linear, attention, short_conv, choose};
+const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, choose};
 
 }  // namespace lfm2
 

@@ -9,6 +9,10 @@ constexpr int kBlockBytes = 512 << 10;  // quantised rows that stay in L2 while 
 
 Floats splat(float value) { return _mm512_set1_ps(value); }
 Floats load(const float* from) { return _mm512_loadu_ps(from); }
+Floats load_bfloat16(const uint16_t* from) {
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
 void store(float* to, Floats v) { _mm512_storeu_ps(to, v); }
 __mmask16 first_lanes(int count) { return (1u << std::clamp(count, 0, kLanes)) - 1; }
 Floats load_first(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }

@@ -17,7 +17,7 @@ void add_products(Ints& sums, Ints weights, Ints x) { asm("vpdpbusd %2, %1, %0" 
 
 }  // namespace
 
-const Kernels kAvx512Vnni = {linear, attention, short_conv, choose};
+const Kernels kAvx512Vnni = {"avx512_vnni", 14, 4, linear, attention, short_conv, choose};
 
 }  // namespace lfm2
 

@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <map>
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -21,13 +21,14 @@ using Ints = std::vector<int>;
 
 std::vector<float> copy_of(const Array<float>& array) { return {array.data(), array.data() + array.size()}; }
 
-std::map<std::string, const Kernels*> usable_kernels() {
-  std::map<std::string, const Kernels*> kernels;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels["avx2"] = &kAvx2;
+// The fastest first.
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> kernels;
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    kernels["avx512"] = &kAvx512;
-    if (__builtin_cpu_supports("avx512vnni")) kernels["avx512_vnni"] = &kAvx512Vnni;
+    if (__builtin_cpu_supports("avx512vnni")) kernels.push_back(&kAvx512Vnni);
+    kernels.push_back(&kAvx512);
   }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(&kAvx2);
   return kernels;
 }
 
@@ -44,31 +45,40 @@ std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<f
 }
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
-  const auto kernels = usable_kernels();
-  require(kernels.count(kernel), "this CPU cannot run that kernel");
+  const auto usable = usable_kernels();
+  const auto kernels = std::find_if(usable.begin(), usable.end(), [&](const Kernels* one) { return kernel == one->name; });
+  require(kernels != usable.end(), "this CPU cannot run that kernel");
   const bool bfloat16 = py::isinstance<Array<uint16_t>>(table);
   require(table.ndim() == 2 && (bfloat16 || py::isinstance<Array<float>>(table)),
           "the embedding must be a contiguous table of float32, or of bfloat16 viewed as uint16");
   const Embedding embedding{table.data(), int(table.shape(0)), int(table.shape(1)), bfloat16};
-  return std::make_unique<Program>(*kernels.at(kernel), threads, embedding, head_dim);
+  return std::make_unique<Program>(**kernels, threads, embedding, head_dim);
 }
 
-Array<float> logits(Program& program, Cache& cache, const Pass& pass) {
-  Array<float> out({py::ssize_t(pass.outputs.size()), py::ssize_t(program.vocabulary())});
-  float* data = out.mutable_data();
-  {
-    py::gil_scoped_release released;
-    program.logits(cache, pass, data);
-  }
-  return out;
+std::shared_ptr<Adapter> make_adapter(const Matrix& down, const Array<uint16_t>& up, Ints firsts) {
+  require(up.ndim() == 3 && up.shape(2) == kPanel && size_t(2 * up.shape(0)) == firsts.size() && !down.gated,
+          "an adapter needs a window of ranks for each half panel");
+  const int window = up.shape(1);
+  for (const int first : firsts) require(0 <= first && first + window <= down.outputs, "a window is outside the ranks");
+  return std::make_shared<Adapter>(Adapter{down, up.data(), std::move(firsts), window});
 }
 
-std::vector<std::pair<int, float>> choose(Program& program, Cache& cache, const Pass& pass, float temperature,
-                                          float top_p, std::vector<double> uniforms, int alternatives) {
-  std::vector<std::pair<int, float>> pairs;
-  for (const auto& [id, logprob] :
-       program.choose(cache, pass, {temperature, top_p, std::move(uniforms), alternatives})) {
-    pairs.emplace_back(id, logprob);
+Pass make_pass(Cache& cache, Ints ids, int start, Ints sees, Ints outputs, const std::vector<std::pair<int, int>>& skips,
+               std::vector<uint8_t> adapted, std::optional<Sampling> sampling, std::optional<Array<float>> logits) {
+  require(sampling.has_value() != logits.has_value(), "a pass needs either a sampling or room for its logits");
+  require(!logits || size_t(logits->size()) == outputs.size() * cache.program->vocabulary(),
+          "each output must have room for its logits");
+  std::vector<Skip> ranges;
+  for (const auto& [first, stop] : skips) ranges.push_back({first, stop});
+  return {&cache, std::move(ids), start, std::move(sees), std::move(outputs), std::move(ranges), std::move(adapted),
+          sampling.value_or(Sampling{}), logits ? logits->mutable_data() : nullptr};
+}
+
+std::vector<std::vector<std::pair<int, float>>> run(Program& program, std::vector<Pass> passes) {
+  std::vector<std::vector<std::pair<int, float>>> pairs;
+  for (const auto& candidates : program.run(std::move(passes))) {
+    auto& of_pass = pairs.emplace_back();
+    for (const auto& [id, logprob] : candidates) of_pass.emplace_back(id, logprob);
   }
   return pairs;
 }
@@ -79,16 +89,23 @@ PYBIND11_MODULE(_native, module) {
   module.attr("KEY_BLOCK") = kKeyBlock;
   module.def("kernels", [] {
     std::vector<std::string> names;
-    for (const auto& [name, kernels] : usable_kernels()) names.push_back(name);
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
 
-  // A matrix points into its first two arrays, and a program into its table.
+  // A matrix points into its first two arrays, an adapter into both of its, a pass into its cache and its logits, and a
+  // program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
       .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "inputs"_a,
            "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
-  py::class_<Pass>(module, "Pass").def(py::init<Ints, int, Ints, Ints, bool>());
+  py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
+      .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>());
+  py::class_<Sampling>(module, "Sampling").def(py::init<float, float, std::vector<double>, int, Ints, float>());
+  py::class_<Pass>(module, "Pass")
+      .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
+           "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());
 
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::keep_alive<1, 4>())
@@ -110,8 +127,12 @@ PYBIND11_MODULE(_native, module) {
             return program.new_cache(positions, copy_of(rotary));
           },
           py::keep_alive<0, 1>())
-      .def("logits", &logits)
-      .def("choose", &choose, py::call_guard<py::gil_scoped_release>());
+      .def("copy_cache", &Program::copy_cache, py::call_guard<py::gil_scoped_release>())
+      .def("vocabulary", &Program::vocabulary)
+      .def("free_rows", [](const Program& program) { return program.kernels().free_rows; })
+      .def("float_cost", [](const Program& program) { return program.kernels().float_cost; })
+      .def("bytes_per_position", &Program::bytes_per_position)
+      .def("run", &run, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace lfm2

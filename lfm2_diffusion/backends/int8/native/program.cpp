@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <set>
 #include <stdexcept>
 
 namespace lfm2 {
@@ -25,21 +26,23 @@ Program::Program(const Kernels& kernels, int threads, Embedding embedding, int h
   widths_[0] = embedding.width;
 }
 
-void Program::record(Step step, int from_width, int to_width) {
+void Program::record(Step step, int from_width, int to_width, size_t cached) {
   require(logits_ < 0, "the program is finished");
   require(all_within({step.from, step.to}, 0, kRegisters) && step.from != step.to, "a step needs two registers");
   require(from_width > 0 && widths_[step.from] == from_width, "the input register has another width");
   widths_[step.to] = to_width;
+  step.cached_before = cached_per_position_;
+  cached_per_position_ += cached;
   steps_.push_back(std::move(step));
 }
 
-void Program::linear(int from, int to, std::shared_ptr<Matrix> plain, std::shared_ptr<Matrix> adapted, bool add) {
-  require(plain && adapted && plain->inputs == adapted->inputs && plain->outputs == adapted->outputs &&
-              plain->gated == adapted->gated,
-          "the adapted matrix must have the plain one's shape");
-  const int width = plain->gated ? plain->outputs / 2 : plain->outputs;
-  require(!add || (!plain->gated && widths_.at(to) == width), "the residual has another width");
-  record({from, to, Linear{{plain, adapted}, add}}, plain->inputs, width);
+void Program::linear(int from, int to, std::shared_ptr<Matrix> matrix, std::shared_ptr<Adapter> adapter, bool add) {
+  require(matrix != nullptr, "a product needs a matrix");
+  require(!adapter || (adapter->down.inputs == matrix->inputs && adapter->firsts.size() == size_t(2) * matrix->panels),
+          "the adapter must have its matrix's shape");
+  const int width = matrix->gated ? matrix->outputs / 2 : matrix->outputs;
+  require(!add || (!matrix->gated && widths_.at(to) == width), "the residual has another width");
+  record({from, to, Linear{matrix, adapter, add}}, matrix->inputs, width);
   const int step = static_cast<int>(steps_.size()) - 1;
   if (last_linear_ >= 0) std::get<Linear>(steps_[last_linear_].operation).next = step;
   last_linear_ = step;
@@ -52,13 +55,15 @@ void Program::attention(int from, int to, Attention spec) {
   for (const auto* gain : {&spec.query_gain, &spec.key_gain}) {
     require(gain->empty() || gain->size() == size_t(spec.head_dim), "a gain needs one value per value of a head");
   }
-  record({from, to, spec}, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.heads * spec.head_dim);
+  record({from, to, spec}, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.heads * spec.head_dim,
+         spec.cached_per_position());
 }
 
 void Program::short_conv(int from, int to, ShortConv spec) {
   require(!only_outputs_, "a convolution needs a run of positions");
   require(spec.taps.size() == size_t(3) * spec.channels, "a convolution needs three taps per channel");
-  record({from, to, spec}, 3 * spec.channels, spec.channels);
+  record({from, to, spec}, 3 * spec.channels, spec.channels, spec.cached_per_position());
+  convolves_ = true;
 }
 
 void Program::narrow(int residual, int other, int margin) {
@@ -86,34 +91,60 @@ Cache Program::new_cache(int positions, std::vector<float> rotary) const {
   require(logits_ >= 0, "the program is not finished");
   require(positions > 0 && positions % kKeyBlock == 0, "a cache holds whole blocks of keys");
   require(rotary.size() == size_t(positions) * (head_dim_ + 1), "the rotary table must cover the cache");
-  Cache cache(this, positions, std::move(rotary), steps_.size());
-  for (size_t index = 0; index < steps_.size(); ++index) {
-    if (const auto* attention = std::get_if<Attention>(&steps_[index].operation)) {
-      cache.states[index].reserve(positions * attention->cached_per_position());
-    } else if (const auto* conv = std::get_if<ShortConv>(&steps_[index].operation)) {
-      cache.states[index].reserve(positions * conv->cached_per_position());
-    }
-  }
+  Cache cache{this, positions, std::move(rotary), {}};
+  cache.states.reserve(positions * cached_per_position_);
   return cache;
 }
 
-void Program::check(const Cache& cache, const Pass& pass) const {
-  const int64_t rows = pass.ids.size();
-  require(cache.program == this, "the cache belongs to another program");
-  require(rows > 0 && pass.start >= 0 && pass.start + rows <= cache.positions, "the rows must lie within the cache");
+void Program::copy_cache(const Cache& source, Cache& target, int length) const {
+  require(source.program == this && target.program == this && &source != &target, "a copy needs two of our caches");
+  require(0 <= length && length <= std::min(source.positions, target.positions), "a copy must lie within both caches");
+  for (const Step& step : steps_) {
+    const float* from = source.states.data() + step.cached_before * source.positions;
+    float* to = target.states.data() + step.cached_before * target.positions;
+    if (const auto* spec = std::get_if<Attention>(&step.operation)) {
+      for (int head = 0; head < spec->kv_heads; ++head) {
+        std::copy_n(from + spec->keys_at(head, source.positions), size_t(round_up(length, kKeyBlock)) * spec->head_dim,
+                    to + spec->keys_at(head, target.positions));
+        std::copy_n(from + spec->values_at(head, source.positions), size_t(length) * spec->padded_dim(),
+                    to + spec->values_at(head, target.positions));
+      }
+    } else if (const auto* conv = std::get_if<ShortConv>(&step.operation)) {
+      std::copy_n(from, length * conv->cached_per_position(), to);
+    }
+  }
+}
+
+void Program::check(const Pass& pass) const {
+  require(pass.cache && pass.cache->program == this, "the cache belongs to another program");
+  const int64_t rows = pass.ids.size(), positions = pass.cache->positions;
+  require(rows > 0 && pass.start >= 0 && pass.start + rows <= positions, "the rows must lie within the cache");
   require(all_within(pass.ids, 0, embedding_.rows), "a token id is outside the embedding table");
-  require(pass.sees.size() == pass.ids.size() && all_within(pass.sees, 1, cache.positions + 1),
+  require(pass.sees.size() == pass.ids.size() && all_within(pass.sees, 1, positions + 1),
           "each row must see some of the cache");
   require(all_within(pass.outputs, 0, rows) &&
               std::adjacent_find(pass.outputs.begin(), pass.outputs.end(), std::greater_equal()) == pass.outputs.end(),
           "outputs must be rows of the pass, rising");
+  require(pass.skips.size() == pass.ids.size() && pass.adapted.size() == pass.ids.size(),
+          "skips and the adapter must be given for each row");
+  for (int row = 0; row < rows; ++row) {
+    const Skip skip = pass.skips[row];
+    require(0 <= skip.start && skip.start <= skip.stop && skip.stop <= pass.start + row && skip.stop < pass.sees[row],
+            "a skip must lie before its row");
+    require(!convolves_ || !skip.size(), "a convolution must not skip");
+  }
+  const Sampling& sampling = pass.sampling;
+  require(0 <= sampling.alternatives && sampling.alternatives <= vocabulary(), "alternatives must fit the vocabulary");
+  require(!(sampling.temperature > 0) || sampling.uniforms.size() == pass.outputs.size(),
+          "each output must have a uniform");
+  require(sampling.given.size() == pass.outputs.size() && all_within(sampling.given, -1, vocabulary()),
+          "a given id is outside the vocabulary");
 }
 
-void Program::embed(const std::vector<int>& ids) {
+void Program::embed(const std::vector<int>& ids, int first) const {
   const size_t width = embedding_.width;
-  registers_[0].resize(ids.size(), width);
   for (size_t row = 0; row < ids.size(); ++row) {
-    float* out = registers_[0][row];
+    float* out = registers_[0][first + row];
     if (!embedding_.bfloat16) {
       std::copy_n(static_cast<const float*>(embedding_.table) + ids[row] * width, width, out);
       continue;
@@ -126,71 +157,108 @@ void Program::embed(const std::vector<int>& ids) {
   }
 }
 
-// Moves the rows that still matter to the front, and renumbers `outputs` to match.
-void Program::keep_rows(const Step& step, int margin, Span& span, std::vector<int>& outputs) {
-  const bool run_of_rows = margin > 0 && !outputs.empty();
-  const int first = run_of_rows ? std::max(outputs.front() - margin, 0) : 0;
-  const int count = run_of_rows ? std::min(outputs.back() + 1 + margin, span.count) - first : outputs.size();
-  for (const Rows* rows : {&registers_[step.from], &registers_[step.to]}) {
+void Program::multiply(const Step& step, int rows) {
+  const auto& [matrix, adapter, add, next] = std::get<Linear>(step.operation);
+  const bool adapts = std::any_of(adapted_.begin(), adapted_.begin() + rows, [](uint8_t on) { return on; });
+  const Matrix* following = next < 0 ? nullptr : std::get<Linear>(steps_[next].operation).matrix.get();
+  if (!add) registers_[step.to].resize(rows, matrix->gated ? matrix->outputs / 2 : matrix->outputs);
+  kernels_.linear({*matrix, adapts ? adapter.get() : nullptr, adapted_.data(), following, add}, registers_[step.from],
+                  rows, registers_[step.to], work_);
+}
+
+// Moves the rows that still matter to the front, renumbers the outputs to match, and returns how many there are.
+int Program::keep_rows(const Step& step, int margin, std::vector<Pass>& passes) {
+  int kept = 0;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    Span& span = spans_[index];
+    std::vector<int>& outputs = passes[index].outputs;
+    const bool run_of_rows = margin > 0 && !outputs.empty();
+    const int first = run_of_rows ? std::max(outputs.front() - margin, 0) : 0;
+    const int count = run_of_rows ? std::min(outputs.back() + 1 + margin, span.count) - first : outputs.size();
     for (int row = 0; row < count; ++row) {
-      const int source = run_of_rows ? first + row : outputs[row];
-      if (source != row) std::copy_n((*rows)[source], rows->width, (*rows)[row]);
+      const int source = span.first + (run_of_rows ? first + row : outputs[row]), target = kept + row;
+      if (source == target) continue;
+      adapted_[target] = adapted_[source];
+      for (const Rows* rows : {&registers_[step.from], &registers_[step.to]}) {
+        std::copy_n((*rows)[source], rows->width, (*rows)[target]);
+      }
     }
+    for (size_t at = 0; at < outputs.size(); ++at) outputs[at] = run_of_rows ? outputs[at] - first : at;
+    span = {kept, count, span.start + first, span.sees + first, span.skips + first, {}};
+    kept += count;
   }
-  for (size_t index = 0; index < outputs.size(); ++index) outputs[index] = run_of_rows ? outputs[index] - first : index;
-  span = {span.start + first, count, span.sees + first};
+  return kept;
 }
 
-const Rows& Program::run(Cache& cache, Pass& pass) {
-  check(cache, pass);
-  embed(pass.ids);
-  Span span{pass.start, static_cast<int>(pass.ids.size()), pass.sees.data()};
-  for (size_t index = 0; index < steps_.size() && span.count; ++index) {
-    const Step& step = steps_[index];
-    const Rows& from = registers_[step.from];
-    Rows& to = registers_[step.to];
-    const State state{cache.states[index].data(), cache.positions, cache.rotary.data()};
-    if (const auto* linear = std::get_if<Linear>(&step.operation)) {
-      const Matrix& matrix = *linear->matrices[pass.adapter];
-      const Matrix* next =
-          linear->next < 0 ? nullptr : std::get<Linear>(steps_[linear->next].operation).matrices[pass.adapter].get();
-      if (!linear->add) to.resize(span.count, matrix.gated ? matrix.outputs / 2 : matrix.outputs);
-      kernels_.linear(matrix, next, from, span.count, linear->add, to, work_);
-    } else if (const auto* attention = std::get_if<Attention>(&step.operation)) {
-      to.resize(span.count, attention->heads * attention->head_dim);
-      kernels_.attention(*attention, from, span, state, to, work_);
-    } else if (const auto* conv = std::get_if<ShortConv>(&step.operation)) {
-      to.resize(span.count, conv->channels);
-      kernels_.short_conv(*conv, from, span, state, to, work_);
+// Leaves the logits of every pass's outputs in their register, one pass after another.
+void Program::forward(std::vector<Pass>& passes) {
+  int rows = 0;
+  spans_.clear();
+  adapted_.clear();
+  for (const Pass& pass : passes) {
+    spans_.push_back({rows, int(pass.ids.size()), pass.start, pass.sees.data(), pass.skips.data(), {}});
+    adapted_.insert(adapted_.end(), pass.adapted.begin(), pass.adapted.end());
+    rows += pass.ids.size();
+  }
+  registers_[0].resize(rows, embedding_.width);
+  for (size_t index = 0; index < passes.size(); ++index) embed(passes[index].ids, spans_[index].first);
+
+  for (auto step = steps_.begin(); step != steps_.end() && rows; ++step) {
+    for (size_t index = 0; index < passes.size(); ++index) {
+      const Cache& cache = *passes[index].cache;
+      spans_[index].state = {cache.states.data() + step->cached_before * cache.positions, cache.positions,
+                             cache.rotary.data()};
+    }
+    const Rows& from = registers_[step->from];
+    Rows& to = registers_[step->to];
+    if (const auto* attention = std::get_if<Attention>(&step->operation)) {
+      to.resize(rows, attention->heads * attention->head_dim);
+      kernels_.attention(*attention, from, spans_, to, work_);
+    } else if (const auto* conv = std::get_if<ShortConv>(&step->operation)) {
+      to.resize(rows, conv->channels);
+      kernels_.short_conv(*conv, from, spans_, to, work_);
+    } else if (const auto* narrow = std::get_if<Narrow>(&step->operation)) {
+      rows = keep_rows(*step, narrow->margin, passes);
     } else {
-      keep_rows(step, std::get<Narrow>(step.operation).margin, span, pass.outputs);
+      multiply(*step, rows);
     }
   }
-  const Rows& logits = registers_[logits_];
-  for (int row = 0; row < span.count; ++row) {
-    for (const int id : banned_ids_) logits[row][id] = -std::numeric_limits<float>::infinity();
-  }
-  return logits;
 }
 
-void Program::logits(Cache& cache, Pass pass, float* out) {
-  std::lock_guard lock(running_);
-  const Rows& logits = run(cache, pass);
-  for (size_t row = 0; row < pass.outputs.size(); ++row) out = std::copy_n(logits[row], logits.width, out);
-}
-
-std::vector<Candidate> Program::choose(Cache& cache, Pass pass, const Sampling& sampling) {
-  const size_t rows = pass.outputs.size();
-  require(0 <= sampling.alternatives && sampling.alternatives <= vocabulary(), "too many alternatives");
-  require(!(sampling.temperature > 0) || sampling.uniforms.size() == rows, "sampling needs a uniform per output");
-  std::lock_guard lock(running_);
-  const Rows& logits = run(cache, pass);
-  std::vector<Candidate> candidates(rows * (1 + sampling.alternatives));
-  if (rows) kernels_.choose(logits, rows, sampling, candidates.data(), work_);
-  for (const Candidate& candidate : candidates) {
-    if (std::isnan(candidate.logprob)) throw std::runtime_error("the network's logits are not finite");
+std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
+  std::set<const Cache*> caches;
+  for (Pass& pass : passes) {
+    if (pass.skips.empty()) pass.skips.resize(pass.ids.size());
+    if (pass.adapted.empty()) pass.adapted.resize(pass.ids.size());
+    if (pass.sampling.given.empty()) pass.sampling.given.resize(pass.outputs.size(), -1);
+    check(pass);
+    require(caches.insert(pass.cache).second, "each pass of a batch must have a cache of its own");
   }
-  return candidates;
+  std::lock_guard lock(running_);
+  forward(passes);
+
+  std::vector<std::vector<Candidate>> chosen(passes.size());
+  std::vector<Draw> draws;
+  for (size_t index = 0; index < passes.size(); ++index) {
+    const Pass& pass = passes[index];
+    const auto& [temperature, top_p, uniforms, alternatives, given, tolerance] = pass.sampling;
+    if (!pass.logits) chosen[index].resize(pass.outputs.size() * (1 + alternatives));
+    for (size_t output = 0; output < pass.outputs.size(); ++output) {
+      float* logits = registers_[logits_][spans_[index].first + output];
+      for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
+      if (pass.logits) {
+        std::copy_n(logits, vocabulary(), pass.logits + output * vocabulary());
+      } else {
+        draws.push_back({logits, temperature, top_p, temperature > 0 ? uniforms[output] : 0, given[output], tolerance,
+                         alternatives, &chosen[index][output * (1 + alternatives)]});
+      }
+    }
+  }
+  if (!draws.empty()) kernels_.choose(draws, vocabulary(), work_);
+  for (const Draw& draw : draws) {
+    if (std::isnan(draw.out->logprob)) throw std::runtime_error("the network's logits are not finite");
+  }
+  return chosen;
 }
 
 }  // namespace lfm2

@@ -1,4 +1,4 @@
-// A network's operations, recorded once and then run for each pass in one call.
+// A network's operations, recorded once and then run for a batch of passes in one call.
 //
 // Every size and index is checked here, when a step is recorded or a pass begins, so the kernels check nothing.
 #pragma once
@@ -24,46 +24,57 @@ struct Embedding {
   bool bfloat16;  // or else float32
 };
 
-struct Pass {
-  std::vector<int> ids;
-  int start;
-  std::vector<int> sees, outputs;
-  bool adapter;
-};
-
 class Program;
 
 struct Cache {
-  Cache(const Program* owner, int size, std::vector<float> table, size_t steps)
-      : program(owner), positions(size), rotary(std::move(table)), states(steps) {}
-  Cache(Cache&&) = default;
-
   const Program* program;
   int positions;
   std::vector<float> rotary;
-  std::vector<Buffer<float>> states;  // by step
+  Buffer<float> states;  // the layers' one after another. As one large block, it goes back to the system when freed.
+};
+
+struct Sampling {
+  float temperature, top_p;
+  std::vector<double> uniforms;  // one per output, unless the temperature is 0
+  int alternatives;
+  std::vector<int> given;  // one per output, or none at all
+  float tolerance;
+};
+
+struct Pass {
+  Cache* cache;
+  std::vector<int> ids;
+  int start;
+  std::vector<int> sees, outputs;
+  std::vector<Skip> skips;       // one per row, or none at all
+  std::vector<uint8_t> adapted;  // likewise
+  Sampling sampling;
+  float* logits;  // if not null, [outputs][vocabulary] are written here and nothing is chosen
 };
 
 class Program {
  public:
   Program(const Kernels& kernels, int threads, Embedding embedding, int head_dim);
 
-  void linear(int from, int to, std::shared_ptr<Matrix> plain, std::shared_ptr<Matrix> adapted, bool add);
+  void linear(int from, int to, std::shared_ptr<Matrix> matrix, std::shared_ptr<Adapter> adapter, bool add);
   void attention(int from, int to, Attention spec);
   void short_conv(int from, int to, ShortConv spec);
   void narrow(int residual, int other, int margin);
   // Ends the recording: the register holds the logits.
   void finish(int logits, std::vector<int> banned_ids);
 
+  const Kernels& kernels() const { return kernels_; }
   int vocabulary() const;
   Cache new_cache(int positions, std::vector<float> rotary) const;
-  // `out` is [outputs][vocabulary].
-  void logits(Cache& cache, Pass pass, float* out);
-  std::vector<Candidate> choose(Cache& cache, Pass pass, const Sampling& sampling);
+  void copy_cache(const Cache& source, Cache& target, int length) const;
+  size_t bytes_per_position() const { return cached_per_position_ * sizeof(float); }
+  // The passes share the matrix products. By pass, and in it by output: the token, then its alternatives.
+  std::vector<std::vector<Candidate>> run(std::vector<Pass> passes);
 
  private:
   struct Linear {
-    std::array<std::shared_ptr<Matrix>, 2> matrices;  // with the adapter off, and on
+    std::shared_ptr<Matrix> matrix;
+    std::shared_ptr<Adapter> adapter;  // may be null
     bool add;
     int next = -1;  // the step of the following product
   };
@@ -73,13 +84,15 @@ class Program {
   struct Step {
     int from, to;
     std::variant<Linear, Attention, ShortConv, Narrow> operation;
+    size_t cached_before = 0;  // floats a position, in earlier steps
   };
 
-  void record(Step step, int from_width, int to_width);
-  void check(const Cache& cache, const Pass& pass) const;
-  void embed(const std::vector<int>& ids);
-  void keep_rows(const Step& step, int margin, Span& span, std::vector<int>& outputs);
-  const Rows& run(Cache& cache, Pass& pass);
+  void record(Step step, int from_width, int to_width, size_t cached = 0);
+  void check(const Pass& pass) const;
+  void embed(const std::vector<int>& ids, int first) const;
+  void multiply(const Step& step, int rows);
+  int keep_rows(const Step& step, int margin, std::vector<Pass>& passes);
+  void forward(std::vector<Pass>& passes);
 
   const Kernels& kernels_;
   const Embedding embedding_;
@@ -87,12 +100,16 @@ class Program {
   std::vector<Step> steps_;
   std::array<int, kRegisters> widths_{};  // as of the last step recorded
   int last_linear_ = -1;
+  size_t cached_per_position_ = 0;
+  bool convolves_ = false;
   bool only_outputs_ = false;  // the rows are no longer a run of positions
   int logits_ = -1;
   std::vector<int> banned_ids_;
 
   std::mutex running_;
   std::array<Rows, kRegisters> registers_;
+  Spans spans_;                   // by pass
+  std::vector<uint8_t> adapted_;  // by row
   Workspace work_;
 };
 

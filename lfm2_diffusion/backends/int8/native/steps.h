@@ -40,6 +40,24 @@ struct Matrix {
   size_t panel_bytes() const { return size_t{kPanel} * depth; }
 };
 
+// A low-rank side path: the rows that ask for it get `up` times `down` times their input added to their product.
+// A stacked matrix's parts each have their own ranks, so 16 outputs need only a window of them.
+struct Adapter {
+  Matrix down;              // reads the same quantised rows as the matrix that it adapts
+  const uint16_t* up;       // bfloat16 [panels][window][kPanel]
+  std::vector<int> firsts;  // by half panel, where its window begins among the ranks
+  int window;
+};
+
+// y = x W, or y += x W.
+struct Product {
+  const Matrix& matrix;
+  const Adapter* adapter;  // null unless some row is adapted
+  const uint8_t* adapted;  // by row
+  const Matrix* next;      // the one that will be needed after this, if any
+  bool add;
+};
+
 // Keys are cached as [kv_heads][positions / kKeyBlock][head_dim][kKeyBlock], then values as
 // [kv_heads][positions][padded_dim].
 struct Attention {
@@ -49,6 +67,8 @@ struct Attention {
 
   int padded_dim() const { return round_up(head_dim, kGroup); }
   size_t cached_per_position() const { return size_t(kv_heads) * (head_dim + padded_dim()); }
+  size_t keys_at(int head, size_t positions) const { return head * positions * head_dim; }
+  size_t values_at(int head, size_t positions) const { return positions * (kv_heads * head_dim + head * padded_dim()); }
 };
 
 // B * X is cached as [positions][channels].
@@ -59,12 +79,6 @@ struct ShortConv {
   size_t cached_per_position() const { return channels; }
 };
 
-// The rows in hand: row i is at position start + i and sees the positions below sees[i].
-struct Span {
-  int start, count;
-  const int* sees;
-};
-
 // One layer's cache.
 struct State {
   float* data;
@@ -72,15 +86,42 @@ struct State {
   const float* rotary;  // [positions][head_dim + 1]: cosines, sines, the factor on queries
 };
 
+// Places of the cache that a row passes over: it neither sees them nor counts them in its position.
+struct Skip {
+  int start, stop;
+  int size() const { return stop - start; }
+};
+
+// One pass's share of the rows in hand. Its row i is register row first + i and cache place start + i, and sees the
+// places below sees[i] but for skips[i].
+struct Span {
+  int first, count, start;
+  const int* sees;
+  const Skip* skips;
+  State state;
+};
+using Spans = std::vector<Span>;
+
+// Some rows of a span, or some of its queries: a thread's piece of work.
+struct Piece {
+  const Span* span;
+  int head, first, count;
+};
+
 struct Candidate {
   int id;
   float logprob;
 };
 
-struct Sampling {
+// How one row of logits becomes a token.
+struct Draw {
+  float* logits;
   float temperature, top_p;
-  std::vector<double> uniforms;  // one per row, unless the temperature is 0
+  double uniform;
+  int given;        // reported in place of the choice, or -1
+  float tolerance;  // unless it has less than this share of the likeliest token's probability
   int alternatives;
+  Candidate* out;  // the token, then the `alternatives` likeliest
 };
 
 // An input that is multiplied apart from its neighbours.
@@ -102,16 +143,19 @@ struct Workspace {
   Buffer<int8_t> quantized;
   Buffer<QuantizedRow> rows;
   Buffer<Spill> spills;
+  Rows ranks;  // what an adapter's `down` gives
+  std::vector<Piece> pieces;
   Rows scratch;  // one row per thread
 };
 
 struct Kernels {
-  // y = x W, or y += x W. `next` is the matrix that will be needed after this one, if any.
-  void (*linear)(const Matrix&, const Matrix* next, const Rows& x, int rows, bool add, const Rows& y, Workspace&);
-  void (*attention)(const Attention&, const Rows& qkv, Span, State, const Rows& y, Workspace&);
-  void (*short_conv)(const ShortConv&, const Rows& bcx, Span, State, const Rows& y, Workspace&);
-  // Writes 1 + alternatives candidates per row: the chosen token, then the likeliest.
-  void (*choose)(const Rows& logits, int rows, const Sampling&, Candidate* out, Workspace&);
+  const char* name;
+  float free_rows;   // a pass of this many rows spends as long on arithmetic as on reading the weights
+  float float_cost;  // of a float32 multiply-add, in int8 ones
+  void (*linear)(const Product&, const Rows& x, int rows, const Rows& y, Workspace&);
+  void (*attention)(const Attention&, const Rows& qkv, const Spans&, const Rows& y, Workspace&);
+  void (*short_conv)(const ShortConv&, const Rows& bcx, const Spans&, const Rows& y, Workspace&);
+  void (*choose)(const std::vector<Draw>&, int vocabulary, Workspace&);
 };
 
 extern const Kernels kAvx2, kAvx512, kAvx512Vnni;

@@ -7,6 +7,7 @@ struct View {
   float* data;
   size_t stride;
   float* operator[](int row) const { return data + row * stride; }
+  View from_column(int column) const { return {data + column, stride}; }
 };
 
 // out[row][column] = the sum over i < depth of a[row][i] * b[i][column], for kTileColumns columns.
@@ -50,8 +51,11 @@ void place_head(const Attention& spec, const float* head, const std::vector<floa
   }
 }
 
-// Turns the first `visible` scores into weights and zeroes the rest, up to `count`. Returns the weights' sum.
-float soften(float* scores, int visible, int count) {
+// Turns the scores that a row sees into unnormalised softmax weights, and zeroes the rest up to `count`. Returns the
+// weights' sum. A skip is closed up meanwhile, so that the sum has the bits that it would have without one.
+float scores_to_weights(float* scores, int sees, Skip skip, int count) {
+  const int visible = sees - skip.size();
+  if (skip.size()) std::copy(scores + skip.stop, scores + sees, scores + skip.start);
   pad_with_minus_infinity(scores, visible);
   const Floats most = splat(max_of(scores, visible));
   Floats sum = splat(0);
@@ -60,64 +64,92 @@ float soften(float* scores, int visible, int count) {
     store(scores + at, weights);
     sum += weights;
   }
-  std::fill(scores + visible, scores + count, 0.0f);
+  if (skip.size()) std::copy_backward(scores + skip.start, scores + visible, scores + sees);
+  std::fill(scores + skip.start, scores + skip.stop, 0.0f);
+  std::fill(scores + sees, scores + count, 0.0f);
   return sum_of(sum);
 }
 
-void attention(const Attention& spec, const Rows& qkv, Span span, State state, const Rows& y, Workspace& work) {
-  const int dim = spec.head_dim, group = spec.heads / spec.kv_heads, threads = work.pool.threads();
-  const size_t padded_dim = spec.padded_dim(), positions = state.positions;
-  const size_t score_stride = round_up(*std::max_element(span.sees, span.sees + span.count), kKeyBlock) + kLanes;
-  work.scratch.resize(threads, kMaxQueries * (padded_dim + score_stride));
+const float* angles_of(const Attention& spec, const Span& span, int row) {
+  return span.state.rotary + size_t(span.start + row - span.skips[row].size()) * (spec.head_dim + 1);
+}
 
-  const auto angles = [&](int row) { return state.rotary + size_t(span.start + row) * (dim + 1); };
-  // [dim][kKeyBlock], from the column of `position`.
-  const auto keys = [&](int head, int position) {
-    const int column = position % kKeyBlock;
-    return View{state.data + (head * positions + position - column) * dim + column, kKeyBlock};
-  };
-  const auto values = [&](int head) {
-    return View{state.data + positions * (spec.kv_heads * dim + head * padded_dim), padded_dim};
-  };
+// [head_dim][kKeyBlock], from the column of `place`.
+View keys_of(const Attention& spec, State state, int head, int place) {
+  const int column = place % kKeyBlock;
+  return {state.data + spec.keys_at(head, state.positions) + size_t(place - column) * spec.head_dim + column, kKeyBlock};
+}
 
-  work.pool.for_each(spec.kv_heads, [&](int head, int thread) {
-    float* key = work.scratch[thread];
-    for (int row = 0; row < span.count; ++row) {
-      place_head(spec, qkv[row] + (spec.heads + head) * dim, spec.key_gain, angles(row), 1, key);
-      const View column = keys(head, span.start + row);
-      for (int i = 0; i < dim; ++i) *column[i] = key[i];
-      std::copy_n(qkv[row] + (spec.heads + spec.kv_heads + head) * dim, dim, values(head)[span.start + row]);
+View values_of(const Attention& spec, State state, int head) {
+  return {state.data + spec.values_at(head, state.positions), size_t(spec.padded_dim())};
+}
+
+// Writes one key head of a span's rows to its cache. `key` is room for one head.
+void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int head, float* key) {
+  const int dim = spec.head_dim;
+  for (int row = 0; row < span.count; ++row) {
+    const float* projected = qkv[span.first + row] + (spec.heads + head) * dim;
+    place_head(spec, projected, spec.key_gain, angles_of(spec, span, row), 1, key);
+    const View column = keys_of(spec, span.state, head, span.start + row);
+    for (int i = 0; i < dim; ++i) *column[i] = key[i];
+    std::copy_n(projected + spec.kv_heads * dim, dim, values_of(spec, span.state, head)[span.start + row]);
+  }
+}
+
+// Some of a key head's queries, which are numbered row after row. Together they read its keys and values once.
+void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, View heads, View scores) {
+  const Span& span = *piece.span;
+  const int dim = spec.head_dim, group = spec.heads / spec.kv_heads;
+  const auto row_of = [&](int query) { return (piece.first + query) / group; };
+  const auto column_of = [&](int query) { return (piece.head * group + (piece.first + query) % group) * dim; };
+
+  int seen = 0;
+  for (int query = 0; query < piece.count; ++query) {
+    const int row = row_of(query);
+    const float *angles = angles_of(spec, span, row), factor = angles[dim] / std::sqrt(float(dim));
+    place_head(spec, qkv[span.first + row] + column_of(query), spec.query_gain, angles, factor, heads[query]);
+    seen = std::max(seen, span.sees[row]);
+  }
+  for (int at = 0; at < seen; at += kTileColumns) {
+    multiply_floats(piece.count, heads, keys_of(spec, span.state, piece.head, at), dim, scores.from_column(at));
+  }
+  float totals[kMaxQueries];
+  for (int query = 0; query < piece.count; ++query) {
+    totals[query] = scores_to_weights(scores[query], span.sees[row_of(query)], span.skips[row_of(query)], seen);
+  }
+  const View values = values_of(spec, span.state, piece.head);
+  for (int at = 0; at < dim; at += kTileColumns) {
+    multiply_floats(piece.count, scores, values.from_column(at), seen, heads.from_column(at));
+  }
+  for (int query = 0; query < piece.count; ++query) {
+    float* out = y[span.first + row_of(query)] + column_of(query);
+    for (int at = 0; at < dim; at += kLanes) {
+      store_first(out + at, dim - at, load(heads[query] + at) / splat(totals[query]));
     }
+  }
+}
+
+void attention(const Attention& spec, const Rows& qkv, const Spans& spans, const Rows& y, Workspace& work) {
+  int most_seen = 0;
+  work.pieces.clear();
+  for (const Span& span : spans) {
+    most_seen = std::accumulate(span.sees, span.sees + span.count, most_seen, [](int a, int b) { return std::max(a, b); });
+    const int queries = span.count * spec.heads / spec.kv_heads, tiles = ceil_div(queries, kMaxQueries);
+    for (int head = 0; head < spec.kv_heads; ++head) {
+      for (int tile = 0; tile < tiles; ++tile) {
+        const int first = part_start(queries, tiles, tile);
+        work.pieces.push_back({&span, head, first, part_start(queries, tiles, tile + 1) - first});
+      }
+    }
+  }
+  const size_t padded_dim = spec.padded_dim(), score_stride = round_up(most_seen, kKeyBlock) + kLanes;
+  work.scratch.resize(work.pool.threads(), kMaxQueries * (padded_dim + score_stride));
+
+  work.pool.for_each(spans.size() * spec.kv_heads, [&](int item, int thread) {
+    cache_head(spec, qkv, spans[item / spec.kv_heads], item % spec.kv_heads, work.scratch[thread]);
   });
-
-  // A key head's queries, row after row, are split into tiles that read its keys and values once.
-  const int queries = span.count * group, tiles = ceil_div(queries, kMaxQueries);
-  work.pool.for_each(spec.kv_heads * tiles, [&](int item, int thread) {
-    const int head = item / tiles, first = part_start(queries, tiles, item % tiles);
-    const int count = part_start(queries, tiles, item % tiles + 1) - first;
-    const auto row_of = [&](int query) { return (first + query) / group; };
-    const auto column_of = [&](int query) { return (head * group + (first + query) % group) * dim; };
-    const View heads{work.scratch[thread], padded_dim}, scores{heads[kMaxQueries], score_stride};
-
-    int seen = 0;
-    for (int query = 0; query < count; ++query) {
-      const int row = row_of(query);
-      const float factor = angles(row)[dim] / std::sqrt(float(dim));
-      place_head(spec, qkv[row] + column_of(query), spec.query_gain, angles(row), factor, heads[query]);
-      seen = std::max(seen, span.sees[row]);
-    }
-    for (int at = 0; at < seen; at += kTileColumns) {
-      multiply_floats(count, heads, keys(head, at), dim, {scores.data + at, scores.stride});
-    }
-    float totals[kMaxQueries];
-    for (int query = 0; query < count; ++query) totals[query] = soften(scores[query], span.sees[row_of(query)], seen);
-    for (int at = 0; at < dim; at += kTileColumns) {
-      multiply_floats(count, scores, {values(head).data + at, padded_dim}, seen, {heads.data + at, heads.stride});
-    }
-    for (int query = 0; query < count; ++query) {
-      float* out = y[row_of(query)] + column_of(query);
-      for (int at = 0; at < dim; at += kLanes)
-        store_first(out + at, dim - at, load(heads[query] + at) / splat(totals[query]));
-    }
+  work.pool.for_each(work.pieces.size(), [&](int item, int thread) {
+    const View heads{work.scratch[thread], padded_dim};
+    attend(spec, qkv, work.pieces[item], y, heads, {heads[kMaxQueries], score_stride});
   });
 }

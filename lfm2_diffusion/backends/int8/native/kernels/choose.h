@@ -58,7 +58,7 @@ float nucleus_edge(const float* weights, int vocabulary, float top_p) {
 }
 
 // Cuts the cumulative distribution, in the order of ids, at `uniform`. Returns -1 if rounding leaves the cut beyond it.
-int draw(const float* weights, int vocabulary, float top_p, double uniform) {
+int cut_distribution(const float* weights, int vocabulary, float top_p, double uniform) {
   const float edge = top_p < 1 ? nucleus_edge(weights, vocabulary, top_p) : 0;
   double left = uniform * mass_from(weights, vocabulary, edge);
   for (int id = 0; id < vocabulary; ++id) {
@@ -67,21 +67,26 @@ int draw(const float* weights, int vocabulary, float top_p, double uniform) {
   return -1;
 }
 
-void choose(const Rows& logits, int rows, const Sampling& sampling, Candidate* out, Workspace& work) {
-  const int vocabulary = logits.width, listed = sampling.alternatives;
+// `weights` is room for a row.
+void choose_one(const Draw& draw, int vocabulary, float* weights) {
+  const float* logits = draw.logits;
+  Candidate *chosen = draw.out, *best = draw.alternatives ? chosen + 1 : chosen;
+  pad_with_minus_infinity(draw.logits, vocabulary);
+  find_likeliest(logits, vocabulary, best, std::max(draw.alternatives, 1));
+  *chosen = *best;
+  const float most = best->logprob, log_sum = std::log(weigh(logits, vocabulary, most, 1, weights));
+  if (draw.given >= 0 && logits[draw.given] - most >= std::log(draw.tolerance)) {
+    *chosen = {draw.given, logits[draw.given]};
+  } else if (draw.temperature > 0) {
+    weigh(logits, vocabulary, most, draw.temperature, weights);
+    const int id = cut_distribution(weights, vocabulary, draw.top_p, draw.uniform);
+    if (id >= 0) *chosen = {id, logits[id]};
+  }
+  for (int i = 0; i <= draw.alternatives; ++i) chosen[i].logprob = chosen[i].logprob - most - log_sum;
+}
+
+void choose(const std::vector<Draw>& draws, int vocabulary, Workspace& work) {
   work.scratch.resize(work.pool.threads(), vocabulary);
-  work.pool.for_each(rows, [&](int row, int thread) {
-    float* weights = work.scratch[thread];
-    Candidate *chosen = out + size_t(row) * (1 + listed), *best = listed ? chosen + 1 : chosen;
-    pad_with_minus_infinity(logits[row], vocabulary);
-    find_likeliest(logits[row], vocabulary, best, std::max(listed, 1));
-    *chosen = *best;
-    const float most = best->logprob, log_sum = std::log(weigh(logits[row], vocabulary, most, 1, weights));
-    if (sampling.temperature > 0) {
-      weigh(logits[row], vocabulary, most, sampling.temperature, weights);
-      const int id = draw(weights, vocabulary, sampling.top_p, sampling.uniforms[row]);
-      if (id >= 0) *chosen = {id, logits[row][id]};
-    }
-    for (int i = 0; i <= listed; ++i) chosen[i].logprob = chosen[i].logprob - most - log_sum;
-  });
+  work.pool.for_each(draws.size(),
+                     [&](int item, int thread) { choose_one(draws[item], vocabulary, work.scratch[thread]); });
 }

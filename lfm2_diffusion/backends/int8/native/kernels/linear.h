@@ -60,69 +60,109 @@ void multiply_rows(int rows, const Tile& tile, int32_t (*out)[kPanel]) {
   if constexpr (kRows > 1) multiply_rows<kRows - 1>(rows, tile, out);
 }
 
-// From one row's sums for one panel to its outputs.
-void finish(const Matrix& matrix, int panel, const int32_t* sums, float row_scale, bool add, float* y) {
-  constexpr int kHalf = kPanel / 2;
-  const float* scales = matrix.scales + panel * kPanel;
-  for (int at = 0; at < kHalf; at += kLanes) {
-    const Floats first = to_floats(load_ints(sums + at)) * load(scales + at) * splat(row_scale);
-    const Floats second = to_floats(load_ints(sums + kHalf + at)) * load(scales + kHalf + at) * splat(row_scale);
-    if (matrix.gated) {
-      store(y + panel * kHalf + at, first * second / (splat(1) + exp(-first)));
-    } else {
-      float* to = y + panel * kPanel + at;
-      store(to, add ? load(to) + first : first);
-      store(to + kHalf, add ? load(to + kHalf) + second : second);
+constexpr int kHalfPanel = kPanel / 2, kPanelVectors = kPanel / kLanes;
+
+// What the adapter adds to one row's outputs in one panel. `up` is the panel's part, widened: [window][kPanel].
+void add_side_path(const Adapter& adapter, int panel, const float* up, const float* ranks, Floats* outputs) {
+  const float* windows[] = {ranks + adapter.firsts[2 * panel], ranks + adapter.firsts[2 * panel + 1]};
+  for (int rank = 0; rank < adapter.window; ++rank, up += kPanel) {
+    LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      outputs[v] = fma(splat(windows[v * kLanes / kHalfPanel][rank]), load(up + v * kLanes), outputs[v]);
     }
   }
 }
 
-// Rows `first` to `first + rows`: few enough to stay in the cache.
-void linear_block(const Matrix& matrix, const Matrix& next, const Rows& x, int first, int rows, bool add, const Rows& y,
-                  Workspace& work) {
-  const int groups = matrix.depth / kGroup, tiles = ceil_div(rows, kTileRows);
-  const size_t group_stride = size_t(rows | 1) * kGroup;  // odd, so that groups fall in different cache sets
+void store_outputs(const Product& product, int panel, const Floats* outputs, float* y) {
+  if (product.matrix.gated) {
+    LFM2_UNROLL for (int v = 0; v < kPanelVectors / 2; ++v) {
+      const Floats gate = outputs[v], value = outputs[kPanelVectors / 2 + v];
+      store(y + panel * kHalfPanel + v * kLanes, gate * value / (splat(1) + exp(-gate)));
+    }
+    return;
+  }
+  LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    float* to = y + panel * kPanel + v * kLanes;
+    store(to, product.add ? load(to) + outputs[v] : outputs[v]);
+  }
+}
+
+// Quantised rows, few enough to stay in the CPU's cache.
+struct Block {
+  int first, count;
+  const int8_t* bytes;  // [groups][rows][kGroup]
+  size_t group_stride;
+  const QuantizedRow* rows;
+};
+
+Block quantize_block(const Matrix& matrix, const Rows& x, int first, int count, Workspace& work) {
+  const int groups = matrix.depth / kGroup;
+  const size_t group_stride = size_t(count | 1) * kGroup;  // odd, so that groups fall in different cache sets
+  const size_t most_spills = matrix.depth / 2 + 8;         // in a row, and a cache line more, for the same reason
   work.quantized.reserve(groups * group_stride);
-  const size_t most_spills = matrix.depth / 2 + 8;  // in a row, and a cache line more, for the same reason
-  work.spills.reserve(rows * most_spills);
-  work.rows.reserve(rows);
-  work.scratch.resize(work.pool.threads(), matrix.depth);
-  int8_t* quantized = work.quantized.data();
-  QuantizedRow* facts = work.rows.data();
-
-  work.pool.for_each(rows, [&](int row, int thread) {
-    int8_t* bytes = quantized + row * kGroup;
+  work.spills.reserve(count * most_spills);
+  work.rows.reserve(count);
+  work.pool.for_each(count, [&](int row, int thread) {
+    int8_t* bytes = work.quantized.data() + row * kGroup;
     const float scale = quantize_row(matrix, x[first + row], work.scratch[thread], bytes, group_stride);
-    facts[row] = settle_row(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
+    work.rows.data()[row] = offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
   });
+  return {first, count, work.quantized.data(), group_stride, work.rows.data()};
+}
 
+// One panel of the product for all of a block. Meanwhile each tile fetches its part of the panel at `ahead`.
+void multiply_panel(const Product& product, int panel, const Block& block, const uint8_t* ahead, const Rows& ranks,
+                    float* up, const Rows& y) {
+  const Matrix& matrix = product.matrix;
+  const Adapter* adapter = product.adapter;
+  const float* scales = matrix.scales + panel * kPanel;
+  const int tiles = ceil_div(block.count, kTileRows), up_size = adapter ? adapter->window * kPanel : 0;
+  const uint16_t* stored_up = adapter ? adapter->up + size_t(panel) * up_size : nullptr;
+  const size_t step = ceil_div(4 * kPanel, tiles);
+  for (int at = 0; at < kPanel; at += kCacheLine / sizeof *scales) __builtin_prefetch(scales + at);
+  for (int at = 0; at < up_size; at += kCacheLine / sizeof *stored_up) __builtin_prefetch(stored_up + at);
+
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int start = part_start(block.count, tiles, tile), count = part_start(block.count, tiles, tile + 1) - start;
+    alignas(kCacheLine) int32_t sums[kTileRows][kPanel];
+    multiply_rows(count,
+                  {matrix.weights + panel * matrix.panel_bytes(), block.rows + start, block.bytes + start * kGroup,
+                   block.group_stride, matrix.depth / kGroup, ahead + tile * step * (matrix.depth / 4), step},
+                  sums);
+    for (int at = 0; tile == 0 && at < up_size; at += kLanes) store(up + at, load_bfloat16(stored_up + at));
+    for (int row = start; row < start + count; ++row) {
+      Floats outputs[kPanelVectors];
+      LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats sum = to_floats(load_ints(sums[row - start] + v * kLanes));
+        outputs[v] = sum * load(scales + v * kLanes) * splat(block.rows[row].scale);
+      }
+      const int at = block.first + row;
+      if (adapter && product.adapted[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);
+      store_outputs(product, panel, outputs, y[at]);
+    }
+  }
+}
+
+void multiply_block(const Product& product, const Block& block, const Rows& y, Workspace& work) {
+  const Matrix &matrix = product.matrix, &next = product.next ? *product.next : matrix;
   work.pool.for_each(matrix.panels, [&](int panel, int thread) {
-    // While the tiles work on this panel, each fetches its part of the one that this thread will need next.
-    const uint8_t* weights = matrix.weights + panel * matrix.panel_bytes();
     const bool last = panel + 1 == work.pool.share_start(matrix.panels, thread + 1) || panel + 1 == matrix.panels;
     const uint8_t* ahead = last ? next.weights + work.pool.share_start(next.panels, thread) * next.panel_bytes()
-                                : weights + matrix.panel_bytes();
-    const size_t step = ceil_div(4 * kPanel, tiles);
-
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int start = part_start(rows, tiles, tile), count = part_start(rows, tiles, tile + 1) - start;
-      alignas(kCacheLine) int32_t sums[kTileRows][kPanel];
-      multiply_rows(count,
-                    {weights, facts + start, quantized + start * kGroup, group_stride, groups,
-                     ahead + tile * step * (matrix.depth / 4), step},
-                    sums);
-      for (int row = 0; row < count; ++row) {
-        finish(matrix, panel, sums[row], facts[start + row].scale, add, y[first + start + row]);
-      }
-    }
+                                : matrix.weights + (panel + 1) * matrix.panel_bytes();
+    multiply_panel(product, panel, block, ahead, work.ranks, work.scratch[thread], y);
   });
 }
 
-void linear(const Matrix& matrix, const Matrix* next, const Rows& x, int rows, bool add, const Rows& y,
-            Workspace& work) {
+void linear(const Product& product, const Rows& x, int rows, const Rows& y, Workspace& work) {
+  const Matrix& matrix = product.matrix;
+  const Adapter* adapter = product.adapter;
+  work.scratch.resize(work.pool.threads(), std::max(matrix.depth, adapter ? adapter->window * kPanel : 0));
+  if (adapter) work.ranks.resize(rows, adapter->down.outputs);
   const int blocks = ceil_div(rows, std::max(kBlockBytes / matrix.depth, kTileRows));
-  for (int block = 0; block < blocks; ++block) {
-    const int first = part_start(rows, blocks, block), count = part_start(rows, blocks, block + 1) - first;
-    linear_block(matrix, next && block + 1 == blocks ? *next : matrix, x, first, count, add, y, work);
+  for (int index = 0; index < blocks; ++index) {
+    const int first = part_start(rows, blocks, index);
+    const Block block = quantize_block(matrix, x, first, part_start(rows, blocks, index + 1) - first, work);
+    if (adapter) multiply_block({adapter->down, nullptr, nullptr, &matrix, false}, block, work.ranks, work);
+    const Matrix* next = index + 1 == blocks ? product.next : nullptr;
+    multiply_block({matrix, adapter, product.adapted, next, product.add}, block, y, work);
   }
 }

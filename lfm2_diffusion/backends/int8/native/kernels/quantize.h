@@ -54,7 +54,7 @@ float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t*
 // Without VNNI, vpmaddubsw adds each two products in 16 bits. That holds 255 * (a + b) only while |a + b| <= 128. From
 // the few pairs beyond that, b is taken out and listed in `spills`, to be multiplied alone. So the sums are exact at
 // the full 8 bits, and cost no fourth instruction, as moving signs with vpsignb would.
-QuantizedRow settle_row(int8_t* bytes, int groups, size_t group_stride, float scale, Spill* spills) {
+QuantizedRow offset_and_spill(int8_t* bytes, int groups, size_t group_stride, float scale, Spill* spills) {
   __m256i total = _mm256_setzero_si256();
   Spill* spill = spills;
   for (int group = 0; group < groups; ++group, bytes += group_stride) {

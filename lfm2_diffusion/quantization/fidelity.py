@@ -1,13 +1,15 @@
 """How closely a backend follows float32, pass by pass on the same inputs."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from lfm2_diffusion.backends.operations import Backend
-from lfm2_diffusion.engine.samples import Sample
+from lfm2_diffusion.backends.backend import Backend
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.quantization.samples import Sample
 
 SURE = 0.5
 # Ten times what int8 does to a healthy model, so that a short check does not warn by chance.
@@ -57,11 +59,16 @@ class Comparison:
             cache = self._backend.new_cache(max(max(pass_.sees) for pass_ in sample))
             for pass_ in sample:
                 expected = next(references).log_softmax(-1)
-                found = self._backend.logits(cache, pass_).cpu().log_softmax(-1)
+                found = self._logits(cache, pass_).log_softmax(-1)
                 kl = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found)).sum(-1)
                 same, sure = expected.argmax(-1) == found.argmax(-1), expected.amax(-1).exp() >= SURE
-                causal = pass_.sees[0] < pass_.sees[-1]
-                (self._causal if causal else self._denoising).append(torch.stack([same, kl, sure], dim=1))
+                (self._causal if pass_.prefix_rows else self._denoising).append(torch.stack([same, kl, sure], dim=1))
+            self._backend.drop_cache(cache)
+
+    def _logits(self, cache: object, pass_: Pass) -> Tensor:
+        [logits] = self._backend.run([(cache, replace(pass_, sampling=None))])
+        assert isinstance(logits, Tensor)
+        return logits.cpu()
 
     def result(self) -> Fidelity:
         return Fidelity(causal=_sum_up(self._causal) if self._causal else None, denoising=_sum_up(self._denoising))

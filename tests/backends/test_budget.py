@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from lfm2_diffusion.backends.cpu_budget import cpu_budget, thread_count, throttling
+from lfm2_diffusion.backends.budget import cpu_budget, memory_budget, thread_count, throttling
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/cpu,cpuacct"
 OWN, MOUNTS = "proc/self/cgroup", "proc/self/mountinfo"
@@ -69,3 +69,18 @@ def test_throttling_is_read_where_the_quota_is(machine):
         f"{V2}/a/cpu.stat": "nr_throttled 7\nthrottled_usec 2500000",
     }
     assert throttling(machine(files)) == (7, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("files", "megabytes"),
+    [
+        ({OWN: "0::/\n", f"{V2}/memory.max": "max\n"}, None),
+        ({OWN: "0::/a/b\n", f"{V2}/a/memory.max": f"{512 << 20}\n", f"{V2}/a/b/memory.max": "max\n"}, 512),
+        ({OWN: "0::/\n", f"{V2}/memory.max": f"{512 << 20}\n", f"{V2}/memory.high": f"{400 << 20}\n"}, 400),
+        ({OWN: "4:cpu:/b\n3:memory:/a\n", f"{V2}/memory/a/memory.limit_in_bytes": f"{300 << 20}\n"}, 300),
+        ({OWN: "3:memory:/\n", f"{V2}/memory/memory.limit_in_bytes": "9223372036854771712\n"}, None),
+    ],
+)
+def test_memory_is_the_tightest_limit_or_else_the_machines(machine, files, megabytes):
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert memory_budget(machine(files)) == (megabytes << 20 if megabytes else installed)

@@ -1,5 +1,7 @@
 """Our passes on the DiffusionGemma of `transformers`. Its encoder fills the cache, and its decoder only reads it."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from lfm2_diffusion.backends import choosing
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.backends.choosing import result_of
+from lfm2_diffusion.backends.passes import NoisePass, Pass, Result, Traits
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.model import NoisePass
 
 VISION = ("vision_tower", "embed_vision")
 
@@ -20,43 +21,47 @@ VISION = ("vision_tower", "embed_vision")
 class GemmaCache:
     # Sliding layers keep every position too, so that the cache can be cut back. Masks make their window.
     states: Any = field(default_factory=transformers.DynamicCache)
-    passes: list[Pass] = field(default_factory=list)  # those that wrote it
 
     def cut(self, length: int) -> None:
-        self.passes = [pass_ for pass_ in self.passes if pass_.start + len(pass_.ids) <= length]
         for layer in self.states.layers:
             layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
 
 
 class GemmaBackend:
     kernel = "transformers"
-    exact_rows = False
-    free_rows = 1.0  # only drafts are sized by it, and this model writes none
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: str) -> None:
         try:
             self._network = _load(folder, dtype).to(device)
         except torch.OutOfMemoryError as error:
             raise LoadError("The model does not fit in the GPU's free memory: free some, or use float.") from error
-        self.device = device
         self._window: int = self._network.config.text_config.sliding_window
+        attentions = (layer.self_attn for layer in self._network.model.encoder.language_model.layers)
+        cached = sum(2 * attention.k_proj.out_features for attention in attentions)
+        self.traits = Traits(free_rows=1.0, bytes_per_position=cached * dtype.itemsize, device=device)
 
     def new_cache(self, positions: int) -> GemmaCache:
         return GemmaCache()
 
+    def copy_cache(self, source: GemmaCache, target: GemmaCache, length: int) -> None:
+        target.states = copy.deepcopy(source.states)
+        target.cut(length)
+
+    def drop_cache(self, cache: GemmaCache) -> None:
+        pass
+
+    def run(self, batch: Sequence[tuple[GemmaCache, Pass]]) -> list[Result]:
+        """One by one: the library's batch needs its caches in one tensor."""
+        return [result_of(pass_, self._logits(cache, pass_)) for cache, pass_ in batch]
+
     @torch.no_grad()
-    def logits(self, cache: GemmaCache, pass_: Pass) -> Tensor:
+    def _logits(self, cache: GemmaCache, pass_: Pass) -> Tensor:
         """Only a `NoisePass` has outputs."""
         if isinstance(pass_, NoisePass):
             return self._decode(cache, pass_)
         assert not pass_.outputs
-        # The same pass would write the same bits. So draws and reads on one prompt encode it once.
-        if pass_ not in cache.passes:
-            self._encode(cache, pass_)
+        self._encode(cache, pass_)
         return torch.empty(0, self._network.config.text_config.vocab_size)
-
-    def choose(self, cache: GemmaCache, pass_: Pass, sampling: Sampling) -> list[Choice]:
-        return choosing.choose(self.logits(cache, pass_), sampling)
 
     def _encode(self, cache: GemmaCache, pass_: Pass) -> None:
         cache.cut(pass_.start)
@@ -67,7 +72,6 @@ class GemmaBackend:
         self._network.model.encoder.language_model(
             input_ids=ids[None], position_ids=positions[None], attention_mask=masks, cache=cache.states
         )
-        cache.passes.append(pass_)
 
     def _decode(self, cache: GemmaCache, pass_: NoisePass) -> Tensor:
         cache.cut(pass_.start)
@@ -84,12 +88,11 @@ class GemmaBackend:
 
     def _rows(self, pass_: Pass) -> Tensor:
         """[3, rows]: ids, positions, sees."""
-        positions = range(pass_.start, pass_.start + len(pass_.ids))
-        return torch.tensor([pass_.ids, positions, pass_.sees], device=self.device)
+        return torch.tensor([pass_.ids, range(pass_.start, pass_.stop), pass_.sees], device=self.traits.device)
 
     def _masks(self, window_starts: Tensor, sees: Tensor) -> dict[str, Tensor]:
         """By kind of layer, [1, 1, rows, keys]: true where a row sees."""
-        keys = torch.arange(int(sees[-1]), device=self.device)
+        keys = torch.arange(int(sees[-1]), device=sees.device)
         full = keys < sees[None, None, :, None]
         return {"full_attention": full, "sliding_attention": full & (keys >= window_starts[:, None])}
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from lfm2_diffusion.backends.torch_backend import TorchBackend
-from lfm2_diffusion.engine.calibration import calibrate, full_check
+from lfm2_diffusion.quantization.calibration import calibrate, full_check
 from tests.checkpoints import read
 from tests.passes import float_backend
 

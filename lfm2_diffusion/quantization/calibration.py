@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.quantize import Int8Weights, column_norms, quantize
-from lfm2_diffusion.backends.operations import Backend, Linear
-from lfm2_diffusion.engine.fidelity import Comparison, Fidelity
-from lfm2_diffusion.engine.float_sweep import float_logits
-from lfm2_diffusion.engine.samples import Sample, read_chats, sample
+from lfm2_diffusion.backends.backend import Backend
+from lfm2_diffusion.backends.int8.layout import Int8Weights
+from lfm2_diffusion.backends.network import Linear
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.quantization.fidelity import Comparison, Fidelity
+from lfm2_diffusion.quantization.float_sweep import float_logits
+from lfm2_diffusion.quantization.quantize import column_norms, quantize, quantize_adapter
+from lfm2_diffusion.quantization.samples import Sample, read_chats, sample
 
 CHATS_PER_CPU = 4
 FEWEST_CHATS, MOST_CHATS = 2, 8
@@ -44,17 +46,16 @@ def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], N
     # A sequence's first token has huge activations of its own kind, which would spoil the scales for all others.
     observed = positions.nonzero()[:, 0]
 
-    quantized: Int8Weights = {}
+    quantized = Int8Weights({}, {})
     work = {linear: linear.inputs * linear.outputs for linear in blueprint.network.linears}
     total = sum(work.values())
 
     def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
-        norms = column_norms(x[observed])
-        quantized[linear.name, False] = quantize(matrix, norms, linear)
-        if not quantized[linear.name, False].scales.isfinite().all():
+        rounded = quantized.matrices[linear.name] = quantize(matrix, column_norms(x[observed]), linear)
+        if not rounded.scales.isfinite().all():
             raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
         if blueprint.weights.adapts(linear):
-            quantized[linear.name, True] = quantize(matrix.addmm(*blueprint.weights.low_rank(linear)), norms, linear)
+            quantized.adapters[linear.name] = quantize_adapter(*blueprint.weights.low_rank(linear), rounded, linear)
         del work[linear]
         report(1 - sum(work.values()) / total)
 

@@ -18,16 +18,16 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.quantize import GROUP, PANEL, Int8Matrix, Int8Weights
-from lfm2_diffusion.engine.fidelity import Fidelity
-from lfm2_diffusion.models.blueprint import Blueprint
+from lfm2_diffusion.backends.int8.layout import GROUP, PANEL, Int8Adapter, Int8Matrix, Int8Weights
+from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.quantization.fidelity import Fidelity
 
-FORMAT = 3  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 4  # raise it with any change to the quantisation or to this file's contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600
 
-_TYPE_NAMES = {torch.uint8: "U8", torch.float32: "F32"}
+_TYPE_NAMES = {torch.uint8: "U8", torch.int32: "I32", torch.bfloat16: "BF16", torch.float32: "F32"}
 
 logger = logging.getLogger(__name__)
 
@@ -72,18 +72,22 @@ class WarmCache:
         if _checksum(tensors) != label.checksum:
             logger.warning("The stored int8 weights are damaged, and will be made again.")
             return None
-        weights: Int8Weights = {}
+        weights = Int8Weights({}, {})
         for prefix in dict.fromkeys(name.rpartition("/")[0] for name in tensors):
-            linear, _, variant = prefix.partition("/")
-            weights[linear, variant == "adapted"] = Int8Matrix(*(tensors[f"{prefix}/{f}"] for f in Int8Matrix._fields))
+            kind, _, linear = prefix.partition("/")
+            if kind == "matrices":
+                weights.matrices[linear] = Int8Matrix(*(tensors[f"{prefix}/{field}"] for field in Int8Matrix._fields))
+            else:
+                weights.adapters[linear] = Int8Adapter(*(tensors[f"{prefix}/{field}"] for field in Int8Adapter._fields))
         return Stored(weights, label.fidelity)
 
     def save(self, stored: Stored, chats: int) -> None:
         """The file appears whole or not at all. Raises `OSError`."""
         tensors = {
-            f"{linear}/{'adapted' if adapted else 'plain'}/{field}": tensor
-            for (linear, adapted), matrix in stored.weights.items()
-            for field, tensor in matrix._asdict().items()
+            f"{kind}/{linear}/{field}": tensor
+            for kind, parts in stored.weights._asdict().items()
+            for linear, part in parts.items()
+            for field, tensor in part._asdict().items()
         }
         label = _Label(key=self._key, chats=chats, checksum=_checksum(tensors), fidelity=stored.fidelity)
         folder = self.path.parent
@@ -109,15 +113,17 @@ def _write_aligned(path: Path, tensors: dict[str, Tensor], metadata: dict[str, s
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(tensor.numpy().data for tensor in tensors.values())
+        file.writelines(_bytes(tensor) for tensor in tensors.values())
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(torch.uint8).numpy().data
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:
     checksum = 0
     for name, tensor in tensors.items():
-        checksum = zlib.crc32(
-            tensor.numpy().data, zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum)
-        )
+        checksum = zlib.crc32(_bytes(tensor), zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum))
     return checksum
 
 

@@ -1,0 +1,168 @@
+"""The one network that all our architectures are, as plain data: pre-norm layers of a mixer and a gated feed-forward.
+
+It is written over a few fused operations, which are all that a backend has to supply.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation."""
+
+    gain: str  # a tensor's name, as all names here are
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """One or more matrices of the checkpoint, stacked so that they take one product."""
+
+    parts: Mapping[str, int]  # the outputs taken from each
+    inputs: int
+    norm: Norm | None = None  # applied to the input
+    gated: bool = False  # the first half of the outputs gates the second
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.parts))
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Half-split rotary positions: value j of a head turns with value j + head_dim / 2."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    query_beta: float = 0.0  # Llama 4: queries grow by 1 + beta * ln(1 + floor(position / period))
+    query_period: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Reads rows of [queries, keys, values]. Caches keys and values."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    query_norm: Norm | None = None  # per head, before the rotation
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ShortConv:
+    """Reads rows of [B, C, X] and gives C * conv(B * X), over a position and its two neighbours. Caches B * X."""
+
+    taps: str
+    channels: int
+
+
+Mixer = Attention | ShortConv
+
+
+class Operations(Protocol[T]):
+    """`T` stands for the rows of one batch: a tensor, or the register that will hold them."""
+
+    def norm_linear(self, x: T, linear: Linear) -> T: ...
+
+    def add_linear(self, residual: T, x: T, linear: Linear) -> T: ...
+
+    def norm_swiglu(self, x: T, linear: Linear) -> T: ...
+
+    def attention(self, qkv: T, attention: Attention) -> T: ...
+
+    def short_conv(self, bcx: T, conv: ShortConv) -> T: ...
+
+    def narrow(self, residual: T, x: T, margin: int) -> tuple[T, T]:
+        """Rows further than `margin` from every output row no longer matter. At 0, just the output rows remain."""
+
+    def head(self, x: T, linear: Linear) -> T: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    into_mixer: Linear
+    mixer: Mixer
+    out_of_mixer: Linear
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    embedding: str
+    table_rows: int  # of the embedding and the head as stored, filler included
+    layers: tuple[Layer, ...]
+    head: Linear
+    rotary: Rotary
+
+    def forward(self, operations: Operations[T], x: T) -> T:
+        """From embeddings to the logits of the output rows."""
+        for layer, reach in zip(self.layers, self._reaches, strict=True):
+            projected = operations.norm_linear(x, layer.into_mixer)
+            if isinstance(layer.mixer, Attention):
+                mixed = operations.attention(projected, layer.mixer)
+            else:
+                mixed = operations.short_conv(projected, layer.mixer)
+            if reach is not None:
+                x, mixed = operations.narrow(x, mixed, reach)
+            x = operations.add_linear(x, mixed, layer.out_of_mixer)
+            x = operations.add_linear(x, operations.norm_swiglu(x, layer.gate_up), layer.down)
+        return operations.head(x, self.head)
+
+    @cached_property
+    def _reaches(self) -> list[int | None]:
+        """By layer, how far the layers after it look to each side. None while attention is still to come."""
+        later = [self.mixers[index + 1 :] for index in range(len(self.layers))]
+        return [len(rest) if all(isinstance(mixer, ShortConv) for mixer in rest) else None for rest in later]
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [layer.mixer for layer in self.layers]
+
+    @property
+    def linears(self) -> list[Linear]:
+        in_layers = [(layer.into_mixer, layer.out_of_mixer, layer.gate_up, layer.down) for layer in self.layers]
+        return [*(linear for four in in_layers for linear in four), self.head]
+
+    @property
+    def cached_per_position(self) -> int:
+        return sum(
+            2 * mixer.kv_heads * mixer.head_dim if isinstance(mixer, Attention) else mixer.channels
+            for mixer in self.mixers
+        )
+
+    @property
+    def attention_share(self) -> float:
+        """The multiply-adds of attending to one position, over those of a row's matrix products."""
+        attending = sum(2 * mixer.heads * mixer.head_dim for mixer in self.mixers if isinstance(mixer, Attention))
+        return attending / sum(linear.inputs * linear.outputs for linear in self.linears)
+
+    @property
+    def vectors(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the small tensors that stay in float: gains and taps."""
+        shapes: dict[str, tuple[int, ...]] = {
+            linear.norm.gain: (linear.inputs,) for linear in self.linears if linear.norm
+        }
+        for mixer in self.mixers:
+            if isinstance(mixer, ShortConv):
+                shapes[mixer.taps] = (mixer.channels, 1, 3)
+            else:
+                shapes |= {norm.gain: (mixer.head_dim,) for norm in (mixer.query_norm, mixer.key_norm) if norm}
+        return shapes
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that a checkpoint of this network holds."""
+        matrices = {name: (rows, linear.inputs) for linear in self.linears for name, rows in linear.parts.items()}
+        tables = dict.fromkeys((self.embedding, self.head.name), (self.table_rows, self.head.inputs))
+        return self.vectors | matrices | tables

@@ -1,0 +1,59 @@
+"""Block diffusion (arXiv 2503.09573): a causal pass commits what is settled, then one block is denoised after it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lfm2_diffusion.backends.passes import Pass, Sampling
+from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.reveal import reveal_some
+from lfm2_diffusion.decoding.scheme import Decoder
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """How a model runs a block."""
+
+    shifted: bool  # row i is about position i + 1
+    adapted: bool
+
+    def pass_over(self, canvas: Canvas, rows: range, slots: Sequence[int], sampling: Sampling) -> Pass:
+        """A pass in which `rows` of the canvas see each other, with an output for each of `slots`.
+
+        Row -1 is the prompt's last token. A shifted model needs the row before each of `slots`.
+        """
+        offset = len(canvas.plan.prompt_ids)
+        start, stop = offset + rows.start, offset + rows.stop
+        outputs = [slot - rows.start - self.shifted for slot in slots]
+        ids = canvas.sequence()[start:stop]
+        return Pass(ids, start, [stop] * len(rows), outputs, sampling, [self.adapted] * len(rows))
+
+
+def denoise(card: Card, canvas: Canvas, denoiser: Denoiser) -> Decoder:
+    """Each block begins with a settled token, its lead."""
+    plan, slots, prefix = canvas.plan, len(canvas.ids), Prefix(canvas)
+    fixed = [token is not None for token in plan.canvas] + [True] * len(plan.tail_ids)
+    budget = math.ceil(plan.steps * min(plan.block_size, slots) / slots)
+    while (first := canvas.first_mask()) is not None:
+        # The commit pass chooses the lead for free, but blind to its right. Before fixed text it must not.
+        blind = not any(fixed[first : first + plan.block_size + 1])
+        lead = first if blind else first - 1
+        block = canvas.block = range(first, min(max(lead + plan.block_size, first + 1), slots))
+        if blind:
+            canvas.reveal(first, (yield from prefix.choose(first)))
+        else:
+            yield from prefix.extend(first)
+
+        # The rows run on over fixed text, so that a gap at the block's end sees what it must lead up to.
+        beyond = len(list(itertools.takewhile(bool, fixed[block.stop : block.stop + plan.block_size])))
+        rows = range(lead, block.stop + beyond)
+        for spent in itertools.count():
+            end = next((slot for slot in block if canvas.ids[slot] in plan.ending.ids), block.stop)
+            if not (masked := canvas.masked(range(first, end))):
+                break
+            pass_ = denoiser.pass_over(canvas, rows, masked, canvas.sampling(masked, spent + 1))
+            prefix.cut(pass_.start)
+            reveal_some(canvas, masked, (yield pass_), budget - spent, card.neighbour_rule)

@@ -1,0 +1,74 @@
+"""One answer under way: its decoder, and the frames that show its canvas. Whoever holds it runs its passes."""
+
+from dataclasses import replace
+
+from lfm2_diffusion.backends.passes import Pass, Result, Traits
+from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.text.answer import Answer, read_answer, slot_texts
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+
+class Writing:
+    def __init__(self, card: Card, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
+        self.waiting: Pass | None = None  # None once the answer has ended
+        self._tokenizer = tokenizer
+        self._canvas = Canvas(plan, card.mask_id)
+        self._decoder = card.scheme.decoder(card, self._canvas, traits)
+        self._block = range(0)  # of the last pass: the canvas already has the next one's
+        self._answer = read_answer(tokenizer, self._canvas.ids, plan.ending)
+        if not self._answer.finish_reason:
+            self.waiting = next(self._decoder)
+
+    def record(self, result: Result) -> None:
+        """Takes the result of the waiting pass."""
+        canvas, ending = self._canvas, self._canvas.plan.ending
+        self._block = canvas.block
+        canvas.revealed.clear()
+        try:
+            self.waiting = self._decoder.send(result)
+        except StopIteration:
+            self.waiting, ending = None, replace(ending, when_full=True)
+        self._answer = read_answer(self._tokenizer, canvas.ids, ending)
+        if self._answer.finish_reason:
+            self.waiting = None
+        elif self.waiting is None:
+            raise RuntimeError("The decoder ended before the answer.")
+
+    def frame(self, step: int, seconds: float, cached_tokens: int) -> Frame:
+        return _frame(self._tokenizer, self._canvas, self._answer, self._block, step, seconds, cached_tokens)
+
+
+def first_frame(card: Card, tokenizer: Tokenizer, plan: Plan) -> Frame:
+    unread = Answer(tuple(slot_texts(tokenizer, plan.canvas)), "", 0, None)
+    return _frame(tokenizer, Canvas(plan, card.mask_id), unread, range(0), 0, 0.0, 0)
+
+
+def _frame(
+    tokenizer: Tokenizer, canvas: Canvas, answer: Answer, block: range, step: int, seconds: float, cached_tokens: int
+) -> Frame:
+    ids, tokens = list(canvas.ids), answer.tokens
+    if canvas.drafts and not answer.finish_reason:
+        for slot, token in canvas.drafts.items():
+            ids[slot] = token
+        tokens = tuple(slot_texts(tokenizer, ids))
+    guesses: list[str | None] = [None] * len(ids)
+    for slot in block:
+        if tokens[slot] is None and (choice := canvas.choices[slot]):
+            guesses[slot] = tokenizer.decode([choice.id])
+    return Frame(
+        step=step,
+        tokens=tokens,
+        revealed=tuple(sorted(canvas.revealed)),
+        block=(block.start, block.stop),
+        ms=seconds * 1000,
+        ids=tuple(ids),
+        guesses=tuple(guesses),
+        choices=tuple(canvas.choices),
+        text=answer.text,
+        completion_tokens=answer.completion_tokens,
+        finish_reason=answer.finish_reason,
+        cached_tokens=cached_tokens,
+    )

@@ -1,0 +1,73 @@
+"""Times an engine's passes and answers: for `lfm2-diffusion bench`, and for the benchmarks."""
+
+import random
+import secrets
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.request import Mode, Request
+from lfm2_diffusion.engine.engine import Engine
+
+Name = TypeVar("Name")
+Figures = dict[str, Any]
+
+ROWS = (1, 8, 16, 32, 96, 192)
+OUTPUT_ROWS = 16
+PASS_ROUNDS = 5
+SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
+
+
+def time_passes(engine: Engine) -> list[Figures]:
+    backend, card = engine.backend, engine.card
+    sizes = [rows for rows in ROWS if rows <= card.context]
+    cache = backend.new_cache(max(sizes))
+    calls = {rows: partial(backend.run, [(cache, random_pass(rows, card.vocabulary))]) for rows in sizes}
+    for call in calls.values():
+        call()
+    return [{"rows": rows, "ms": round(1000 * seconds, 2)} for rows, seconds in medians(calls, PASS_ROUNDS).items()]
+
+
+def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> list[Figures]:
+    """One for each mode. Tokens are those of the answer, not the slots after its end."""
+    last: dict[str, Frame] = {}
+
+    def answer(mode: Mode) -> None:
+        salt = secrets.token_hex()  # or it would find the prompt already read
+        request = Request(prompt=prompt, mode=mode, max_tokens=max_tokens, cache_salt=salt)
+        last[mode] = deque(engine.generate(request), maxlen=1).pop()
+
+    return [
+        {
+            "mode": mode,
+            "tokens": last[mode].completion_tokens,
+            "passes": last[mode].step,
+            "ms": round(1000 * seconds, 2),
+            "tokens_per_second": round(last[mode].completion_tokens / seconds, 2),
+        }
+        for mode, seconds in medians({mode: partial(answer, mode) for mode in engine.card.scheme.modes}, rounds).items()
+    ]
+
+
+def random_pass(rows: int, vocabulary: int) -> Pass:
+    """Rows that all see each other, with the last block of them as outputs."""
+    ids = random.Random(rows).choices(range(vocabulary), k=rows)
+    return Pass(ids, 0, [rows] * rows, range(max(rows - OUTPUT_ROWS, 0), rows))
+
+
+def medians(calls: Mapping[Name, Callable[[], object]], rounds: int) -> dict[Name, float]:
+    """In seconds. Each round makes every call once, in a new order, so that a machine that drifts slows all alike."""
+    rng = random.Random(0)
+    seconds: dict[Name, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name in rng.sample(list(calls), len(calls)):
+            time.sleep(SETTLE_SECONDS)
+            start = time.perf_counter()
+            calls[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}

@@ -1,0 +1,40 @@
+"""Passes like those of real use, made from the chats in `chats.json`: for calibration, and to measure int8."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.request import Message
+from lfm2_diffusion.models.model import Blueprint
+
+CHATS = Path(__file__).with_name("chats.json")
+MAX_ANSWER_TOKENS = 96
+
+Sample = list[Pass]  # they share a cache, in this order
+
+
+class Chat(BaseModel):
+    messages: list[Message]
+    answer: str
+
+
+class Chats(BaseModel):
+    source: str
+    calibration: list[Chat]
+    held_out: list[Chat]
+
+
+def read_chats() -> Chats:
+    return Chats.model_validate_json(CHATS.read_bytes())
+
+
+def sample(blueprint: Blueprint, chat: Chat, outputs: bool = True) -> Sample:
+    """The outputs are the answer's positions in a causal pass, and the masks of the block in a denoise pass."""
+    card = blueprint.card
+    prompt = blueprint.chat.encode([(message.role, message.content) for message in chat.messages], {})
+    answer = [*blueprint.tokenizer.encode(chat.answer)[:MAX_ANSWER_TOKENS], *card.closing_ids]
+    passes = card.scheme.typical_passes(card, prompt, answer, random.Random(chat.answer))
+    return passes if outputs else [replace(pass_, outputs=()) for pass_ in passes]

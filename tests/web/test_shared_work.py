@@ -1,0 +1,72 @@
+"""What callers see of batches and of reuse."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from lfm2_diffusion.backends.int8.kernels import usable_kernels
+from tests.web.raw import user
+
+native = pytest.mark.skipif(usable_kernels() == ["torch"], reason="only the native kernels keep every bit")
+
+
+@native
+def test_reuse_is_reported_on_every_route_and_a_salt_prevents_it(causal_server, client_of):
+    ask = {"messages": user("Tell me about the tides. " * 5), "max_tokens": 4, "mode": "ar", "cache_salt": "tides"}
+    before = causal_server.metric("lfm2_cached_tokens_total")
+    first, second = (causal_server.generate(**ask)[-1]["usage"] for _ in range(2))
+    assert (first["cached_tokens"], second["cached_tokens"]) == (0, second["prompt_tokens"] - 1)
+    assert causal_server.metric("lfm2_cached_tokens_total") - before == second["cached_tokens"]
+    assert 0 < causal_server.metric("lfm2_pool_bytes") <= causal_server.metric("lfm2_pool_limit_bytes")
+
+    def create(salt, **options):
+        fields = {"model": "", "messages": ask["messages"], "max_tokens": 4, "extra_body": {"cache_salt": salt}}
+        return client_of(causal_server).chat.completions.create(**fields, **options)
+
+    assert create("tides", n=3).usage.prompt_tokens_details.cached_tokens == second["cached_tokens"]
+    assert create("other", n=3).usage.prompt_tokens_details.cached_tokens == 0
+    *_, last = create("other", stream=True, stream_options={"include_usage": True})
+    assert last.usage.prompt_tokens_details.cached_tokens == second["cached_tokens"]
+
+
+@native
+def test_choices_written_together_are_those_written_alone_streamed_or_not(causal_server, client_of):
+    def create(**options):
+        return client_of(causal_server).completions.create(
+            model="", max_tokens=20, temperature=1, logprobs=1, **options
+        )
+
+    singly = [create(prompt=prompt, seed=seed).choices[0] for prompt in ("One", "Two") for seed in range(5, 11)]
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(create, prompt=["One", "Two"], seed=5, n=6)
+        chunks = [chunk.choices[0] for chunk in create(prompt=["One", "Two"], seed=5, n=6, stream=True)]
+    assert [(one.index, one.text, one.logprobs) for one in whole.result().choices] == [
+        (index, one.text, one.logprobs) for index, one in enumerate(singly)
+    ]
+    assert ["".join(one.text for one in chunks if one.index == index) for index in range(12)] == [
+        one.text for one in singly
+    ]
+    assert [one.index for one in chunks] != sorted(one.index for one in chunks)
+
+
+def test_too_many_logprobs_are_refused_before_any_pass(toy_server, client_of):
+    before = toy_server.metric("lfm2_passes_total")
+    read = {"diffusion_canvas_length": 512, "diffusion_read_only": True}
+    extra = {"logprob_token_ids": list(range(128)), "vllm_xargs": read}
+    with pytest.raises(openai.BadRequestError, match=r"64 choices of 512 slots with 129 .* the limit is 524288"):
+        client_of(toy_server).completions.create(model="", prompt="Hi", n=64, logprobs=0, extra_body=extra)
+    assert toy_server.metric("lfm2_passes_total") == before
+
+
+@pytest.mark.parametrize("details", [False, True])
+@pytest.mark.parametrize("server", ["toy_server", "causal_server"])
+def test_deltas_add_up_to_the_whole_frames(request, server, details):
+    ask = {"prompt": "Where is Rome?", "max_tokens": 200, "seed": 1, "details": details}
+    whole, deltas = (request.getfixturevalue(server).generate(**ask, delta=delta)[:-1] for delta in (False, True))
+    assert deltas[0] == whole[0]
+    for before, delta, frame in zip(whole[:-1], deltas[1:], whole[1:], strict=True):
+        for name, changes in delta.pop("changed").items():
+            assert all(before[name][int(slot)] != entry for slot, entry in changes.items())
+            delta[name] = [changes.get(str(slot), entry) for slot, entry in enumerate(before[name])]
+        assert delta | {"ms": 0} == frame | {"ms": 0}
