@@ -6,14 +6,20 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' requirements.txt)
 KERNELS := $(shell find lfm2_diffusion/backends/int8/native -type f)
+QUICK := $(addprefix tests/,backends decoding engine quantization text test_settings.py \
+	models/test_lfm2.py models/test_nemotron.py web/test_ndjson.py web/test_openai.py)
 
-.PHONY: run test lint format space
+.PHONY: run test quick lint format space
 
 run: .venv/package
 	$(BIN)/lfm2-diffusion serve $(ARGS)
 
 test: .venv/dev node_modules/.package-lock.json
 	$(BIN)/pytest $(ARGS)
+
+# No download, no browser and no Node.js.
+quick: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
 
 lint: .venv/dev node_modules/.package-lock.json
 	$(BIN)/ruff check

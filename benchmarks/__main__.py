@@ -12,7 +12,7 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import footprint, modes, passes, serving
+from benchmarks import batching, footprint, levers, modes, passes, serving
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -27,6 +27,11 @@ MEASURES = {
     "start": (footprint.measure_start, footprint.start_table),
     "prompts": (footprint.measure_prompts, footprint.prompts_table),
     "modes": (modes.measure, modes.table),
+    "levers": (levers.measure, levers.table),
+    "throughput": (batching.measure_throughput, batching.throughput_table),
+    "fairness": (batching.measure_fairness, batching.fairness_table),
+    "reuse": (batching.measure_reuse, batching.reuse_table),
+    "company": (batching.measure_company, batching.company_table),
 }
 
 
@@ -36,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(subprocess.call([sys.executable, "-m", "benchmarks", *argv], env=environ | ONLY_AVX2))
 
     flags = {"model": arguments.model, "threads": arguments.threads, "kernel": "avx2" if arguments.avx2 else None}
-    subject = Subject(Settings.read(flags), arguments.work, arguments.rounds)
+    subject = Subject(Settings.read(flags), arguments.work, arguments.rounds, arguments.prompts, arguments.llama_server)
     print(subject, end="\n\n")
     arguments.work.mkdir(parents=True, exist_ok=True)
     with subject.servers:
@@ -56,10 +61,12 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("model", help="an LFM2 folder; for `modes`, any trained model")
+    parser.add_argument("model", help="an LFM2 folder; from `modes` on, `smol`")
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
     parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
+    parser.add_argument("--llama-server", type=Path, help="the program, as a peer in `modes` and `throughput`")
+    parser.add_argument("--prompts", type=int, help="fewer of each kind, in `modes` and `levers`")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15, help="what takes seconds gets a third as many")

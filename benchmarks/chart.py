@@ -1,6 +1,6 @@
-"""Draws the figures that `python -m benchmarks MODEL passes` left.
+"""Draws the figures that `python -m benchmarks smol modes` left.
 
-python -m benchmarks.chart build/benchmarks/passes.json docs/media/performance.svg
+python -m benchmarks.chart build/benchmarks/modes.json docs/media/modes.svg
 """
 
 import argparse
@@ -10,35 +10,27 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.passes import BASELINE, OURS, floors
+from benchmarks import llama_cpp
+from benchmarks.modes import rate
 from lfm2_diffusion.engine.timing import Figures
 
-COLOURS = ("#c3c7cd", "#a6c3e0", "#6f9cc9", "#3f6f9f")  # the baseline, then the peers
-OUR_COLOUR = "#d9541e"
+COLOURS = {llama_cpp.NAME: "#b4b8bf", "ar": "#b9bef5", "speculative": "#7d85e6", "diffusion": "#414bcb"}
+LABELS = {llama_cpp.NAME: "llama.cpp, Q8_0", "ar": "left to right (ar)"}
 
 
 def draw(figures: Figures, path: Path) -> None:
-    ms, groups = figures["ms"], range(len(figures["rows"]))
-    others = [name for name in figures["errors"] if name != OURS]
-    colours = dict(zip(others, COLOURS, strict=False)) | {OURS: OUR_COLOUR}
-    width = 0.84 / len(colours)
-
-    def speeds(times: list[float]) -> list[float]:
-        return [baseline / time for baseline, time in zip(ms[BASELINE], times, strict=True)]
-
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for place, (name, colour) in enumerate(colours.items()):
-        middles = [group + (place + 0.5) * width - 0.42 for group in groups]
-        bars = axes.bar(middles, speeds(ms[name]), width, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7.5, padding=1, fontweight="bold" if name == OURS else None)
-    starts, stops = ([group + side for group in groups] for side in (-0.42, 0.42))
-    axes.hlines(speeds(floors(figures)), starts, stops, "black", "dotted", label="the floor")
-    axes.set_xticks(groups, map(str, figures["rows"]))
-    axes.set(xlabel="Rows in the pass", ylabel="Speed against the baseline")
-    axes.set_title(figures["subject"], fontsize=9)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(colours) + 1, frameon=False, fontsize=8.5)
+    kinds = figures["answers"]
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    panels = figure.subplots(1, len(kinds), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (kind, by_name) in zip(panels, kinds.items(), strict=True):
+        rates = [rate(*answers) for answers in by_name.values()]
+        bars = axes.barh([LABELS.get(name, name) for name in by_name], rates, color=list(map(COLOURS.get, by_name)))
+        axes.bar_label(bars, [f"{value:.0f}  ({value / rates[0]:.1f}x)" for value in rates], padding=3)
+        axes.set(title=f"{kind} ({len(by_name['ar'])})", xlabel="Tokens a second, prompt included", xticks=[])
+        axes.margins(x=0.3)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.suptitle(figures["subject"], fontsize=8.5)
     with matplotlib.rc_context({"svg.hashsalt": "same ids every time"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 

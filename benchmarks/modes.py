@@ -1,46 +1,72 @@
-"""The decoding modes of a trained model, on short answers and on long ones."""
+"""The modes of a trained model beside llama.cpp, each through its own server, one request at a time."""
 
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from benchmarks import llama_cpp, prompts
+from benchmarks.serving import last_line
 from benchmarks.subject import Subject
-from lfm2_diffusion.engine.timing import Figures, time_answers
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.engine.timing import Figures, medians
 
-SHORT = (
-    "What is the capital of Japan?",
-    "Who wrote Pride and Prejudice?",
-    "How many legs does a spider have?",
-    "What is 12 times 12?",
-    "Translate 'good morning' into French.",
-    "Which planet is closest to the Sun?",
-)
-LONG = (
-    "Explain how vaccines work.",
-    "Write a short story about a lighthouse keeper.",
-    "Write a Python function that checks whether a number is prime, and explain it.",
-)
-MAX_TOKENS = {"short": 32, "long": 128}
+Contender = Callable[[str], Figures]  # from a prompt to the answer's `tokens`, `passes` and `text`
+
+
+def ours(subject: Subject, prompt: str, **fields: object) -> Figures:
+    """Streamed. With a salt of its own, it reads the whole prompt."""
+    usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "delta": True, "cache_salt": secrets.token_hex()}
+    done = last_line(subject.server, Request.model_validate(usual | fields))
+    return {"tokens": done["usage"]["completion_tokens"], "passes": done["usage"]["passes"], "text": done["text"]}
+
+
+def peer(subject: Subject, url: str, prompt: str) -> Figures:
+    return llama_cpp.ask(url, subject.engine.plan(Request(prompt=prompt)).prompt_ids, prompts.MAX_TOKENS)
 
 
 def measure(subject: Subject) -> Figures:
-    """By length, the figures of each prompt."""
-    return {
-        length: [time_answers(subject.engine, prompt, MAX_TOKENS[length], subject.long_rounds) for prompt in prompts]
-        for length, prompts in {"short": SHORT, "long": LONG}.items()
-    }
+    contenders: dict[str, Contender] = {}
+    if subject.llama_server:
+        contenders[llama_cpp.NAME] = partial(peer, subject, subject.llama_cpp(clients=1))
+    contenders |= {mode: partial(ours, subject, mode=mode) for mode in ("ar", "speculative", "diffusion")}
+    kinds = {"Open questions": prompts.open_questions(), "Edits": prompts.edits()}
+    answers = {kind: race(contenders, asked[: subject.prompts]) for kind, asked in kinds.items()}
+    return {"subject": str(subject), "answers": answers}
+
+
+def race(contenders: Mapping[str, Contender], asked: Sequence[str]) -> dict[str, list[Figures]]:
+    """By contender, each prompt's answer with its `seconds`. They take turns on each prompt."""
+    answers: dict[str, list[Figures]] = {name: [] for name in contenders}
+
+    def answer(name: str, prompt: str) -> None:
+        answers[name].append(contenders[name](prompt))
+
+    for contender in contenders.values():
+        contender("Say hello.")
+    for turn, prompt in enumerate(asked):
+        for name, seconds in medians({name: partial(answer, name, prompt) for name in contenders}, 1, turn).items():
+            answers[name][-1]["seconds"] = seconds
+    return answers
+
+
+def total(answers: Sequence[Figures], name: str) -> float:
+    return sum(answer[name] for answer in answers)
+
+
+def rate(*answers: Figures) -> float:
+    return total(answers, "tokens") / total(answers, "seconds")
 
 
 def table(figures: Figures) -> list[list[str]]:
-    rows = [["Answers", "Mode", "Tokens", "Passes", "Tokens a pass", "Tokens a second", "Against `ar`", "Worst prompt"]]
-    for length, prompts in figures.items():
-        by_mode = {answers[0]["mode"]: answers for answers in zip(*prompts, strict=True)}
-        for mode, answers in by_mode.items():
-            tokens, passes = (sum(answer[count] for answer in answers) for count in ("tokens", "passes"))
-            row = [length, f"`{mode}`", str(tokens), str(passes), f"{tokens / passes:.2f}", f"{_rate(*answers):.1f}"]
-            if plain := by_mode.get("ar"):
-                worst = min(_rate(one) / _rate(other) for one, other in zip(answers, plain, strict=True))
-                rows.append([*row, f"{_rate(*answers) / _rate(*plain):.2f}x", f"{worst:.2f}x"])
-            else:
-                rows.append([*row, "", ""])
+    speeds = ["Tokens a second", "Against `ar`", "Worst prompt", "Against llama.cpp"]
+    rows = [["Prompts", "Mode", "Tokens", "Tokens a pass", *speeds, "Text of `ar`"]]
+    for kind, by_name in figures["answers"].items():
+        plain, other = by_name["ar"], by_name.get(llama_cpp.NAME)
+        for name, answers in by_name.items():
+            pairs, tokens = list(zip(answers, plain, strict=True)), total(answers, "tokens")
+            worst = min((rate(one) / rate(base) for one, base in pairs if base["tokens"]), default=1.0)
+            row = [kind, name, str(tokens), f"{tokens / total(answers, 'passes'):.2f}", f"{rate(*answers):.1f}"]
+            row += [f"{rate(*answers) / rate(*plain):.2f}x", f"{worst:.2f}x"]
+            row += [f"{rate(*answers) / rate(*other):.2f}x" if other else ""]
+            rows.append([*row, f"{sum(one['text'] == base['text'] for one, base in pairs)} of {len(pairs)}"])
     return rows
-
-
-def _rate(*answers: Figures) -> float:
-    return float(1000 * sum(answer["tokens"] for answer in answers) / sum(answer["ms"] for answer in answers))

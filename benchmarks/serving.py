@@ -101,14 +101,18 @@ def pollers_table(figures: Figures) -> list[list[str]]:
 
 
 def ask(server: Server, request: Request) -> Figures:
-    """Reads the stream as it comes, and returns its `usage`."""
+    return dict(last_line(server, request)["usage"])
+
+
+def last_line(server: Server, request: Request) -> Figures:
+    """Reads the stream as it comes."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
         body = request.model_dump_json(exclude_unset=True)
         connection.request("POST", "/api/generate", body, {"Content-Type": "application/json"})
         last = json.loads(deque(connection.getresponse(), maxlen=1).pop())
     if "usage" not in last:
         raise RuntimeError(f"The server did not finish the answer: {last}")
-    return dict(last["usage"])
+    return dict(last)
 
 
 def arithmetic_of(subject: Subject, request: Request) -> list[Arithmetic]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks import random_checkpoint
+from benchmarks import llama_cpp, random_checkpoint
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
 from lfm2_diffusion.decoding.request import Request
@@ -23,6 +23,8 @@ class Subject:
     settings: Settings
     work: Path  # for what is kept between runs
     rounds: int
+    prompts: int | None = None  # of each kind; by default all
+    llama_server: Path | None = None
     servers: ExitStack = field(default_factory=ExitStack)  # closing it stops them
 
     @property
@@ -63,6 +65,13 @@ class Subject:
         folder = Path(self.servers.enter_context(tempfile.TemporaryDirectory()))
         random_checkpoint.write(folder, random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocabulary)
         return self.servers.enter_context(self.serving(model=folder, cache_dir=folder / "int8"))
+
+    def llama_cpp(self, clients: int) -> str:
+        """The URL of a new server."""
+        assert self.llama_server
+        if not (model := self.work / "q8_0.gguf").exists():
+            llama_cpp.write_gguf(self.blueprint.files[0].parent, model)
+        return self.servers.enter_context(llama_cpp.serve(self.llama_server, model, self.engine.threads, clients))
 
     def serving(self, **changes: object) -> AbstractContextManager[Server]:
         return serve(**self.settings.model_dump(include={"model", "kernel", "threads", "cache_dir"}) | changes)

@@ -53,7 +53,8 @@ def judge(backend: Backend, prompt: Sequence[int], ids: Sequence[int]) -> tuple[
 
 def write_all(engine: Engine, plans: Sequence[Plan]) -> list[Written]:
     """As many at a time as the engine takes."""
-    waiting, places, written = list(enumerate(plans))[::-1], {}, {}
+    waiting, places = list(enumerate(plans))[::-1], {}
+    written: dict[int, Written] = {}
     while len(written) < len(plans):
         while waiting and (opened := engine.batcher.open(waiting[-1][1])):
             places[opened] = waiting.pop()[0]

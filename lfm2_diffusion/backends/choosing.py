@@ -24,11 +24,8 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
         given = ids.new_tensor([-1 if token is None else token for token in sampling.given_ids])
         share = (logits.gather(1, given.clamp(min=0)[:, None])[:, 0] - logits.amax(-1)).exp()
         ids = torch.where((given < 0) | (share < sampling.tolerance), ids, given)
-    if len(watched):
-        listed = watched.expand(len(logits), -1)
-    else:
-        listed = logits.topk(min(sampling.alternatives, logits.shape[1])).indices
-    columns = torch.cat([ids[:, None], listed], dim=1)
+    likeliest = logits.topk(min(sampling.alternatives, logits.shape[1])).indices
+    columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
     rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), strict=True)
     return [Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True))) for row, values in rows]
 

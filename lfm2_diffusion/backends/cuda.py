@@ -16,6 +16,7 @@ from lfm2_diffusion.errors import LoadError
 
 MAX_REPLAYED_ROWS = 256
 MAX_SHAPES = 48  # each graph holds its own logits
+EXACT_ROWS, ROWS_STEP = 4, 16  # a pass with drafts has another size each time
 KEYS_STEP = 256  # attention reads this many more positions at a time, so that a growing answer keeps its shape
 
 Forward = Callable[[], Tensor]
@@ -97,7 +98,7 @@ class CudaBackend(TorchBackend):
 
     def _logits(self, batch: Sequence[tuple[TorchCache, Pass]]) -> Sequence[Tensor]:
         caches, passes = zip(*batch, strict=True)
-        rows = tuple(len(pass_.ids) for pass_ in passes)
+        rows = tuple(_padded(len(pass_.ids)) for pass_ in passes)
         shape = _Shape(caches, rows, tuple(_round_up(max(pass_.sees)) for pass_ in passes), adapts(batch))
         if sum(rows) > MAX_REPLAYED_ROWS:
             return super()._logits(batch)
@@ -124,9 +125,14 @@ class CudaBackend(TorchBackend):
 
 
 def _inputs_of(pass_: Pass) -> Tensor:
-    """There are as many outputs as rows, so that their number is no part of the shape."""
-    outputs = [*pass_.outputs, *[0] * (len(pass_.ids) - len(pass_.outputs))]
-    return torch.tensor([*Rows.table_of(pass_), outputs], dtype=torch.long)
+    """There are as many outputs as rows, so that their number is no part of the shape. Padding repeats the last row."""
+    rows = _padded(len(pass_.ids))
+    columns = [*Rows.table_of(pass_), pass_.outputs or [0]]
+    return torch.tensor([[*column, *[column[-1]] * (rows - len(column))] for column in columns], dtype=torch.long)
+
+
+def _padded(rows: int) -> int:
+    return rows if rows <= EXACT_ROWS else rows + -rows % ROWS_STEP
 
 
 def _round_up(positions: int) -> int:

@@ -13,7 +13,7 @@ class Choice(NamedTuple):
 
     id: int
     logprob: float
-    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): the likeliest first, or the watched ids
+    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): the watched ids, then the likeliest
 
 
 # A choice for each output, or float32 logits [outputs, vocabulary] with banned ids at minus infinity.

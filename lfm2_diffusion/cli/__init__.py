@@ -11,7 +11,7 @@ from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.settings import SettingError, Settings, flag_name, variable_name
 
 MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
-REQUEST_OPTIONS = ("max_tokens", "steps", "block_size", "temperature", "top_p", "threshold", "seed")
+REQUEST_OPTIONS = ("max_tokens", "steps", "block_size", "temperature", "top_p", "threshold", "tolerance", "seed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,13 +16,17 @@ from lfm2_diffusion.decoding.read import read
 from lfm2_diffusion.decoding.reveal import reveal_some
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
 
+REACH = 8  # rows that a refresh has before its outputs at least: the last convolutions read them
+
 
 class Bidirectional(Scheme):
     lookahead = "canvas"
     approximate_cache = True
 
     def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
-        return read(card, canvas, partial(_whole_pass, canvas)) if canvas.plan.read.read_only else denoise(card, canvas)
+        if canvas.plan.read.read_only:
+            return read(card, canvas, partial(_pass, canvas, _whole(canvas)))
+        return denoise(card, canvas)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
         """Blocks are settled up to one that is partly masked. Behind it all are masks."""
@@ -35,31 +39,33 @@ class Bidirectional(Scheme):
 
 
 def denoise(card: Card, canvas: Canvas) -> Decoder:
-    """A block's first pass computes the whole sequence and so refreshes the cache. The others compute the block alone.
+    """A block's first pass refreshes the cache, from the block before it on. The others compute the block alone.
 
-    Outside the block they then read states from before its reveals: close, but not exact.
+    Elsewhere they read states from before the latest reveals: close, but not exact.
     """
     plan, slots = canvas.plan, len(canvas.ids)
     blocks = [range(start, min(start + plan.block_size, slots)) for start in range(0, slots, plan.block_size)]
     # With a step for every slot, a short last block must not take steps from the full ones.
     budget = plan.block_size if plan.steps >= slots else math.ceil(plan.steps / len(blocks))
-    for block in blocks:
+    stale = whole = _whole(canvas)
+    for block in filter(canvas.masked, blocks):
+        canvas.block = block
         for spent in itertools.count():
-            if not (masked := canvas.masked(block)):
+            live = block if plan.cache == "none" else canvas.up_to_end(block)
+            if not (masked := canvas.masked(live)):
                 break
-            canvas.block, sampling = block, canvas.sampling(masked, spent)
-            refresh = spent == 0 or plan.cache == "none"
-            guesses = yield _whole_pass(canvas, masked, sampling) if refresh else _block_pass(canvas, masked, sampling)
+            rows = whole if plan.cache == "none" else live if spent else stale
+            guesses = yield _pass(canvas, rows, masked, canvas.sampling(masked, spent))
             reveal_some(canvas, masked, guesses, budget - spent, card.neighbour_rule)
+        stale = range(max(min(block.start, block.stop - REACH), whole.start), whole.stop)
 
 
-def _whole_pass(canvas: Canvas, slots: Sequence[int], sampling: Sampling) -> Pass:
-    sequence, offset = canvas.sequence(), len(canvas.plan.prompt_ids)
-    return Pass(sequence, 0, [len(sequence)] * len(sequence), [offset + slot for slot in slots], sampling)
+def _whole(canvas: Canvas) -> range:
+    """Rows count from the canvas's first slot."""
+    return range(-len(canvas.plan.prompt_ids), len(canvas.ids) + len(canvas.plan.tail_ids))
 
 
-def _block_pass(canvas: Canvas, slots: Sequence[int], sampling: Sampling) -> Pass:
-    sequence, block = canvas.sequence(), canvas.block
-    start = len(canvas.plan.prompt_ids) + block.start
-    outputs = [slot - block.start for slot in slots]
-    return Pass(sequence[start : start + len(block)], start, [len(sequence)] * len(block), outputs, sampling)
+def _pass(canvas: Canvas, rows: range, slots: Sequence[int], sampling: Sampling) -> Pass:
+    sequence, start = canvas.sequence(), len(canvas.plan.prompt_ids) + rows.start
+    outputs = [slot - rows.start for slot in slots]
+    return Pass(sequence[start : start + len(rows)], start, [len(sequence)] * len(rows), outputs, sampling)

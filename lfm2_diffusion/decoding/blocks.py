@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lfm2_diffusion.backends.passes import Pass, Sampling
@@ -32,16 +32,24 @@ class Denoiser:
         return Pass(ids, start, [stop] * len(rows), outputs, sampling, [self.adapted] * len(rows))
 
 
-def denoise(card: Card, canvas: Canvas, denoiser: Denoiser) -> Decoder:
-    """Each block begins with a settled token, its lead."""
+def denoise(
+    card: Card, canvas: Canvas, denoiser: Denoiser, proofread: Callable[[Prefix, int], Decoder] | None
+) -> Decoder:
+    """Each block begins with a settled token, its lead. `proofread` writes instead, up to a slot, where it can."""
     plan, slots, prefix = canvas.plan, len(canvas.ids), Prefix(canvas)
     fixed = [token is not None for token in plan.canvas] + [True] * len(plan.tail_ids)
     budget = math.ceil(plan.steps * min(plan.block_size, slots) / slots)
     while (first := canvas.first_mask()) is not None:
-        # The commit pass chooses the lead for free, but blind to its right. Before fixed text it must not.
-        blind = not any(fixed[first : first + plan.block_size + 1])
+        # The causal model is blind to its right. So within a block of fixed text it neither leads nor corrects.
+        horizon = fixed.index(True, first) - plan.block_size if True in fixed[first:] else slots
+        if (blind := first < horizon) and proofread:
+            yield from proofread(prefix, horizon)
+            continue
         lead = first if blind else first - 1
-        block = canvas.block = range(first, min(max(lead + plan.block_size, first + 1), slots))
+        stop = min(max(lead + plan.block_size, first + 1), slots)
+        if proofread and not plan.tail_ids:  # what follows the last fixed slot is left to it
+            stop = min(stop, canvas.last_fixed + 1)
+        block = canvas.block = range(first, stop)
         if blind:
             canvas.reveal(first, (yield from prefix.choose(first)))
         else:
@@ -51,8 +59,7 @@ def denoise(card: Card, canvas: Canvas, denoiser: Denoiser) -> Decoder:
         beyond = len(list(itertools.takewhile(bool, fixed[block.stop : block.stop + plan.block_size])))
         rows = range(lead, block.stop + beyond)
         for spent in itertools.count():
-            end = next((slot for slot in block if canvas.ids[slot] in plan.ending.ids), block.stop)
-            if not (masked := canvas.masked(range(first, end))):
+            if not (masked := canvas.masked(canvas.up_to_end(block))):
                 break
             pass_ = denoiser.pass_over(canvas, rows, masked, canvas.sampling(masked, spent + 1))
             prefix.cut(pass_.start)

@@ -15,6 +15,8 @@ class Canvas:
         self.drafts: dict[int, int] = {}  # masked slots that show a token, which may still change
         self.block = range(0)
         self.revealed: list[int] = []  # since the last frame
+        self.corrected: list[int] = []  # those of them that showed another token before
+        self.predicted = 0  # tokens of the caller's prediction that were right
         self.mask_id = mask_id
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
@@ -25,6 +27,11 @@ class Canvas:
 
     def masked(self, slots: range) -> list[int]:
         return [slot for slot in slots if self.ids[slot] is None]
+
+    def up_to_end(self, slots: range) -> range:
+        """Without the padding that follows an end token."""
+        ends = (slot + 1 for slot in slots if self.ids[slot] in self.plan.ending.ids)
+        return range(slots.start, next(ends, slots.stop))
 
     def first_mask(self) -> int | None:
         return self.ids.index(None) if None in self.ids else None
@@ -43,10 +50,29 @@ class Canvas:
         settled = self.choices[slot]
         assert settled is not None
         self.ids[slot] = settled.id
-        self.revealed.append(slot)
+        self._note(slot, settled.id, self.drafts.pop(slot, None))
+
+    def show(self, drafts: dict[int, int]) -> None:
+        """In place of the drafts on show."""
+        for slot, token in drafts.items():
+            self._note(slot, token, self.drafts.get(slot))
+        self.drafts = drafts
+
+    def _note(self, slot: int, token: int, shown: int | None) -> None:
+        if token != shown:
+            self.revealed.append(slot)
+            if shown is not None:
+                self.corrected.append(slot)
 
     def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
         """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
         plan = self.plan
         uniforms = [random.Random(f"{plan.seed} {slot} {draw}").random() for slot in slots] if plan.temperature else ()
-        return Sampling(plan.temperature, plan.top_p, uniforms, plan.alternatives, plan.watched_ids, plan.constrained)
+        return Sampling(
+            plan.temperature,
+            plan.top_p,
+            uniforms,
+            0 if plan.watched_ids else plan.alternatives,
+            plan.watched_ids,
+            plan.constrained,
+        )

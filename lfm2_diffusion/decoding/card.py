@@ -33,6 +33,7 @@ class Card:
     block_size: int
     steps_per_token: float
     threshold: float = 0.9
+    tolerance: float = 0.0
 
     max_canvas: int
     context: int

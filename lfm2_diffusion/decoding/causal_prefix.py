@@ -1,17 +1,20 @@
 """The scheme in which a bidirectional block follows causal text. Such a model can also write from the left."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from lfm2_diffusion.backends.passes import Pass, Traits
-from lfm2_diffusion.decoding import autoregressive, blocks, speculative
+from lfm2_diffusion.decoding import autoregressive, blocks
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.read import read
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
+from lfm2_diffusion.decoding.speculative import Speculation
 
 TYPICAL_BLOCKS = 3  # in a chat
 
@@ -19,6 +22,8 @@ TYPICAL_BLOCKS = 3  # in a chat
 @dataclass(frozen=True, kw_only=True)
 class CausalPrefix(Scheme):
     modes = ("diffusion", "ar", "speculative")
+    spare_positions = 32
+    fixed_options: ClassVar[Mapping[str, float]] = {}
 
     shifted: bool = False  # row i of a denoise pass is about position i + 1
     adapter_denoises: bool = False  # otherwise an adapter only drafts
@@ -32,9 +37,10 @@ class CausalPrefix(Scheme):
         elif plan.mode == "ar":
             yield from autoregressive.write(canvas)
         elif plan.mode == "speculative":
-            yield from speculative.write(canvas, Denoiser(self.shifted, adapted=True), traits.free_rows)
+            yield from Speculation(canvas, self.shifted, traits.free_rows).write(Prefix(canvas), len(canvas.ids))
         else:
-            yield from blocks.denoise(card, canvas, denoiser)
+            proofread = Speculation(canvas, self.shifted, traits.free_rows).write if plan.tolerance else None
+            yield from blocks.denoise(card, canvas, denoiser, proofread)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
         ids = prompt + answer

@@ -14,6 +14,7 @@ class Frame:
     step: int
     tokens: tuple[str | None, ...]  # None while masked
     revealed: tuple[int, ...]  # this step's slots, sorted; none after a pass that only drafts or fills the cache
+    corrected: tuple[int, ...] = ()  # those of them that showed another token before
     block: tuple[int, int]  # the slots being worked on, half-open
     ms: float  # spent writing this answer so far
 
@@ -25,6 +26,7 @@ class Frame:
     completion_tokens: int  # `text` comes from this many slots at the start of the canvas
     finish_reason: FinishReason | None  # set in the last frame alone
     cached_tokens: int = 0  # of the prompt, which an earlier answer had already read
+    predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
 
     @property
     def confidence(self) -> tuple[float | None, ...]:

@@ -12,6 +12,7 @@ class Plan:
     prompt_ids: tuple[int, ...]
     canvas: tuple[int | None, ...]  # None is a mask
     tail_ids: tuple[int, ...]  # fixed text after the canvas: the model sees it, the caller does not
+    prediction_ids: tuple[int, ...]  # what the caller expects the answer to be
 
     mode: Mode
     steps: int
@@ -19,6 +20,7 @@ class Plan:
     temperature: float
     top_p: float
     threshold: float
+    tolerance: float
     order: Order
     cache: CacheUse
     seed: int
@@ -35,7 +37,7 @@ class Plan:
     @property
     def settings(self) -> dict[str, object]:
         """The settings in force, under the names of `Request`."""
-        names = ("mode", "steps", "block_size", "temperature", "top_p", "threshold", "order", "cache")
+        names = ("mode", "steps", "block_size", "temperature", "top_p", "threshold", "tolerance", "order", "cache")
         return {
             "max_tokens": len(self.canvas),
             **{name: getattr(self, name) for name in names},

@@ -53,6 +53,11 @@ class Planner:
         suffix_stop = (extras.suffix or "")[:SUFFIX_STOP_CHARACTERS] if (extras.suffix or "").strip() else ""
         alternatives = DETAIL_ALTERNATIVES if request.details or fixed else 0
         tail_ids = suffix_ids or (card.closing_ids if closed else ())
+        steps = self._steps(request, read, len(canvas))
+        # Proofreading takes up to a pass a slot, so by default it yields to a smaller budget.
+        tolerance = card.tolerance if steps >= len(canvas) and not extras.read else 0.0
+        mode = self._mode(request, needs_diffusion=fixed or bool(suffix_ids) or extras.read is not None)
+        spare = 0 if mode == "ar" else min(card.scheme.spare_positions, self.context - total)
         ending = Ending(
             ids=frozenset((*card.end_ids, *extras.stop_token_ids)),
             markers=card.end_markers,
@@ -64,12 +69,14 @@ class Planner:
             prompt_ids=prompt_ids,
             canvas=canvas,
             tail_ids=tail_ids,
-            mode=self._mode(request, needs_diffusion=fixed or bool(suffix_ids) or extras.read is not None),
-            steps=self._steps(request, read, len(canvas)),
+            prediction_ids=self._encode("prediction", _clean("prediction", request.prediction), self.max_prompt_tokens),
+            mode=mode,
+            steps=steps,
             block_size=request.block_size or card.block_size,
             temperature=request.temperature,
             top_p=request.top_p,
             threshold=card.threshold if request.threshold is None else request.threshold,
+            tolerance=tolerance if request.tolerance is None else request.tolerance,
             order=request.order,
             cache=request.cache,
             seed=secrets.randbits(31) if request.seed is None else request.seed,
@@ -78,7 +85,7 @@ class Planner:
             watched_ids=tuple(dict.fromkeys(extras.watched_ids)),
             constrained=read.constrained,
             read=read,
-            positions=len(prompt_ids) + len(canvas) + len(tail_ids),
+            positions=len(prompt_ids) + len(canvas) + len(tail_ids) + spare,
             cache_salt=request.cache_salt,
         )
 

@@ -56,6 +56,12 @@ class Options(NullIsDefault):
     threshold: Number | None = Field(
         default=None, ge=0, le=1, description="Guesses this sure are revealed together. 1 turns that off."
     )
+    tolerance: Number | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="A guess with under this share of the best token's probability is corrected: 0 never, 1 as `ar`.",
+    )
     seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64, description="Drawn when left out.")
     stop: Stops = Field(default=(), description="Text that ends the answer and is left out of it.")
     mode: Mode | None = None
@@ -93,6 +99,7 @@ class Request(Options):
         fail_fast=True,
         description="The answer to start from: fixed text, fixed token ids, and null for one mask.",
     )
+    prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
 

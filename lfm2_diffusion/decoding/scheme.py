@@ -23,14 +23,15 @@ class Scheme(ABC):
     modes: ClassVar[tuple[Mode, ...]] = ("diffusion",)
     lookahead: ClassVar[Literal["canvas", "block"]] = "block"  # how far to its right a slot sees
     approximate_cache: ClassVar[bool] = False
-    fixed_options: ClassVar[Mapping[str, float]] = {}  # a request's values for these are ignored
+    spare_positions: ClassVar[int] = 0  # of a cache, beyond its text, for rows that are none of it
+    fixed_options: ClassVar[Mapping[str, float]] = {"tolerance": 0.0}  # a request's values for these are ignored
 
     @abstractmethod
     def decoder(self, card: "Card", canvas: Canvas, traits: Traits) -> Decoder: ...
 
     def adjust(self, card: "Card", request: Request, read: Read, slots: int) -> Request:
         """The request as this scheme will run it."""
-        return request
+        return request.model_copy(update=self.fixed_options)
 
     def widest_read(self, card: "Card") -> int:
         return card.max_canvas

@@ -1,72 +1,135 @@
-"""Self-speculation: a bidirectional pass drafts several tokens, and a causal pass keeps those that it agrees with.
+"""Draft by diffusion, check from the left: one pass a round, which settles at least one token.
 
-Every token kept is the causal pass's own choice, made with the random number that `ar` uses for that slot. So drafts
-change how soon the text comes, never what it is.
+With a tolerance of 1, every token is the causal model's own choice, made with the random number that `ar` uses for its
+slot. Drafts then change how soon the text comes, never what it is (arXiv 2211.17192). Below 1, a guess also stands if
+the causal model finds it nearly as good as its best, and the first that is not is corrected.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from statistics import fmean
 
-from lfm2_diffusion.backends.passes import Sampling
-from lfm2_diffusion.decoding.blocks import Denoiser
+from lfm2_diffusion.backends.passes import Choice, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.lookup import Lookup
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.scheme import Decoder
+from lfm2_diffusion.decoding.tree import Bounds, Draft, Node, Tree
+
+CANDIDATES = 4  # of the denoiser's, for a slot
+MAX_DRAFTS = 24  # in a row
+SOFTNESS = 0.9  # a guess is kept a little more often than its probability says: at this power of it
+USUAL_ODDS = 0.45  # of a guess, before an answer has shown any
+MEMORY = 0.9  # the weight that earlier rounds keep in those odds
 
 
-class DraftSizer:
-    """Sizes drafts by what has been accepted. It counts in one-row passes and reads no clock, so runs repeat."""
+class Speculation:
+    """It counts in rows and reads no clock, so runs repeat."""
 
-    ALLOWANCE = 0.05  # what drafting may lose, per token written
-    MAX_CREDIT = 4.0  # a good stretch does not pay for a long bad one
-    MEMORY = 0.85  # the weight that earlier rounds keep
+    def __init__(self, canvas: Canvas, shifted: bool, free_rows: float) -> None:
+        plan = canvas.plan
+        self._canvas, self._shifted, self._free_rows = canvas, shifted, free_rows
+        self._lookup = Lookup(plan.prompt_ids, plan.prediction_ids)
+        self._tolerance = plan.tolerance if plan.mode == "diffusion" else 1.0
+        self._odds = USUAL_ODDS
 
-    def __init__(self, free_rows: float, largest: int) -> None:
-        self._free_rows = free_rows
-        self._largest = largest
-        self._credit = 1.0
-        self._accepted, self._tried = 3.0, 4.0
+    def write(self, prefix: Prefix, stop: int) -> Decoder:
+        """Settles the slots below `stop`. None after the first mask may be fixed."""
+        canvas, plan = self._canvas, self._canvas.plan
+        guesses: list[Choice] = []
+        while (first := self._catch_up()) < stop:
+            drafts = self._drafts(guesses, stop - first - 1)
+            self._show(first, guesses, drafts)
+            stem = yield from prefix.lead_up_to(first)
+            bounds = Bounds(stop - first, plan.positions - stem.stop + 1)
+            tree = Tree.best(drafts, self._gains(guesses), self._shifted, self._free_rows, bounds)
+            pass_, slots, given = tree.lay_out(stem, canvas.mask_id, self._shifted)
+            canvas.block = range(first, first + max(slots) + 1)
+            choices = yield replace(pass_, sampling=self._sampling([first + slot for slot in slots], given))
 
-    def size(self, room: int) -> int:
-        """The draft that promises most tokens for its cost, or none while drafts have lost more than is allowed."""
-        if self._credit < 0 or min(room, self._largest) < 2:
-            return 0
-        rate = self._accepted / self._tried
+            node = tree.trunk[0]
+            while child := self._settle(first + node.depth, choices[node.output], node):
+                node = child
+            # A draft beside the trunk was run in another place of the cache, so the next pass runs it again.
+            prefix.length += node.depth - (node in tree.sides)
+            guesses = [choices[output] for output in node.guess_outputs]
+        self._show(stop, [], [])
 
-        def promise(size: int) -> float:
-            return sum(rate**kept for kept in range(size + 1)) / self.cost(size)
+    def _settle(self, slot: int, choice: Choice, node: Node) -> Node | None:
+        """Fills the slot, and returns the draft for it if that is kept."""
+        self._canvas.reveal(slot, self._listed(choice))
+        return node.children.get(choice.id)
 
-        return max(range(2, min(room, self._largest) + 1), key=promise)
+    def _catch_up(self) -> int:
+        """Gives the lookup what has been settled, and returns the first open slot."""
+        canvas, lookup = self._canvas, self._lookup
+        while lookup.length < len(canvas.ids) and (token := canvas.ids[lookup.length]) is not None:
+            lookup.append(token)
+        canvas.predicted = lookup.predicted
+        return lookup.length
 
-    def cost(self, size: int) -> float:
-        return 2 * math.hypot(self._free_rows, size + 1) / math.hypot(self._free_rows, 1) if size else 1.0
-
-    def record(self, size: int, kept: int) -> None:
-        self._credit = min(self._credit + (kept + 1) * (1 + self.ALLOWANCE) - self.cost(size), self.MAX_CREDIT)
-        if size:
-            self._accepted = self._accepted * self.MEMORY + kept
-            self._tried = self._tried * self.MEMORY + min(kept + 1, size)
-
-
-def write(canvas: Canvas, drafter: Denoiser, free_rows: float) -> Decoder:
-    plan, prefix = canvas.plan, Prefix(canvas)
-    sizer = DraftSizer(free_rows, plan.block_size - 1)
-    while (first := canvas.first_mask()) is not None:
-        # The check writes one token past the draft, and the first pass reads the prompt.
-        size = sizer.size(len(canvas.ids) - first - 1) if first else 0
-        block = canvas.block = range(first, first + size + 1)
-        drafts = []
-        if size:
-            sampling = Sampling(alternatives=plan.alternatives)
-            guesses = yield drafter.pass_over(canvas, range(first - 1, first + size), block[:-1], sampling)
-            for slot, guess in zip(block, guesses, strict=False):
-                canvas.guess(slot, guess)
-                drafts.append(guess.id)
-
-        choices = yield from prefix.check(first, drafts)
-        canvas.choices[block.start : block.stop] = [None] * len(block)
-        for slot, choice, draft in zip(block, choices, [*drafts, None], strict=True):
-            canvas.reveal(slot, choice)
-            if choice.id != draft or choice.id in plan.ending.ids:
-                sizer.record(size, slot - first)
-                prefix.cut(len(plan.prompt_ids) + slot)
+    def _drafts(self, guesses: Sequence[Choice], room: int) -> list[list[Draft]]:
+        """By slot, what the denoiser and the lookup propose, if the first draft of each slot before is right."""
+        plan, lookup = self._canvas.plan, self._lookup
+        drafts: list[list[Draft]] = []
+        matches = lookup.matches
+        before = self._canvas.ids[lookup.length - 1] if lookup.length else None
+        for ahead in range(min(room, MAX_DRAFTS)):
+            proposed = self._guessed(guesses[ahead], before) if ahead < len(guesses) else {}
+            if found := lookup.best(matches):
+                token, odds = found
+                guess = proposed.pop(token, Draft(token, 0.0))
+                proposed = {other: draft._replace(odds=draft.odds * (1 - odds)) for other, draft in proposed.items()}
+                proposed[token] = guess._replace(odds=1 - (1 - odds) * (1 - guess.odds))
+            # An end needs no row: the row before it chooses it, and nothing follows.
+            open_ended = [draft for draft in proposed.values() if draft.id not in plan.ending.ids]
+            if not open_ended:
                 break
+            drafts.append(sorted(open_ended, key=lambda draft: -draft.odds))
+            before = drafts[-1][0].id
+            matches = lookup.after(matches, before)
+        return drafts
+
+    def _gains(self, guesses: Sequence[Choice]) -> list[float]:
+        """What a branch's first, second, ... guess should add to the next pass, by how sure the last were."""
+        odds = fmean(_odds(guess.logprob) for guess in guesses) if guesses else USUAL_ODDS
+        self._odds += (1 - MEMORY) * (odds - self._odds)
+        return [self._odds**ahead for ahead in range(1, self._canvas.plan.block_size)]
+
+    def _guessed(self, guess: Choice, before: int | None) -> dict[int, Draft]:
+        """A mask does not know the token before it, and often says that one again."""
+        likeliest = guess.alternatives[len(self._canvas.plan.watched_ids) :][:CANDIDATES]
+        return {
+            token: Draft(token, _odds(logprob), tolerated=self._tolerance < 1 and token == guess.id)
+            for token, logprob in (guess[:2], *likeliest)
+            if token != before
+        }
+
+    def _sampling(self, slots: Sequence[int], given: Sequence[int | None]) -> Sampling:
+        sampling = self._canvas.sampling(slots)
+        alternatives = max(sampling.alternatives, CANDIDATES)
+        return replace(sampling, alternatives=alternatives, given_ids=given, tolerance=self._tolerance)
+
+    def _listed(self, choice: Choice) -> Choice:
+        """With the alternatives that the caller asked for."""
+        plan = self._canvas.plan
+        return choice._replace(alternatives=choice.alternatives[: len(plan.watched_ids) or plan.alternatives])
+
+    def _show(self, first: int, guesses: Sequence[Choice], drafts: Sequence[Sequence[Draft]]) -> None:
+        """Guesses show in their masks. In diffusion the sure ones show as tokens, until the next pass checks them."""
+        canvas, plan = self._canvas, self._canvas.plan
+        for slot in canvas.masked(canvas.block):
+            canvas.choices[slot] = None
+        sure = {}
+        for slot, guess in zip(count(first), guesses):
+            canvas.choices[slot] = self._listed(guess)
+        for slot, guess, for_slot in zip(count(first), guesses, drafts):
+            if guess.id == for_slot[0].id and plan.threshold < 1 and math.exp(guess.logprob) >= plan.threshold:
+                sure[slot] = guess.id
+        canvas.show(sure if plan.mode == "diffusion" else {})
+
+
+def _odds(logprob: float) -> float:
+    return math.exp(logprob * SOFTNESS)

@@ -8,7 +8,7 @@ entropy-bounded rule of arXiv 2505.24857.
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from lfm2_diffusion.backends.choosing import choose
-from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
+from lfm2_diffusion.backends.passes import NoisePass, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.plan import Plan
@@ -31,7 +31,7 @@ NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has
 class UniformNoise(Scheme):
     """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
 
-    fixed_options: ClassVar[Mapping[str, float]] = {"temperature": 0.0, "top_p": 1.0}
+    fixed_options: ClassVar[Mapping[str, float]] = {"temperature": 0.0, "top_p": 1.0, "tolerance": 0.0}
 
     steps: int
     hottest: float
@@ -133,21 +133,14 @@ def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
 
 def _show(canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool], finished: bool) -> None:
     plan, block = canvas.plan, canvas.block
-    sampling = Sampling(
-        alternatives=plan.alternatives,
-        watched_ids=plan.watched_ids,
-        constrained=plan.constrained,
-        given_ids=likeliest[: len(block)],
-    )
-    before, canvas.drafts = canvas.drafts, {}
+    sampling = replace(canvas.sampling(()), given_ids=likeliest[: len(block)])
+    drafts = {}
     for slot, choice, sure in zip(block, choose(logits[: len(block)], sampling), kept, strict=False):
         free = plan.canvas[slot] is None
         if free or plan.read.read_only:
             canvas.choices[slot] = choice
-        if free and (sure or finished):
-            if before.get(slot) != choice.id:
-                canvas.revealed.append(slot)
-            if finished:
-                canvas.ids[slot] = choice.id
-            else:
-                canvas.drafts[slot] = choice.id
+        if free and finished:
+            canvas.reveal(slot)
+        elif free and sure:
+            drafts[slot] = choice.id
+    canvas.show(drafts)

@@ -27,6 +27,7 @@ class Writing:
         canvas, ending = self._canvas, self._canvas.plan.ending
         self._block = canvas.block
         canvas.revealed.clear()
+        canvas.corrected.clear()
         try:
             self.waiting = self._decoder.send(result)
         except StopIteration:
@@ -61,7 +62,8 @@ def _frame(
     return Frame(
         step=step,
         tokens=tokens,
-        revealed=tuple(sorted(canvas.revealed)),
+        revealed=tuple(sorted(slot for slot in canvas.revealed if ids[slot] is not None)),
+        corrected=tuple(sorted(slot for slot in canvas.corrected if ids[slot] is not None)),
         block=(block.start, block.stop),
         ms=seconds * 1000,
         ids=tuple(ids),
@@ -71,4 +73,5 @@ def _frame(
         completion_tokens=answer.completion_tokens,
         finish_reason=answer.finish_reason,
         cached_tokens=cached_tokens,
+        predicted_tokens=canvas.predicted,
     )

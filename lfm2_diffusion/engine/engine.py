@@ -20,7 +20,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from lfm2_diffusion.quantization.fidelity import Fidelity
 
-RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold")
+RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold", "tolerance")
 
 
 @dataclass(kw_only=True, eq=False)

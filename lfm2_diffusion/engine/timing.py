@@ -60,9 +60,9 @@ def random_pass(rows: int, vocabulary: int) -> Pass:
     return Pass(ids, 0, [rows] * rows, range(max(rows - OUTPUT_ROWS, 0), rows))
 
 
-def medians(calls: Mapping[Name, Callable[[], object]], rounds: int) -> dict[Name, float]:
+def medians(calls: Mapping[Name, Callable[[], object]], rounds: int, seed: int = 0) -> dict[Name, float]:
     """In seconds. Each round makes every call once, in a new order, so that a machine that drifts slows all alike."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     seconds: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name in rng.sample(list(calls), len(calls)):

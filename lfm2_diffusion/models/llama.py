@@ -110,6 +110,7 @@ def read_smol(folder: Path, name: str, adapter: Path = SMOL_ADAPTER) -> Blueprin
         closing_ids=(end_id,),
         open_ended_tokens=512,
         block_size=8,
+        tolerance=0.3,
         steps_per_token=1.0,
         max_canvas=1024,
         context=config.max_position_embeddings,

@@ -53,8 +53,13 @@ export class Canvas {
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
 			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
 			const tint = token === null ? undefined : level(run, slot, scale);
-			const drawn = JSON.stringify([kind, active, room, guess, tint]);
-			if (drawn !== this.#drawn[slot]) this.#drawSlot(slot, kind, active, room, guess, tint);
+			const was = token === null ? undefined : run.replaced(slot, index);
+			const drawn = JSON.stringify([kind, active, room, guess, tint, was]);
+			if (drawn !== this.#drawn[slot]) {
+				this.#drawSlot(slot, kind, active, room, guess, tint);
+				slots[slot].classList.toggle("corrected", was !== undefined);
+				slots[slot].dataset.was = was?.trim() ?? "";
+			}
 			this.#drawn[slot] = drawn;
 		}
 	}

@@ -99,7 +99,9 @@ export class Inspector {
 		const reveal = run.frames.findLast(({ step, revealed }) => step <= (frame?.step ?? 0) && revealed.includes(slot));
 		const edits = this.edits();
 		const others = (reveal?.revealed.length ?? 1) - 1;
-		const when = `Revealed at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
+		const was = frame && run.replaced(slot, run.frames.indexOf(frame));
+		const how = was === undefined ? "Revealed" : `Corrected from “${spelled(was)}”`;
+		const when = `${how} at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
 		const parts = heading(spelled(token), reveal?.confidence?.[slot], reveal ? when : "Given, not written in this run");
 		const alternatives = reveal?.alternatives?.[slot] ?? [];
 		for (const { id, token, probability } of alternatives) {

@@ -18,5 +18,6 @@ export function readLink(fragment) {
 	if (version !== VERSION) throw new Error(`it has version ${version}, and this page reads version ${VERSION}`);
 	const ask = parseObject(fields.get("request") ?? "");
 	if (!isChat(ask?.messages) || !isCanvas(ask.canvas)) throw new Error("it is damaged or cut short");
-	return { ask: /** @type {Ask} */ (ask), model: fields.get("model") };
+	// A link with settings but no tolerance was answered without proofreading.
+	return { ask: /** @type {Ask} */ ("threshold" in ask ? { tolerance: 0, ...ask } : ask), model: fields.get("model") };
 }

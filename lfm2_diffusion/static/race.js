@@ -89,7 +89,10 @@ export class Race {
 		const { signal, finish } = startJob();
 		const speed = () => this.#speed;
 		const check = () => this.#lanes.every((lane) => lane.player.atEnd) && this.#onfinish();
-		const lanes = this.entries.map((entry) => new Lane(entry, speed, check));
+		// With a salt of its own, no lane finds its prompt already read.
+		const lanes = this.entries.map(
+			([name, method, ask]) => new Lane([name, method, { ...ask, cache_salt: String(Math.random()) }], speed, check),
+		);
 		this.#lanes = lanes;
 		this.#track.replaceChildren(...lanes.map((lane) => lane.node));
 		this.#notes.replaceChildren(element("p", "remark", "Timing each lane alone. Then they replay side by side."));

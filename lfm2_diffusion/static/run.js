@@ -5,6 +5,7 @@ export class Run {
 	/** @type {Done | undefined} */ done;
 	/** @type {Failure | undefined} */ failure;
 	/** By slot, the frame that revealed it. @type {(Frame | undefined)[]} */ reveals = [];
+	/** By slot, the indices of the frames that corrected it. @type {number[][]} */ #corrections = [];
 	onchange = () => {};
 
 	/** @param {Ask} ask */
@@ -22,6 +23,9 @@ export class Run {
 			this.first = line;
 			this.frames = [line];
 		} else {
+			for (const slot of line.corrected ?? []) {
+				this.#corrections[slot] = [...(this.#corrections[slot] ?? []), this.frames.length];
+			}
 			this.frames.push(line);
 			for (const slot of line.revealed) this.reveals[slot] = line;
 		}
@@ -48,6 +52,12 @@ export class Run {
 	get length() {
 		const tokens = this.latest?.tokens ?? [];
 		return this.ended ? tokens.findLastIndex(Boolean) + 1 : tokens.length;
+	}
+
+	/** The token that a correction up to frame `index` has replaced. @param {number} slot @param {number} index */
+	replaced(slot, index) {
+		const corrected = this.#corrections[slot]?.findLast((at) => at <= index);
+		return corrected ? (this.frames[corrected - 1].tokens[slot] ?? undefined) : undefined;
 	}
 
 	/** @param {number} slot */

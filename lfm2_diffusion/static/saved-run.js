@@ -30,6 +30,7 @@ function fields(line, slots) {
 		step: number,
 		tokens: (value) => list(optional(text))(value) && value.length === slots && slots <= MAX_SLOTS,
 		revealed: (value) => list(slot)(value) && new Set(value).size === value.length,
+		corrected: optional(list(slot)),
 		block: (value) => value === undefined || (list(number)(value) && value.length === 2),
 		ms: optional(number),
 		ids: optional(list(optional(number))),

@@ -6,6 +6,11 @@ const SLIDERS = {
 	max_tokens: ["Length", 1, "Slots on the canvas. The answer may end sooner."],
 	steps: ["Steps", 1, "The budget of passes. Fewer steps force more tokens out at once."],
 	threshold: ["Threshold", 0.01, "Guesses this sure are revealed together. 1 turns that off."],
+	tolerance: [
+		"Tolerance",
+		0.05,
+		"A guess with less than this share of the best token's probability is corrected. 0 never corrects; 1 writes what left to right does.",
+	],
 	block_size: ["Block", 1, "How many slots the model works on at a time."],
 	temperature: ["Temperature", 0.05, "0 takes the likeliest token. Higher is more varied."],
 	top_p: ["Top-p", 0.01, "Samples only from the likeliest tokens that add up to this share."],
@@ -15,6 +20,7 @@ const SLIDERS = {
 const MODES = { diffusion: "Diffusion", ar: "Left to right", speculative: "Speculative" };
 const PRESETS = { careful: "Careful", balanced: "Balanced", fast: "Fast" };
 const FAST_THRESHOLD = 0.6;
+const FAST_TOLERANCE = 0.1;
 /** Below this share of the model's default steps a token, words double and sentences break. */
 const TIGHT_SHARE = 0.75;
 
@@ -34,17 +40,24 @@ export function buildSettings(model) {
 
 	/** @param {number} share */
 	const stepsFor = (share) => clamp(Math.ceil(share * settings.max_tokens), ...model.limits.steps);
-	/** @returns {Record<string, { steps: number, threshold: number }>} */
+	/** @returns {Record<string, Partial<Settings>>} */
 	const presets = () => ({
-		careful: { steps: stepsFor(1), threshold: 1 },
-		balanced: { steps: stepsFor(steps_per_token), threshold: defaults.threshold },
-		fast: { steps: stepsFor(steps_per_token), threshold: clamp(FAST_THRESHOLD, ...model.limits.threshold) },
+		careful: { steps: stepsFor(1), threshold: 1, tolerance: defaults.tolerance && 1 },
+		balanced: { steps: stepsFor(steps_per_token), threshold: defaults.threshold, tolerance: defaults.tolerance },
+		fast: {
+			steps: stepsFor(steps_per_token),
+			threshold: clamp(FAST_THRESHOLD, ...model.limits.threshold),
+			tolerance: Math.min(FAST_TOLERANCE, defaults.tolerance),
+		},
 	});
 
 	/** @param {Partial<Settings>} change */
 	function apply(change) {
 		Object.assign(settings, change);
-		if (change.steps) stepsPerToken = change.steps / settings.max_tokens;
+		// Proofreading keeps no smaller budget than a step a slot, so each gives way to the other.
+		if (change.tolerance) settings.steps = stepsFor(1);
+		else if (change.steps && change.steps < settings.max_tokens) settings.tolerance = 0;
+		if (change.steps || change.tolerance) stepsPerToken = settings.steps / settings.max_tokens;
 		else if (change.max_tokens) settings.steps = stepsFor(stepsPerToken);
 		for (const paint of painters) paint();
 	}
@@ -80,8 +93,8 @@ export function buildSettings(model) {
 	const preset = choice("Preset", PRESETS, (name) => apply(presets()[name]));
 	painters.push(() => {
 		const [name] =
-			Object.entries(presets()).findLast(
-				([, { steps, threshold }]) => steps === settings.steps && threshold === settings.threshold,
+			Object.entries(presets()).findLast(([, values]) =>
+				Object.entries(values).every(([key, value]) => settings[/** @type {Ranged} */ (key)] === value),
 			) ?? [];
 		preset.set(name);
 		warning.textContent = tightBudget(settings, model);
@@ -93,7 +106,7 @@ export function buildSettings(model) {
 	const orders = { confidence: "Surest first", left_to_right: "From the left" };
 	const caches = { block: "On", none: "Off" };
 	const fields = [
-		field(["Preset"], preset.node, "Careful reveals one token a pass. Fast accepts less sure guesses."),
+		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast accepts less sure guesses."),
 		...sliders,
 		options("order", "Order", orders, "Which slots of a block are revealed first."),
 	];

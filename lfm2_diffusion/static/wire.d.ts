@@ -13,6 +13,7 @@ interface Settings {
 	temperature: number;
 	top_p: number;
 	threshold: number;
+	tolerance: number;
 	order: string;
 	cache: string;
 }
@@ -21,12 +22,14 @@ interface Ask extends Partial<Settings> {
 	messages: Message[];
 	canvas?: CanvasItem[];
 	seed?: number;
+	cache_salt?: string;
 }
 
 interface Frame {
 	step: number;
 	tokens: (string | null)[];
 	revealed: number[];
+	corrected?: number[];
 	block?: [number, number];
 	ms?: number;
 	ids?: (number | null)[];
@@ -60,7 +63,7 @@ interface Done {
 }
 
 type Line = FirstFrame | Frame | Done | Failure;
-type Ranged = "max_tokens" | "steps" | "block_size" | "temperature" | "top_p" | "threshold";
+type Ranged = "max_tokens" | "steps" | "block_size" | "temperature" | "top_p" | "threshold" | "tolerance";
 
 interface Model {
 	model: string;

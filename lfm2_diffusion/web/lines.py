@@ -1,7 +1,7 @@
 """The lines of an NDJSON reply. The types also describe them in the OpenAPI document."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import compress, count
 from operator import ne
 from typing import Any, Literal, NotRequired, cast
@@ -26,6 +26,7 @@ class Alternative(TypedDict):
 class StepFields(TypedDict):
     step: int
     revealed: tuple[int, ...]
+    corrected: NotRequired[tuple[int, ...]]
     block: tuple[int, int]
     ms: float
     alternatives: NotRequired[dict[str, list[Alternative]]]
@@ -64,10 +65,16 @@ class FirstLine(FrameLine):
     settings: dict[str, Any]
     seed: int
     canvas: NotRequired[tuple[int | str | None, ...]]
+    prediction: NotRequired[str]
     queue: NotRequired[int]
 
 
-class Usage(TypedDict):
+class PredictionUsage(TypedDict, total=False):
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
+class Usage(PredictionUsage):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -102,6 +109,8 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
     line = FrameLine(
         step=frame.step, tokens=frame.tokens, revealed=frame.revealed, block=frame.block, ms=round(frame.ms, 2)
     )
+    if frame.corrected:
+        line["corrected"] = frame.corrected
     if details:
         line["ids"] = frame.ids
         line["confidence"] = [choice and _probability(choice.logprob) for choice in frame.choices]
@@ -139,6 +148,8 @@ def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> Fi
     }
     if request.canvas:
         line["canvas"] = request.canvas
+    if request.prediction:
+        line["prediction"] = request.prediction
     return line
 
 
@@ -149,18 +160,26 @@ def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
         done=True,
         text=frame.text,
         finish_reason=finish_reason,
-        usage=Usage(
-            prompt_tokens=len(plan.prompt_ids),
-            completion_tokens=frame.completion_tokens,
-            cached_tokens=frame.cached_tokens,
-            passes=frame.step,
-        ),
+        usage={
+            "prompt_tokens": len(plan.prompt_ids),
+            "completion_tokens": frame.completion_tokens,
+            "cached_tokens": frame.cached_tokens,
+            "passes": frame.step,
+            **prediction_usage([(plan, frame)]),
+        },
         timing=Timing(
             queue_ms=round(1000 * (job.wait_seconds or 0), 2),
             total_ms=round(frame.ms, 2),
             tokens_per_second=round(1000 * written / frame.ms, 2) if frame.ms else 0,
         ),
     )
+
+
+def prediction_usage(answers: Iterable[tuple[Plan, Frame]]) -> PredictionUsage:
+    """Empty without a prediction. One that the mode could not use counts as rejected."""
+    counts = [(frame.predicted_tokens, len(plan.prediction_ids)) for plan, frame in answers]
+    accepted, given = map(sum, zip(*counts, strict=True))
+    return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": given - accepted} if given else {}
 
 
 def _probability(logprob: float) -> float:

@@ -71,6 +71,14 @@ def test_only_the_latest_shapes_are_kept(blueprint, monkeypatch):
     assert recorded_by(blueprint, (1, 1, 2, 3, 1, 4, 1, 2, 2)) == [0, 1, 1, 1, 1, 1, 1, 1, 2]
 
 
+def test_passes_of_nearly_the_same_size_share_a_graph(blueprint):
+    recorder = Recorder()
+    all_passes = [causal(some_ids(20)), *(both_ways(some_ids(rows, rows), 20) for rows in (9, 16, 5, 12))]
+    expected = run(float_backend(blueprint), *all_passes)
+    torch.testing.assert_close(run(on_cpu(blueprint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
+    assert (recorder.recordings, recorder.replays) == (1, 3)
+
+
 def test_graphs_go_with_their_cache(blueprint):
     assert recorded_by(blueprint, (1, 1, 1), lambda backend, cache: backend.drop_cache(cache)) == [0, 0, 0]
 

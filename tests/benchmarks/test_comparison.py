@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks import modes, passes
+from benchmarks import batching, modes, passes, prompts
 from benchmarks.__main__ import main, markdown
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Arithmetic, Floor
@@ -84,26 +84,46 @@ def test_every_measure_of_lfm2_runs(tmp_path, capsys):
     assert figures["start"]["second"]["serving_bytes"] > 0
 
 
-def test_the_modes_table_weighs_prompts_by_their_tokens():
-    def prompt(tokens, ar_ms, speculative_ms):
-        return [
-            {"mode": "ar", "tokens": tokens, "passes": tokens, "ms": ar_ms},
-            {"mode": "speculative", "tokens": tokens, "passes": tokens // 2, "ms": speculative_ms},
-        ]
+def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_TOKENS", 8)
+    monkeypatch.setattr(batching, "LONG_PROMPT_TOKENS", 600)
+    names = ["modes", "levers", "throughput", "fairness", "reuse", "company"]
+    main([str(causal_folder), *names, "--threads", "1", "--rounds", "1", "--prompts", "2", "--work", str(tmp_path)])
+    figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
 
-    shown = markdown(modes.table({"long": [prompt(10, 100, 125), prompt(90, 900, 375)]}))
-    assert "| long | `speculative` | 100 | 50 | 2.00 | 200.0 | 2.00x | 0.80x |" in shown
+    assert capsys.readouterr().out.count("|---") == len(names)
+    texts = {name: [one["text"] for one in answers] for name, answers in figures["modes"]["answers"]["Edits"].items()}
+    assert texts["ar"] == texts["speculative"] and len(texts["ar"]) == 2
+    assert all(second["cached_tokens"] >= 0.9 * first["prompt_tokens"] for first, second in figures["reuse"]["turns"])
+    assert figures["reuse"]["turns"][-1][0]["prompt_tokens"] > 512
+    assert all(map(all, figures["company"].values()))
+
+
+def answers(*seconds, tokens_a_pass=1):
+    counts = zip((10, 90), seconds, strict=True)
+    return [{"tokens": n, "passes": n // tokens_a_pass, "seconds": time, "text": str(time)} for n, time in counts]
+
+
+RACED = {"llama.cpp": answers(0.5, 1.5), "ar": answers(0.1, 0.9), "diffusion": answers(0.125, 0.375, tokens_a_pass=2)}
+
+
+def test_the_modes_table_weighs_prompts_by_their_tokens():
+    shown = markdown(modes.table({"answers": {"Edits": RACED}}))
+    assert "| Edits | diffusion | 100 | 2.00 | 200.0 | 2.00x | 0.80x | 4.00x | 0 of 2 |" in shown
+
+
+@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs benchmarks/requirements.txt")
+def test_the_chart_has_every_rate(tmp_path):
+    from benchmarks.chart import draw
+
+    draw({"subject": "A machine", "answers": {"Edits": RACED}}, tmp_path / "chart.svg")
+    assert all(label in (tmp_path / "chart.svg").read_text() for label in ("A machine", "50  (1.0x)", "200  (4.0x)"))
 
 
 @pytest.mark.skipif(
-    not all(map(find_spec, ["onnxruntime", "openvino", "nncf", "matplotlib"])),
-    reason="needs benchmarks/requirements.txt",
+    not all(map(find_spec, ["onnxruntime", "openvino", "nncf"])), reason="needs benchmarks/requirements.txt"
 )
-def test_the_peers_compute_the_same_network_and_are_drawn(toy, tmp_path):
-    from benchmarks.chart import draw
-
+def test_the_peers_compute_the_same_network(toy):
     figures = passes.measure(toy, [8], ["baseline", "peers"])
     assert len(figures["errors"]) == 5
     assert max(figures["errors"].values()) < 0.2
-    draw(figures, tmp_path / "chart.svg")
-    assert all(name in (tmp_path / "chart.svg").read_text() for name in figures["errors"])

@@ -30,7 +30,7 @@ def play(engine, script, strength=lambda slot: 20.0, scheme=None, guesses=None, 
     def logits_for(pass_):
         logits = torch.zeros(len(pass_.outputs), card.vocabulary)
         for row, output in zip(logits, pass_.outputs, strict=True):
-            causal = output < pass_.prefix_rows
+            causal = output < pass_.prefix_rows or bool(pass_.skips and not pass_.adapted[output])
             ahead = causal or getattr(card.scheme, "shifted", False)
             slot = position_of(pass_, output) + ahead - len(plan.prompt_ids)
             source = script if causal or guesses is None else guesses

@@ -9,17 +9,18 @@ from hypothesis import strategies as st
 from tests.decoding.scripted import play
 
 WORDS = list(range(400, 600))
-DECODERS = ["bidirectional", "diffusion", "shifted", "ar", "speculative"]
+DECODERS = ["bidirectional", "diffusion", "shifted", "proofread", "ar", "speculative"]
 
 
 @pytest.fixture(scope="module", params=DECODERS)
 def decode(request, toy_engine, causal_engine):
     engine = toy_engine if request.param == "bidirectional" else causal_engine
     mode = request.param if request.param in ("ar", "speculative") else "diffusion"
-    scheme = {"shifted": True} if request.param == "shifted" else None
+    scheme = {"shifted": True} if request.param in ("shifted", "proofread") else None
+    tolerance = 0.3 if request.param == "proofread" else None
 
     def decode(script, strength=lambda slot: 20.0, **fields):
-        return play(engine, script, strength, scheme, mode=mode, **fields)
+        return play(engine, script, strength, scheme, mode=mode, tolerance=tolerance, **fields)
 
     decode.card, decode.tokenizer = engine.card, engine.tokenizer
     return decode
@@ -86,9 +87,24 @@ def test_the_default_budget_reveals_two_a_pass_and_refreshes_once_a_block(toy_en
     frames, passes = play(toy_engine, WORDS, threshold=1)
     assert [len(frame.revealed) for frame in frames[1:]] == [2] * 32
     whole = len(passes[0].ids)
-    assert [len(pass_.ids) for pass_ in passes] == ([whole] + [16] * 7) * 4
+    assert [len(pass_.ids) for pass_ in passes] == [
+        rows for first in (whole, 64, 48, 32) for rows in [first] + [16] * 7
+    ]
     assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
     assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, cache="none")[1]} == {whole}
+
+
+def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
+    """Across blocks that are fixed in full, too."""
+    _, passes = play(toy_engine, WORDS, canvas=[None] * 16 + [450] * 32, max_tokens=80, steps=5)
+    prompt = len(passes[0].ids) - 80
+    assert [(pass_.start, pass_.stop - prompt) for pass_ in passes] == [(0, 80), (prompt, 80), (prompt + 48, 80)]
+
+
+def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
+    frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if slot == 4 else 3.0, steps=64)
+    assert [frame.revealed for frame in frames[1:]] == [(4,), (0,), (1,), (2,), (3,)]
+    assert [len(pass_.ids) for pass_ in passes[1:]] == [5] * 4
 
 
 @pytest.mark.parametrize("marker", ["\n[/Answer]\n\n", "[Question]", "[SYS]"])

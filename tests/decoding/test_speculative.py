@@ -1,35 +1,207 @@
-import random
+"""Drafting, checking and proofreading, by the passes that they ask for."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.speculative import DraftSizer
+from lfm2_diffusion.decoding.lookup import MAX_MATCHES, Lookup
+from lfm2_diffusion.decoding.request import Extras
 from tests.decoding.scripted import play
+
+WORDS = list(range(400, 600))
+WRONG = 700
+TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back home to sleep."
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["shifted", "in place"])
+def write(request, causal_engine):
+    def write(script, mode="speculative", **options):
+        return play(causal_engine, script, scheme={"shifted": request.param}, mode=mode, **options)
+
+    write.tokenizer, write.card = causal_engine.tokenizer, causal_engine.card
+    return write
+
+
+def settled(frames):
+    """How many tokens each pass added for good."""
+    counts = [frame.completion_tokens for frame in frames]
+    return [after - before for before, after in pairwise(counts)]
+
+
+def views(passes):
+    """By pass and row, the tokens that the row sees in a cache that all the passes have written to."""
+    cache = {}
+    for pass_ in passes:
+        cache.update(enumerate(pass_.ids, pass_.start))
+        rows = zip(pass_.sees, pass_.skips, strict=True)
+        yield [[cache[place] for place in range(sees) if place not in range(*skip)] for sees, skip in rows]
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_sampled_speculation_writes_the_tokens_of_ar(causal_engine, seed):
-    def ids(mode):
-        request = Request(prompt="Hi", mode=mode, temperature=0.4, top_p=0.9, seed=seed, max_tokens=40)
-        return [*causal_engine.generate(request)][-1].ids
+@pytest.mark.parametrize("options", [{"mode": "speculative"}, {"mode": "diffusion", "tolerance": 1}])
+def test_sampled_speculation_writes_the_tokens_and_logprobs_of_ar(causal_engine, seed, options):
+    def written(**fields):
+        request = Request(prompt="Hi", temperature=0.4, top_p=0.9, seed=seed, max_tokens=40, details=True, **fields)
+        last = [*causal_engine.generate(request)][-1]
+        return last.ids, last.choices
 
-    assert ids("speculative") == ids("ar")
-
-
-def test_drafts_show_as_guesses_and_only_they_use_the_adapter(causal_engine):
-    frames, passes = play(causal_engine, range(400, 464), mode="speculative")
-    assert len(passes) < 20
-    for frame, pass_ in zip(frames[1:], passes, strict=True):
-        assert any(pass_.adapted) == any(frame.guesses) == (not frame.revealed)
+    assert written(**options) == written(mode="ar")
 
 
-@pytest.mark.parametrize("free_rows", [5, 14, 200])
-@pytest.mark.parametrize("rate", [0, 0.3, 0.6, 0.95])
-def test_drafting_loses_little_and_gains_when_drafts_are_good(free_rows, rate):
-    sizer, chance, tokens, cost = DraftSizer(free_rows, 15), random.Random(0), 0, 0
-    while tokens < 200:
-        size = sizer.size(100)
-        kept = next((kept for kept in range(size) if chance.random() >= rate), size)
-        sizer.record(size, kept)
-        tokens, cost = tokens + kept + 1, cost + sizer.cost(size)
-    assert tokens / cost > (1.3 if rate > 0.9 else 0.93)
+def test_one_pass_checks_a_draft_and_makes_the_next(write):
+    frames, passes = write(WORDS, block_size=8)
+    assert len(passes) < 16 and all(frame.revealed for frame in frames[1:])
+    for frame, pass_ in zip(frames[1:-2], passes, strict=False):
+        assert any(frame.guesses)
+        assert list(pass_.adapted) == [token == write.card.mask_id for token in pass_.ids]
+        assert not any(pass_.adapted[: pass_.prefix_rows])
+
+
+@pytest.mark.parametrize("kept", range(4))
+def test_a_draft_is_kept_up_to_its_first_mistake(write, kept):
+    guesses = [WRONG if slot == 1 + kept else word for slot, word in enumerate(WORDS)]
+    frames, passes = write(WORDS, guesses=guesses, block_size=4, free_rows=200)
+    assert passes[1].ids[:4] == [WORDS[0], *guesses[1:4]] and passes[1].prefix_rows >= 4
+    assert settled(frames)[:2] == [1, kept + 1]
+    assert (passes[2].start, passes[2].ids[0]) == (passes[1].start + kept + 1, WORDS[kept + 1])
+    assert list(frames[-1].ids) == WORDS[:64]
+
+
+def test_a_second_choice_is_kept_too_and_then_run_in_its_place(write):
+    guesses = [WORDS[0], {WRONG: 20.0, WORDS[1]: 19.5}, *WORDS[2:]]
+    frames, passes = write(WORDS, guesses=guesses)
+    assert passes[1].ids[1] == WRONG and WORDS[1] in passes[1].ids[passes[1].prefix_rows :]
+    assert settled(frames)[:2] == [1, 2]
+    assert (passes[2].start, passes[2].ids[:2]) == (passes[1].start + 1, WORDS[1:3])
+
+
+@pytest.mark.parametrize("length", range(1, 8))
+def test_an_end_inside_a_draft_ends_the_answer_there(write, length):
+    end = write.card.end_ids[0]
+    frames, passes = write([*WORDS[:length], end, *WORDS[100:]], free_rows=200)
+    assert (frames[-1].completion_tokens, frames[-1].finish_reason) == (length, "stop")
+    assert set(frames[-1].ids[length + 1 :]) == {None} and max(frames[-1].revealed) == length
+    assert not any(end in pass_.ids for pass_ in passes[1:])
+
+
+@pytest.mark.parametrize("slots", range(1, 8))
+def test_no_row_is_spent_on_the_last_slot_or_past_it(write, slots):
+    frames, passes = write(WORDS, max_tokens=slots, free_rows=200)
+    assert list(frames[-1].ids) == WORDS[:slots] and len(passes) == min(slots, 2)
+    assert not any(WORDS[slots - 1] in pass_.ids for pass_ in passes[1:])
+    assert max(frame.block[1] for frame in frames) == slots
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(*[st.integers(400, 405)] * 3), min_size=1, max_size=40), st.sampled_from([3.5, 14, 200]))
+def test_every_row_that_settles_a_slot_sees_exactly_the_text_before_it(write, slots, free_rows):
+    script = [wanted for wanted, _, _ in slots]
+    guesses = [{second: 19.5, first: 20.0} for _, first, second in slots]
+    frames, passes = write(script, guesses=guesses, max_tokens=len(script), free_rows=free_rows)
+    assert list(frames[-1].ids) == script
+    prompt, mask = passes[0].ids[: passes[0].outputs[0] + 1], write.card.mask_id
+    for frame, pass_, seen in zip(frames[1:], passes, views(passes), strict=True):
+        causal = [view for view, adapted in zip(seen, pass_.adapted, strict=True) if not adapted]
+        assert all(prompt + script[:slot] in causal for slot in frame.revealed)
+        assert not any(mask in view for view in causal)
+        # Masks follow some causal row's text, and see nothing else but each other.
+        assert all(view[: view.index(mask)] in causal for view in seen if mask in view)
+        assert all(set(view[view.index(mask) :]) == {mask} for view in seen if mask in view)
+
+
+def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
+    unsure = [{word: 20.0, WRONG: 19.0, WRONG + 1: 18.0} for word in WORDS]
+    sizes = [len(write(WORDS, guesses=unsure, free_rows=free_rows)[1][3].ids) for free_rows in (3.5, 14, 200)]
+    assert sizes[0] < sizes[1] < sizes[2]
+    _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, free_rows=3.5)
+    assert {pass_.prefix_rows for pass_ in passes[1:]} == {1}
+    assert sum(len(pass_.ids) for pass_ in passes[1:]) < 2 * len(passes)
+
+
+def proofread(write, share, **options):
+    """The denoiser is sure of a word for slot 2 that the causal model gives `share` of its best one's probability."""
+    script = [*WORDS[:2], {WORDS[2]: 20.0, WRONG: 20.0 + math.log(share)}, *WORDS[3:]]
+    return write(script, "diffusion", guesses=[*WORDS[:2], WRONG, *WORDS[3:]], max_tokens=16, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("share", "tolerance", "stands"),
+    [(0.31, 0.3, True), (0.29, 0.3, False), (0.99, 1, False), (1e-6, 0, True), (1e-6, 0.01, False)],
+)
+def test_a_guess_stands_if_it_has_its_share_of_the_best_probability(write, share, tolerance, stands):
+    frames = proofread(write, share, tolerance=tolerance)
+    assert list(frames[-1].ids) == [*WORDS[:2], WRONG if stands else WORDS[2], *WORDS[3:16]]
+    assert [frame.corrected for frame in frames if frame.corrected] == ([] if stands else [(2,)])
+
+
+def test_a_corrected_slot_showed_the_guess_and_text_never_did(write):
+    frames = proofread(write, 0.01, tolerance=0.3)
+    assert (frames[1].ids[2], frames[2].ids[2]) == (WRONG, WORDS[2])
+    assert 2 in frames[1].revealed and 2 in frames[2].revealed and 1 not in frames[2].revealed
+    assert all(frames[-1].text.startswith(frame.text) for frame in frames)
+    assert frames[-1].confidence[2] == pytest.approx(1 / 1.01, abs=1e-3)
+    assert not any(WRONG in frame.ids for frame in proofread(write, 0.01, tolerance=0.3, threshold=1))
+
+
+def test_neither_a_doubled_word_nor_a_copied_one_is_tolerated(write):
+    nearly_doubled = [{word: 20.0, word - 1: 19.9} for word in WORDS]
+    frames, _ = write(nearly_doubled, "diffusion", guesses=[word - 1 for word in WORDS], tolerance=0.3)
+    assert list(frames[-1].ids) == WORDS[:64]
+    edited = [*WORDS[:9], *WORDS[:8], {WRONG: 20.0, WORDS[8]: 19.9}]
+    frames, passes = write(edited, "diffusion", block_size=1, tolerance=0.3)
+    assert WORDS[8] in passes[-2].ids[1:] + passes[-3].ids[1:] and frames[-1].ids[17] == WRONG
+
+
+def test_fixed_text_is_never_corrected_nor_a_gap_that_leads_up_to_it(write):
+    canvas = [WRONG, *[None] * 20, WRONG + 1]
+    guesses = [word + 100 for word in WORDS]
+    frames, _ = write(WORDS, "diffusion", guesses=guesses, canvas=canvas, max_tokens=30, block_size=4, tolerance=1)
+    assert list(frames[-1].ids) == [WRONG, *WORDS[1:17], *guesses[17:21], WRONG + 1, *WORDS[22:30]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "tolerance"),
+    [({}, 0.3), ({"steps": 64}, 0.3), ({"steps": 63}, 0), ({"steps": 8, "tolerance": 0.5}, 0.5), ({"tolerance": 0}, 0)],
+)
+def test_by_default_proofreading_yields_to_a_step_budget(causal_engine, toy_engine, fields, tolerance):
+    planner = replace(causal_engine.planner, card=replace(causal_engine.card, tolerance=0.3))
+    assert planner.plan(Request(prompt="Hi", **fields), Extras()).settings["tolerance"] == tolerance
+    assert toy_engine.plan(Request(prompt="Hi", **fields)).settings["tolerance"] == 0
+
+
+def test_text_that_stands_in_the_prompt_is_drafted_without_a_mask(write):
+    script = write.tokenizer.encode(" " + TEXT)
+    frames, passes = write(script, prompt=f"Repeat: {TEXT}", block_size=1)
+    assert frames[-1].text == TEXT and len(passes) < len(script) / 4
+    assert not any(any(pass_.adapted) for pass_ in passes)
+
+
+def test_a_prediction_is_drafted_from_the_first_pass_and_found_again_after_a_change(write):
+    predicted = write.tokenizer.encode(TEXT)
+    frames, passes = write(TEXT, prediction=TEXT, block_size=1)
+    assert settled(frames)[0] > 4 and frames[-1].predicted_tokens == len(predicted)
+
+    frames, passes = write([*predicted[:10], WRONG, *predicted[11:]], prediction=TEXT, block_size=1)
+    assert len(predicted) - 3 <= frames[-1].predicted_tokens < len(predicted) and len(passes) < len(predicted) / 3
+    assert write(WORDS, prediction=TEXT)[0][-1].predicted_tokens < 3
+
+
+@given(st.lists(st.integers(0, 3), max_size=MAX_MATCHES // 2), st.lists(st.integers(0, 3), min_size=1, max_size=16))
+def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
+    lookup = Lookup(prompt, ())
+    for token in answer:
+        lookup.append(token)
+    found = [
+        (length, part, at, text[at])
+        for part, text in enumerate((prompt, answer))
+        for at in range(1, len(text))
+        for length in range(1, min(at, len(answer)) + 1)
+        if text[at - length : at] == answer[-length:]
+    ]
+    best = lookup.best(lookup.matches)
+    assert (best and best[0]) == (max(found)[-1] if found else None)

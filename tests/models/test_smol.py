@@ -13,6 +13,7 @@ from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
+from training.evaluate import doubled_words, write_all
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,25 @@ def test_speculation_writes_the_tokens_of_ar(engine):
         assert drafted.ids == plain.ids
         saved += plain.step - drafted.step
     assert saved > 0
+
+
+def test_proofread_diffusion_has_no_slip_in_fewer_passes_and_blocks_alone_do_slip(engine):
+    def written(**fields):
+        prompts = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
+        return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=48, **fields)) for prompt in prompts])
+
+    answers = written()
+    assert sum(one.slips + doubled_words(one.text) for one in answers) == 0
+    assert sum(len(one.ids) for one in answers) > 1.5 * sum(one.passes for one in answers)
+    assert sum(one.slips for one in written(tolerance=0, threshold=0.3)) > 0
+
+
+def test_a_right_prediction_is_accepted_in_a_few_passes(engine):
+    ask = {"prompt": "Why do cats purr?", "mode": "speculative", "max_tokens": 48}
+    plain = last_frame(engine, **ask)
+    predicted = last_frame(engine, **ask, prediction=plain.text)
+    assert (predicted.text, predicted.predicted_tokens) == (plain.text, plain.completion_tokens)
+    assert predicted.step < plain.step / 3
 
 
 def test_the_sky_is_blue_because_of_scattering(engine):

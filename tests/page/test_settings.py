@@ -47,3 +47,13 @@ def test_the_modes_are_the_models(visit, causal_server):
     visitor.set("Speculative", Length=8)
     visitor.ask("Hi")
     assert visitor.reply()[0]["settings"]["mode"] == "speculative"
+
+
+def test_tolerance_and_a_small_step_budget_give_way_to_each_other(visit, causal_server):
+    visitor = visit(causal_server.url)
+    visitor.set(Length=16, Steps=4, Tolerance=0.5)
+    visitor.ask("Hi")
+    assert {"steps": 16, "tolerance": 0.5}.items() <= visitor.reply()[0]["settings"].items()
+    visitor.set(Steps=4)
+    visitor.ask("Hello")
+    assert {"steps": 4, "tolerance": 0}.items() <= visitor.reply()[0]["settings"].items()

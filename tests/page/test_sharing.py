@@ -29,6 +29,7 @@ def test_a_version_1_link_opens_and_a_broken_one_names_its_fault(visit, toy_serv
     assert visitor.answer() == PARIS
     first = visitor.reply()[0]
     assert (first["seed"], first["settings"]["max_tokens"], first["settings"]["threshold"]) == (7, 16, 0.8)
+    assert visitor.request()["tolerance"] == 0
 
     ids = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "canvas": [300, None]})
     for broken, cause in [
@@ -115,3 +116,19 @@ def test_markup_in_a_run_stays_text(visitor):
     visitor.open_run("?", name=MARKUP)
     expect(visitor.notices).to_contain_text(MARKUP)
     expect(visitor.page.locator("main :is(img, script)")).to_have_count(0)
+
+
+def test_a_correction_shows_what_it_replaced_from_its_step_on(visitor):
+    frames = [
+        {"step": 1, "tokens": ["A", f" {MARKUP}"], "revealed": [0, 1]},
+        {"step": 2, "tokens": ["A", " year"], "revealed": [1], "corrected": [1]},
+    ]
+    visitor.open_run(dump([FIRST | {"tokens": [None, None]}, *frames, REST[-1] | {"text": "A year"}]))
+    assert visitor.answer() == "A year"
+    expect(visitor.canvas.locator(".corrected")).to_have_attribute("data-was", MARKUP)
+    visitor.slot(1).click()
+    expect(visitor.card).to_contain_text(f"Corrected from “{MARKUP}” at step 2")
+    visitor.page.keyboard.press("Escape")
+    visitor.slider.press("ArrowLeft")
+    expect(visitor.slot(1)).to_have_text(MARKUP)
+    expect(visitor.canvas.locator(".corrected")).to_have_count(0)

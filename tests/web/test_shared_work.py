@@ -70,3 +70,22 @@ def test_deltas_add_up_to_the_whole_frames(request, server, details):
             assert all(before[name][int(slot)] != entry for slot, entry in changes.items())
             delta[name] = [changes.get(str(slot), entry) for slot, entry in enumerate(before[name])]
         assert delta | {"ms": 0} == frame | {"ms": 0}
+
+
+@native
+def test_a_prediction_changes_no_text_and_is_counted(causal_server, client_of):
+    def create(**options):
+        fields = {"model": "", "messages": user("Hi"), "max_tokens": 24, "extra_body": {"mode": "speculative"}}
+        return client_of(causal_server).chat.completions.create(**fields, **options)
+
+    plain = create()
+    assert plain.usage.completion_tokens_details is None
+    text = plain.choices[0].message.content
+    usage = causal_server.generate(prompt="Hi", max_tokens=24, mode="speculative", prediction=text)[-1]["usage"]
+    assert usage["accepted_prediction_tokens"] > 0
+    for content in (text, [{"type": "text", "text": text[:5]}, {"type": "text", "text": text[5:]}]):
+        reply = create(prediction={"type": "content", "content": content})
+        assert reply.choices[0].message.content == text
+        assert reply.usage.completion_tokens_details.model_dump(exclude_none=True).items() <= usage.items()
+    with pytest.raises(openai.BadRequestError, match="prediction has"):
+        create(prediction={"type": "content", "content": "word " * 9000})

@@ -23,6 +23,31 @@ class Lenient(NullIsDefault):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+def _as_parts(content: object) -> object:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
+            raise ValueError(f"This server reads only text, not a part of type {kind[:40]}")
+    return content
+
+
+Parts = Annotated[list[TextPart], Field(fail_fast=True)]
+
+
+class WithContent(Lenient):
+    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = Field(default=[])
+
+
+class Prediction(WithContent):
+    type: Literal["content"] = "content"
+
+
 class StreamOptions(Lenient):
     include_usage: bool = False
 
@@ -33,6 +58,7 @@ class Body(Options):
     max_completion_tokens: Integer | None = Field(None, ge=1, description="Wins over `max_tokens`.")
     n: Integer = Field(1, ge=1, le=MAX_CHOICES, description="Choice i of a prompt uses seed + i.")
     stop_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS)
+    prediction: Prediction = Field(Prediction(), description="Text that much of the answer will repeat.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     diffusing: bool = Field(
@@ -74,7 +100,11 @@ class Body(Options):
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
         usual = card.max_tokens if self.steps else card.open_ended_tokens
         length = self.length or max(usual, len(read.canvas or ()) if read else 0)
-        options = Request(max_tokens=min(length, card.max_canvas), **self.model_dump(include=set(Options.model_fields)))
+        options = Request(
+            max_tokens=min(length, card.max_canvas),
+            prediction="".join(part.text for part in self.prediction.content),
+            **self.model_dump(include=set(Options.model_fields)),
+        )
         extras = Extras(
             stop_token_ids=self.stop_token_ids,
             alternatives=self.alternatives,
@@ -109,26 +139,8 @@ def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Pl
     return engine.plan(request.model_copy(update={"max_tokens": room}), extras)
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-def _as_parts(content: object) -> object:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    for part in content if isinstance(content, list) else ():
-        if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
-            raise ValueError(f"This server reads only text, not a part of type {kind[:40]}")
-    return content
-
-
-Parts = Annotated[list[TextPart], Field(fail_fast=True)]
-
-
-class ChatMessage(Lenient):
+class ChatMessage(WithContent):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = Field(default=[])
 
     def message(self) -> Message:
         text = "\n".join(part.text for part in self.content)

@@ -11,6 +11,7 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place, Step
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
+from lfm2_diffusion.web.lines import prediction_usage
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
 from lfm2_diffusion.web.openai.logprobs import Logprobs
 
@@ -120,12 +121,13 @@ class Reply:
         firsts = range(0, len(self._plans), self._body.samples)
         prompt = sum(len(self._plans[index].prompt_ids) + len(self._plans[index].tail_ids) for index in firsts)
         completion = sum(self._settled(frame)[1] for frame in last_frames.values())
+        predicted = prediction_usage((self._plans[index], frame) for index, frame in last_frames.items())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(last_frames[index].cached_tokens for index in firsts)},
-        }
+        } | ({"completion_tokens_details": predicted} if predicted else {})
 
     def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"

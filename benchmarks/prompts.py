@@ -1,0 +1,24 @@
+"""Prompts that nothing was tuned on."""
+
+from pathlib import Path
+
+COUNT = 50
+MAX_TOKENS = 128
+INSTRUCTIONS = (
+    "Fix the spelling mistakes in this text. Reply with the corrected text only.",
+    "Repeat this text with its grammar and spelling corrected.",
+)
+
+
+def open_questions() -> list[str]:
+    return _lines(Path(__file__).parent.parent / "training/held_out.txt")[:COUNT]
+
+
+def edits() -> list[str]:
+    """Most of each answer stands in its prompt."""
+    texts = _lines(Path(__file__).with_name("misspelt.txt"))
+    return [f"{instruction}\n\n{text}" for text in texts for instruction in INSTRUCTIONS]
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()

@@ -1,0 +1,60 @@
+"""Drafts that cost no pass: what followed the last few tokens where they stood before (arXiv 2304.04487)."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeAlias
+
+# By place in the source, how many tokens before it equal the last ones of the text.
+Matches: TypeAlias = dict[int, int]
+
+GAP = -1  # no token: parts of the source do not run into each other
+MAX_MATCHES = 32  # so that a repetitive text costs no more than another
+# That a match goes on, by its length, as measured on smol's answers.
+ODDS = (0.0, 0.1, 0.35, 0.55, 0.7, 0.7, 0.75, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
+PREDICTION_TRUST = 8  # a prediction begins as if so many tokens had matched
+
+
+class Lookup:
+    """The source is the prompt, the caller's prediction, and the answer so far."""
+
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
+        self._source: list[int] = []
+        self._places: defaultdict[int, list[int]] = defaultdict(list)
+        for token in (*prompt, GAP, *prediction, GAP):
+            self._add(token)
+        self._prediction = range(len(prompt) + 1, len(prompt) + 1 + len(prediction))
+        self._predicted: set[int] = set()
+        self.matches: Matches = {self._prediction.start: PREDICTION_TRUST} if prediction else {}
+        self.length = 0  # of the answer so far
+
+    @property
+    def predicted(self) -> int:
+        """How many of the prediction's tokens were foreseen in their place."""
+        return len(self._predicted)
+
+    def append(self, token: int) -> None:
+        foreseen = [place for place in self.matches if place in self._prediction and self._source[place] == token]
+        self._predicted.update(foreseen[:1])
+        self.matches = self.after(self.matches, token)
+        self._add(token)
+        self.length += 1
+
+    def after(self, matches: Matches, token: int) -> Matches:
+        """The matches of the text with `token` added: the longest first, and of equals the latest."""
+        places = {*self._places[token][-MAX_MATCHES:], *(at for at in matches if self._at(at) == token)}
+        longer = sorted(((matches.get(place, 0) + 1, place + 1) for place in places), reverse=True)
+        return {place: length for length, place in longer[:MAX_MATCHES]}
+
+    def best(self, matches: Matches) -> tuple[int, float] | None:
+        """The token that follows the longest match, and the odds that it is right."""
+        for place, length in matches.items():
+            if (token := self._at(place)) != GAP:
+                return token, ODDS[min(length, len(ODDS) - 1)]
+        return None
+
+    def _at(self, place: int) -> int:
+        return self._source[place] if place < len(self._source) else GAP
+
+    def _add(self, token: int) -> None:
+        self._places[token].append(len(self._source))
+        self._source.append(token)
