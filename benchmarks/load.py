@@ -86,30 +86,30 @@ class Crowd:
         time.sleep(max(0, min(seconds, self.end - time.monotonic())))
 
     def repeat(self, act: Act, seed: int) -> None:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         while time.monotonic() < self.end:
             try:
-                act(chance)
+                act(rng)
             except (OSError, http.client.HTTPException):
                 self.count("broken")
                 self.pause(1)
 
-    def read(self, chance: random.Random) -> None:
-        self.stream(chance.choice(list(self.answers)), leave_at=None)
+    def read(self, rng: random.Random) -> None:
+        self.stream(rng.choice(list(self.answers)), leave_at=None)
 
-    def leave(self, chance: random.Random) -> None:
-        self.stream(chance.choice(list(self.answers)), leave_at=chance.randint(1, 8))
+    def leave(self, rng: random.Random) -> None:
+        self.stream(rng.choice(list(self.answers)), leave_at=rng.randint(1, 8))
 
-    def stall(self, chance: random.Random) -> None:
-        with closing(self.server.ask(chance.choice(list(self.answers)))):
+    def stall(self, rng: random.Random) -> None:
+        with closing(self.server.ask(rng.choice(list(self.answers)))):
             self.count("never_read")
             self.pause(STALL_SECONDS)
 
-    def send_junk(self, chance: random.Random) -> None:
-        with closing(self.server.send(*chance.choice(JUNK))) as connection:
+    def send_junk(self, rng: random.Random) -> None:
+        with closing(self.server.send(*rng.choice(JUNK))) as connection:
             status = self._response(connection).status
         self.count("junk_refused" if 400 <= status < 500 else "junk_not_refused")
-        self.pause(chance.uniform(0, 2))
+        self.pause(rng.uniform(0, 2))
 
     def probe_health(self, _: random.Random) -> None:
         began = time.perf_counter()

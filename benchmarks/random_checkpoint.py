@@ -66,10 +66,10 @@ def write(folder: Path, config: dict[str, Any], shard_bytes: int = 2 << 30, lora
 
 def random_tensors(shapes: Shapes, dtype: torch.dtype = torch.float32, seed: int = 0) -> dict[str, torch.Tensor]:
     """Matrices keep the size of their input. Gains scatter around 1, so that a gain left out shows."""
-    chance = torch.Generator().manual_seed(seed)
+    rng = torch.Generator().manual_seed(seed)
     return {
         name: torch.empty(shape)
-        .normal_(*((1, 0.3) if len(shape) == 1 else (0, shape[-1] ** -0.5)), generator=chance)
+        .normal_(*((1, 0.3) if len(shape) == 1 else (0, shape[-1] ** -0.5)), generator=rng)
         .to(dtype)
         for name, shape in shapes.items()
     }

@@ -50,11 +50,11 @@ def small_gemma(folder, vocabulary=1500, block=16, **generation):
     vision |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}
     config = DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=block)
     network = DiffusionGemmaForBlockDiffusion(config)
-    chance = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     for name, tensor in network.state_dict().items():
         # Gains and layer scalars start at 1, which would hide faults. Small queries keep rounding from growing.
         spread = (0.5 if "q_norm" in name else 1, 0.2) if tensor.ndim == 1 else (0, tensor.shape[-1] ** -0.5)
-        tensor.normal_(*spread, generator=chance)
+        tensor.normal_(*spread, generator=rng)
     network.model.decoder.norm.weight.data *= 5  # so that some slots are sure and others are not
     # At full strength, random self-conditioning triples a rounding error with every pass.
     network.model.decoder.self_conditioning.down_proj.weight.data *= 0.15

@@ -22,7 +22,7 @@ CANDIDATES = 4  # of the denoiser's, for a slot
 MAX_DRAFTS = 24  # in a row
 SOFTNESS = 0.9  # a guess is kept a little more often than its probability says: at this power of it
 USUAL_ODDS = 0.45  # of a guess, before an answer has shown any
-MEMORY = 0.9  # the weight that earlier rounds keep in those odds
+LEARNING, FORGETTING = 0.1, 0.01  # how far a round moves those odds: to its guesses', or back if it has none
 
 
 class Speculation:
@@ -94,8 +94,10 @@ class Speculation:
 
     def _gains(self, guesses: Sequence[Choice]) -> list[float]:
         """What a branch's first, second, ... guess should add to the next pass, by how sure the last were."""
-        odds = fmean(_odds(guess.logprob) for guess in guesses) if guesses else USUAL_ODDS
-        self._odds += (1 - MEMORY) * (odds - self._odds)
+        if guesses:
+            self._odds += LEARNING * (fmean(_odds(guess.logprob) for guess in guesses) - self._odds)
+        else:
+            self._odds += FORGETTING * (USUAL_ODDS - self._odds)
         return [self._odds**ahead for ahead in range(1, self._canvas.plan.block_size)]
 
     def _guessed(self, guess: Choice, before: int | None) -> dict[int, Draft]:

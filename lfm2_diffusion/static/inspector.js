@@ -144,11 +144,11 @@ export class Inspector {
 	}
 }
 
-/** @param {string} name @param {number | null | undefined} confidence @param {string} facts @returns {HTMLElement[]} */
-function heading(name, confidence, facts) {
+/** @param {string} name @param {number | null | undefined} confidence @param {string} caption @returns {HTMLElement[]} */
+function heading(name, confidence, caption) {
 	const title = element("div", "title", element("strong", {}, name));
 	if (typeof confidence === "number") title.append(element("p", {}, `${percent(confidence)} sure`));
-	return [title, element("p", {}, facts)];
+	return [title, element("p", {}, caption)];
 }
 
 /** @param {Frame} frame @param {number} slot */

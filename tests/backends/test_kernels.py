@@ -70,8 +70,8 @@ def product(kernel, x, weights):
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 600])
 def test_a_product_equals_integer_arithmetic_at_the_full_8_bits(kernel, rows):
-    chance = torch.Generator().manual_seed(rows)
-    x, weights = (torch.randint(-127, 128, (count, 1024), generator=chance) for count in (rows, 64))
+    rng = torch.Generator().manual_seed(rows)
+    x, weights = (torch.randint(-127, 128, (count, 1024), generator=rng) for count in (rows, 64))
     edges = torch.tensor([[127, 127], [-127, -127], [127, 1], [127, 2], [-65, -64], [-64, -64], [127, -127]])
     for matrix in (x, weights):
         matrix[:7] = edges.repeat(1, 512)[: len(matrix)]

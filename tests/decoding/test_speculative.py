@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -28,9 +27,8 @@ def write(request, causal_engine):
 
 
 def settled(frames):
-    """How many tokens each pass added for good."""
-    counts = [frame.completion_tokens for frame in frames]
-    return [after - before for before, after in pairwise(counts)]
+    """How many tokens each pass of speculation added."""
+    return [len(frame.revealed) for frame in frames[1:]]
 
 
 def views(passes):
@@ -120,7 +118,7 @@ def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
     assert sizes[0] < sizes[1] < sizes[2]
     _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, free_rows=3.5)
     assert {pass_.prefix_rows for pass_ in passes[1:]} == {1}
-    assert sum(len(pass_.ids) for pass_ in passes[1:]) < 2 * len(passes)
+    assert sum(len(pass_.ids) == 1 for pass_ in passes) > len(passes) / 2
 
 
 def proofread(write, share, **options):

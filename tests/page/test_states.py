@@ -43,7 +43,7 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
 
 
 def test_a_crowd_gives_a_place_in_line_or_a_time_to_retry(visit, toy_folder, tmp_path):
-    settings = {"queue_size": 2, "per_address": 9, "threads": 1}
+    settings = {"max_answers": 1, "queue_size": 2, "per_address": 9, "threads": 1}
     with serve(toy_folder, app=held.APP, environment={"HOLDS": str(tmp_path)}, **settings) as server:
         (tmp_path / "writing").touch()
         crowd = [server.post("/api/generate", {"prompt": SKY}, stream=True) for _ in range(3)]

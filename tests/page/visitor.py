@@ -1,6 +1,7 @@
 """What a visitor can do on the page, in the page's own words."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -93,7 +94,12 @@ class Visitor:
         return json.loads(self.page.evaluate("index => exchanges.at(index).request", index))
 
     def reply(self, index=-1):
-        return parse(self.page.evaluate("index => exchanges.at(index).reply", index))
+        """Its lines, with every frame whole."""
+        lines = parse(self.page.evaluate("index => exchanges.at(index).reply", index))
+        for before, line in pairwise(lines):
+            for name, changes in line.pop("changed", {}).items():
+                line[name] = [changes.get(str(slot), entry) for slot, entry in enumerate(before[name])]
+        return lines
 
 
 def parse(ndjson):

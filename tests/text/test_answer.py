@@ -16,10 +16,10 @@ def tokenizer():
     return Tokenizer(TOY / "tokenizer.json")
 
 
-def canvases(ids, chance):
+def canvases(ids, rng):
     """From one slot revealed to all of them, in a random order."""
     canvas = [None] * len(ids)
-    for slot in chance.sample(range(len(ids)), len(ids)):
+    for slot in rng.sample(range(len(ids)), len(ids)):
         canvas[slot] = ids[slot]
         yield canvas
 
@@ -31,9 +31,9 @@ def test_every_token_is_spelt_as_the_library_spells_it(tokenizer):
 
 
 @given(TEXT, st.randoms())
-def test_slots_only_ever_show_whole_characters_of_the_text(tokenizer, text, chance):
+def test_slots_only_ever_show_whole_characters_of_the_text(tokenizer, text, rng):
     ids = tokenizer.encode(text)
-    for canvas in canvases(ids, chance):
+    for canvas in canvases(ids, rng):
         texts = slot_texts(tokenizer, canvas)
         assert [piece is None for piece in texts] == [token is None for token in canvas]
         remaining = iter(text)
@@ -42,14 +42,14 @@ def test_slots_only_ever_show_whole_characters_of_the_text(tokenizer, text, chan
 
 
 @given(st.text("ab #é", max_size=14), st.lists(st.text("ab #é", min_size=1, max_size=3), max_size=3), st.randoms())
-def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, stops, chance):
+def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, stops, rng):
     expected = text
     for end in range(len(text), 0, -1):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
 
     ending, shown = Ending(ids=frozenset([END]), stops=tuple(stops)), ""
-    for canvas in canvases([*tokenizer.encode(text), END], chance):
+    for canvas in canvases([*tokenizer.encode(text), END], rng):
         answer = read_answer(tokenizer, canvas, ending)
         assert answer.text.startswith(shown)
         shown = answer.text

@@ -11,8 +11,10 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from benchmarks import gsm8k, load
+from lfm2_diffusion import Request
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import create_app
+from lfm2_diffusion.web.lines import DeltaLine, DoneLine, FirstLine, FrameLine
 from tests.serving import ROOT
 from tests.web import scripted as script
 from tests.web.raw import user
@@ -65,6 +67,24 @@ def test_the_openapi_document_fits_real_requests_and_lines(toy_server):
     assert all(fits("CompletionBody", {"prompt": prompt}) for prompt in ("a", [1], ["a"], [[1]]))
     assert not fits("Request", {"temperature": 3})
     assert not fits("FrameLine", done)
+
+
+@pytest.mark.parametrize(
+    ("interface", "source"),
+    [
+        ("Frame", FrameLine),
+        ("FirstFrame", FirstLine),
+        ("Delta", DeltaLine),
+        ("Done", DoneLine),
+        ("Settings", Request),
+        ("Ask", Request),
+    ],
+)
+def test_the_page_declares_no_field_that_the_server_lacks(interface, source):
+    declarations = (ROOT / "lfm2_diffusion/static/wire.d.ts").read_text()
+    body = re.search(rf"interface {interface} [^\n]*{{\n(.*?)\n}}", declarations, re.DOTALL)[1]
+    declared = set(re.findall(r"^\t(\w+)", body, re.MULTILINE))
+    assert declared and declared <= set(getattr(source, "model_fields", source.__annotations__))
 
 
 def test_a_short_crowd_on_the_toy_breaks_nothing(toy_server):

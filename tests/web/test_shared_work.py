@@ -75,13 +75,14 @@ def test_deltas_add_up_to_the_whole_frames(request, server, details):
 @native
 def test_a_prediction_changes_no_text_and_is_counted(causal_server, client_of):
     def create(**options):
-        fields = {"model": "", "messages": user("Hi"), "max_tokens": 24, "extra_body": {"mode": "speculative"}}
-        return client_of(causal_server).chat.completions.create(**fields, **options)
+        fields = {"model": "", "extra_body": {"mode": "speculative"}}
+        return client_of(causal_server).chat.completions.create(**ask, **fields, **options)
 
+    ask = {"messages": user("Hi"), "max_tokens": 24, "temperature": 1, "seed": 1}
     plain = create()
     assert plain.usage.completion_tokens_details is None
     text = plain.choices[0].message.content
-    usage = causal_server.generate(prompt="Hi", max_tokens=24, mode="speculative", prediction=text)[-1]["usage"]
+    usage = causal_server.generate(**ask, mode="speculative", prediction=text)[-1]["usage"]
     assert usage["accepted_prediction_tokens"] > 0
     for content in (text, [{"type": "text", "text": text[:5]}, {"type": "text", "text": text[5:]}]):
         reply = create(prediction={"type": "content", "content": content})
