@@ -12,7 +12,7 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import batching, footprint, levers, modes, passes, serving
+from benchmarks import batching, footprint, levers, modes, passes, serving, shapes
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -32,6 +32,9 @@ MEASURES = {
     "fairness": (batching.measure_fairness, batching.fairness_table),
     "reuse": (batching.measure_reuse, batching.reuse_table),
     "company": (batching.measure_company, batching.company_table),
+    "forms": (shapes.measure_forms, shapes.forms_table),
+    "gaps": (shapes.measure_gaps, shapes.right_table),
+    "labels": (shapes.measure_labels, shapes.right_table),
 }
 
 
@@ -65,8 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
     parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
-    parser.add_argument("--llama-server", type=Path, help="the program, as a peer in `modes` and `throughput`")
-    parser.add_argument("--prompts", type=int, help="fewer of each kind, in `modes` and `levers`")
+    parser.add_argument("--llama-server", type=Path, help="the program, as a peer in `modes`, `throughput`, `forms`")
+    parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15, help="what takes seconds gets a third as many")

@@ -80,10 +80,10 @@ def serve(program: Path, model: Path, threads: int, clients: int) -> Iterator[st
             process.kill()
 
 
-def ask(url: str, prompt_ids: Sequence[int], max_tokens: int) -> dict[str, object]:
+def ask(url: str, prompt_ids: Sequence[int], max_tokens: int, **fields: object) -> dict[str, object]:
     """Greedy and not streamed. The end token does not count, as it does not in our `usage`."""
     body = {"prompt": prompt_ids, "n_predict": max_tokens, "temperature": 0, "top_k": 1, "cache_prompt": False}
-    response = requests.post(f"{url}/completion", json=body, timeout=600)
+    response = requests.post(f"{url}/completion", json=body | fields, timeout=600)
     response.raise_for_status()
     reply = response.json()
     passes = reply["tokens_predicted"]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+CASES = Path(__file__).with_name("cases")
 COUNT = 50
 MAX_TOKENS = 128
 INSTRUCTIONS = (
@@ -16,7 +17,7 @@ def open_questions() -> list[str]:
 
 def edits() -> list[str]:
     """Most of each answer stands in its prompt."""
-    texts = _lines(Path(__file__).with_name("misspelt.txt"))
+    texts = _lines(CASES / "misspelt.txt")
     return [f"{instruction}\n\n{text}" for text in texts for instruction in INSTRUCTIONS]
 
 

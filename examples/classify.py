@@ -1,62 +1,34 @@
-"""Classifies a text with one diffusion read: the answer is laid out with a mask where the label goes.
+"""Sorts the lines of standard input under some labels.
 
-    python examples/classify.py "I was charged twice." billing shipping other \\
-        --tokenizer HuggingFaceTB/SmolLM2-360M-Instruct
+    echo "I was charged twice." | python examples/classify.py "Which team should handle this?" billing shipping other
 
-Needs `pip install openai`, and a running server.
+Needs a running server.
 """
 
 import argparse
 import json
-import math
 import os
 import sys
+import urllib.error
 import urllib.request
-from pathlib import Path
 
-from openai import OpenAI
-from tokenizers import Tokenizer
+TEXTS_A_REQUEST = 64
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("text")
-parser.add_argument("labels", nargs="+", help="words of one token each")
-parser.add_argument("--tokenizer", required=True, help="the served model's Hub id or folder")
+parser.add_argument("question")
+parser.add_argument("labels", nargs="+")
 parser.add_argument("--url", default="http://127.0.0.1:7860")
 arguments = parser.parse_args()
 
-file = Path(arguments.tokenizer, "tokenizer.json")
-tokenizer = Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(arguments.tokenizer)
-with urllib.request.urlopen(f"{arguments.url}/api/ready") as response:
-    mask_id = json.load(response)["mask_id"]
-
-
-def encode(text: str) -> list[int]:
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
-    return ids
-
-
-labels = {}
-for label in arguments.labels:
-    if len(ids := encode(f" {label}")) != 1:
-        sys.exit(f"The label {label!r} is {len(ids)} tokens. Choose a word of one.")
-    labels[ids[0]] = label
-
-lead = encode("This text is about")
-client = OpenAI(base_url=f"{arguments.url}/v1", api_key=os.environ.get("LFM2_API_KEY", "none"))
-reply = client.chat.completions.create(
-    model="any",
-    messages=[{"role": "user", "content": f"Text: {arguments.text}\n\nIs it about {' or '.join(arguments.labels)}?"}],
-    logprobs=True,
-    extra_body={
-        "logprob_token_ids": list(labels),
-        "return_tokens_as_token_ids": True,
-        "vllm_xargs": {
-            "diffusion_seed_canvas": [*lead, mask_id, *encode(".")],
-            "diffusion_read_only": True,
-            "diffusion_constrained": True,  # the probabilities of the labels add up to 1
-        },
-    },
-)
-slot = reply.choices[0].logprobs.content[len(lead)]
-for entry in sorted(slot.top_logprobs, key=lambda entry: -entry.logprob):
-    print(f"{math.exp(entry.logprob):.3f} {labels[int(entry.token.removeprefix('token_id:'))]}")
+texts = [text for line in sys.stdin if (text := line.strip())]
+headers = {"Authorization": f"Bearer {os.environ.get('LFM2_API_KEY', 'none')}"}
+for first in range(0, len(texts), TEXTS_A_REQUEST):
+    some = texts[first : first + TEXTS_A_REQUEST]
+    body = json.dumps({"question": arguments.question, "labels": arguments.labels, "texts": some}).encode()
+    try:
+        with urllib.request.urlopen(urllib.request.Request(f"{arguments.url}/api/classify", body, headers)) as response:
+            results = json.load(response)["results"]
+    except urllib.error.HTTPError as error:
+        sys.exit(json.load(error)["error"])
+    for text, result in zip(some, results, strict=True):
+        print(f"{result['label']}\t{result['scores'][result['label']]:.3f}\t{text}")

@@ -1,5 +1,8 @@
 """From logits to tokens, in torch. The native head does the common cases itself, and is tested against this."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +20,8 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
     watched = torch.tensor(sampling.watched_ids, dtype=torch.long, device=logits.device)
     if sampling.constrained:
         logits = torch.full_like(logits, -torch.inf).index_copy(1, watched, logits[:, watched].clamp(min=-1e30))
+    if any(sampling.allowed):
+        logits = logits.masked_fill(_ruled_out(sampling.allowed, logits.shape[1]).to(logits.device), -torch.inf)
     logprobs = logits.log_softmax(-1)
 
     ids = _draw(logits, sampling) if sampling.temperature else logits.argmax(-1)
@@ -28,6 +33,11 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
     columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
     rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), strict=True)
     return [Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True))) for row, values in rows]
+
+
+def _ruled_out(allowed: Sequence[bytes | None], vocabulary: int) -> Tensor:
+    rows = [np.frombuffer(bits or b"\xff" * vocabulary, np.uint8) for bits in allowed]
+    return torch.from_numpy(np.stack([np.unpackbits(row, count=vocabulary, bitorder="little") == 0 for row in rows]))
 
 
 def _draw(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Choice(NamedTuple):
-    """A token chosen for a slot. Log-probabilities are the model's own: no temperature, no top-p."""
+    """A token for a slot. Log-probabilities are the model's own, among the allowed ids: no temperature or top-p."""
 
     id: int
     logprob: float
@@ -30,6 +30,7 @@ class Sampling:
     constrained: bool = False  # only watched ids are possible
     given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one,
     tolerance: float = 0.0  # unless it has less than this share of the likeliest token's probability
+    allowed: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     chat = command("chat", "Chat in the terminal. Piped, it prints the answer alone.", (*MODEL_SETTINGS, "mode"))
     chat.add_argument("prompt", nargs="*", help="answer this and exit (default: read standard input)")
     chat.add_argument("--system", help="a system message")
+    shape = chat.add_mutually_exclusive_group()
+    shape.add_argument("--json", metavar="SCHEMA", help="answer in JSON of this JSON Schema")
+    shape.add_argument("--regex", help="answer with a match of this")
+    shape.add_argument("--grammar", help="answer in this Lark or GBNF grammar")
+    shape.add_argument("--choice", action="append", metavar="LABEL", help="answer with one of these; give it for each")
     for option in REQUEST_OPTIONS:
         chat.add_argument(flag_name(option), help=Request.model_fields[option].description)
 

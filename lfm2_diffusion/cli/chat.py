@@ -15,6 +15,9 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import SettingError, Settings, flag_name
+from lfm2_diffusion.shapes.spec import StructuredOutputs
+
+SHAPE_OPTIONS = ("json", "regex", "grammar", "choice")
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
@@ -61,7 +64,9 @@ def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> st
 
 def _options(arguments: Namespace) -> Request:
     try:
-        return Request.model_validate({name: getattr(arguments, name) for name in REQUEST_OPTIONS})
+        shape = StructuredOutputs.model_validate({name: getattr(arguments, name) for name in SHAPE_OPTIONS})
+        options = {name: getattr(arguments, name) for name in REQUEST_OPTIONS}
+        return Request.model_validate(options | {"structured_outputs": shape})
     except ValidationError as error:
         problem = error.errors()[0]
         raise SettingError(

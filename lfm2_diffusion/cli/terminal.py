@@ -30,7 +30,7 @@ def animate(frames: Iterable[Frame]) -> Frame:
             lines = _canvas(frame).wrap(console, console.width)
             live.update(Text("\n").join(lines[-max(console.height - 2, 1) :]), refresh=True)
     console.print(Text(_inert(frame.text)))
-    rate = frame.completion_tokens / frame.ms * 1000
+    rate = frame.completion_tokens / frame.ms * 1000 if frame.ms else 0
     console.print(f"{frame.completion_tokens} tokens, {frame.step} passes, {rate:.0f} tokens a second\n", style="dim")
     return frame
 

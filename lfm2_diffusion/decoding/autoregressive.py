@@ -7,6 +7,6 @@ from lfm2_diffusion.decoding.scheme import Decoder
 
 def write(canvas: Canvas) -> Decoder:
     prefix = Prefix(canvas)
-    for slot in range(len(canvas.ids)):
+    while (slot := canvas.first_mask()) is not None:
         canvas.block = range(slot, slot + 1)
         canvas.reveal(slot, (yield from prefix.choose(slot)))

@@ -6,10 +6,12 @@ Blocks go from the left as in LLaDA (arXiv 2502.09992), on the cache of Fast-dLL
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
 
-from lfm2_diffusion.backends.passes import Pass, Sampling, Traits
+from lfm2_diffusion.backends.passes import Choice, Pass, Sampling, Traits
+from lfm2_diffusion.decoding import gaps, labels
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.read import read
@@ -26,6 +28,10 @@ class Bidirectional(Scheme):
     def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
         if canvas.plan.read.read_only:
             return read(card, canvas, partial(_pass, canvas, _whole(canvas)))
+        if canvas.plan.labels:
+            return labels.choose(canvas, partial(_score, canvas), card.end_ids[0])
+        if canvas.plan.gaps:
+            return gaps.fill(canvas, partial(gaps.by_confidence, canvas), card.end_ids[0])
         return denoise(card, canvas)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
@@ -58,6 +64,16 @@ def denoise(card: Card, canvas: Canvas) -> Decoder:
             guesses = yield _pass(canvas, rows, masked, canvas.sampling(masked, spent))
             reveal_some(canvas, masked, guesses, budget - spent, card.neighbour_rule)
         stale = range(max(min(block.start, block.stop - REACH), whole.start), whole.stop)
+
+
+def _score(canvas: Canvas, ids: Sequence[int]) -> Generator[Pass, list[Choice], list[Choice]]:
+    """By the chain rule: each of `ids` with those before it shown, and masks from it on."""
+    prompt, choices = canvas.plan.prompt_ids, []
+    for slot, token in enumerate(ids):
+        rows = [*prompt, *ids[:slot], *[canvas.mask_id] * (len(ids) - slot)]
+        sampling = replace(canvas.sampling([slot]), given_ids=[token])
+        choices += yield Pass(rows, 0, [len(rows)] * len(rows), [len(prompt) + slot], sampling)
+    return choices
 
 
 def _whole(canvas: Canvas) -> range:

@@ -5,18 +5,23 @@ from collections.abc import Sequence
 
 from lfm2_diffusion.backends.passes import Choice, Sampling
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.shapes.grammar import Cursor
 
 
 class Canvas:
+    cursor = Cursor()  # at the first mask
+    frontier: int | None = None  # under a grammar, that slot
+
     def __init__(self, plan: Plan, mask_id: int) -> None:
         self.plan = plan
         self.ids = list(plan.canvas)
         self.choices: list[Choice | None] = [None] * len(self.ids)  # for a masked slot, its guess
         self.drafts: dict[int, int] = {}  # masked slots that show a token, which may still change
         self.block = range(0)
-        self.revealed: list[int] = []  # since the last frame
-        self.corrected: list[int] = []  # those of them that showed another token before
+        self.revealed: set[int] = set()  # since the last frame
+        self.corrected: set[int] = set()  # those of them that showed another token before
         self.predicted = 0  # tokens of the caller's prediction that were right
+        self.likelihoods: dict[str, float] | None = None  # of the plan's labels, as logarithms
         self.mask_id = mask_id
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
@@ -24,6 +29,10 @@ class Canvas:
         """What the model sees: the prompt, the canvas with its masks, and the tail."""
         slots = (self.mask_id if token is None else token for token in self.ids)
         return [*self.plan.prompt_ids, *slots, *self.plan.tail_ids]
+
+    def text_before(self, slot: int) -> list[int]:
+        """The prompt and the settled slots before `slot`, without those that a gap left unused."""
+        return [*self.plan.prompt_ids, *(token for token in self.ids[:slot] if token not in (None, self.mask_id))]
 
     def masked(self, slots: range) -> list[int]:
         return [slot for slot in slots if self.ids[slot] is None]
@@ -60,9 +69,9 @@ class Canvas:
 
     def _note(self, slot: int, token: int, shown: int | None) -> None:
         if token != shown:
-            self.revealed.append(slot)
+            self.revealed.add(slot)
             if shown is not None:
-                self.corrected.append(slot)
+                self.corrected.add(slot)
 
     def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
         """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""

@@ -7,7 +7,7 @@ from functools import partial
 from typing import ClassVar
 
 from lfm2_diffusion.backends.passes import Pass, Traits
-from lfm2_diffusion.decoding import autoregressive, blocks
+from lfm2_diffusion.decoding import autoregressive, blocks, gaps, labels
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
@@ -34,6 +34,10 @@ class CausalPrefix(Scheme):
             every = canvas.block = range(len(canvas.ids))
             yield from Prefix(canvas).extend(0)
             yield from read(card, canvas, partial(denoiser.pass_over, canvas, range(-self.shifted, len(every))))
+        elif plan.labels:
+            yield from labels.choose(canvas, Prefix(canvas).score, card.end_ids[0])
+        elif plan.gaps:
+            yield from gaps.fill(canvas, partial(gaps.by_likelihood, canvas, Prefix(canvas), denoiser), card.end_ids[0])
         elif plan.mode == "ar":
             yield from autoregressive.write(canvas)
         elif plan.mode == "speculative":

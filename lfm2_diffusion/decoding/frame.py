@@ -27,8 +27,23 @@ class Frame:
     finish_reason: FinishReason | None  # set in the last frame alone
     cached_tokens: int = 0  # of the prompt, which an earlier answer had already read
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
+    unused_slots: int = 0  # of `completion_tokens`, which gaps did not need: they have the mask's id and no text
+    gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
+    likelihoods: dict[str, float] | None = None  # in the last frame of a `choice`: each label's log-probability
+
+    @property
+    def scores(self) -> dict[str, float] | None:
+        """In the last frame of a `choice`: each label's probability among them."""
+        return self.likelihoods and shares(self.likelihoods)
 
     @property
     def confidence(self) -> tuple[float | None, ...]:
         """By slot, the probability of its token when it was revealed, or of its present guess."""
         return tuple(choice and math.exp(choice.logprob) for choice in self.choices)
+
+
+def shares(likelihoods: dict[str, float]) -> dict[str, float]:
+    """Probabilities that add up to 1, from their logarithms."""
+    most = max(likelihoods.values())
+    total = math.fsum(math.exp(value - most) for value in likelihoods.values())
+    return {label: math.exp(value - most) / total for label, value in likelihoods.items()}

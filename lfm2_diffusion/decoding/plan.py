@@ -1,9 +1,24 @@
 """A request checked against a model, with every default filled in."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lfm2_diffusion.decoding.request import CacheUse, Message, Mode, Order, Read
+from lfm2_diffusion.shapes.grammar import Grammar
 from lfm2_diffusion.text.answer import Ending
+
+
+class Label(NamedTuple):
+    text: str
+    ids: tuple[int, ...]
+    scored_ids: tuple[int, ...]
+
+
+class PlannedGap(NamedTuple):
+    slots: range  # the most that it may take
+    min_tokens: int
+    grammar: Grammar
+    after: tuple[int, ...]  # what the model is shown of the rest, with a few masks for each gap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +28,10 @@ class Plan:
     canvas: tuple[int | None, ...]  # None is a mask
     tail_ids: tuple[int, ...]  # fixed text after the canvas: the model sees it, the caller does not
     prediction_ids: tuple[int, ...]  # what the caller expects the answer to be
+
+    grammar: Grammar | None
+    labels: tuple[Label, ...]  # the answer is one of these, if there are any; sorted
+    gaps: tuple[PlannedGap, ...]  # if there are any, they hold every mask but the last, which is for the end
 
     mode: Mode
     steps: int

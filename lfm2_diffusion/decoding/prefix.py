@@ -2,9 +2,13 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from lfm2_diffusion.backends.passes import Choice, Pass
+from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PREFIX_ROWS = 256  # in one pass, so a long prompt is a frame for each so many tokens
 
@@ -25,9 +29,19 @@ class Prefix:
         (choice,) = yield replace((yield from self.lead_up_to(slot)), sampling=self._canvas.sampling([slot]))
         return choice
 
+    def score(self, ids: Sequence[int]) -> Generator[Pass, list[Choice], list[Choice]]:
+        """How likely each of `ids` is, if the answer begins with them."""
+        sampling = replace(self._canvas.sampling(range(len(ids))), given_ids=ids)
+        return (yield _continued((yield from self.lead_up_to(0)), ids[:-1], len(ids), sampling))
+
+    def logits_after(self, slot: int, ids: Sequence[int], outputs: int) -> Generator[Pass, Any, "Tensor"]:
+        """Of the last rows, when `ids` follow the text before `slot`."""
+        logits: Tensor = yield _continued((yield from self.lead_up_to(slot)), ids, outputs, None)
+        return logits
+
     def lead_up_to(self, slot: int) -> Generator[Pass, list[Choice], Pass]:
         """Runs all but the last piece of the text before `slot`. The caller runs that one, which is about `slot`."""
-        ids = self._text(slot)
+        ids = self._canvas.text_before(slot)
         self.cut(len(ids) - 1)
         while (stop := self._piece_end()) < len(ids):
             yield self._pass(ids[self.length : stop], 0)
@@ -36,9 +50,6 @@ class Prefix:
     def cut(self, position: int) -> None:
         """The cache is no longer this text's from `position` on."""
         self.length = min(self.length, position)
-
-    def _text(self, slots: int) -> list[int]:
-        return [*self._canvas.plan.prompt_ids, *self._canvas.ids[:slots]]  # type: ignore[list-item]  # none is masked
 
     def _pass(self, ids: Sequence[int], outputs: int) -> Pass:
         start, self.length = self.length, self.length + len(ids)
@@ -54,3 +65,8 @@ class Prefix:
     def _sees(self, position: int) -> int:
         spans = self._canvas.plan.read.bidirectional_spans
         return max((stop for start, stop in spans if start <= position < stop), default=position + 1)
+
+
+def _continued(stem: Pass, ids: Sequence[int], outputs: int, sampling: Sampling | None) -> Pass:
+    rows, sees = [*stem.ids, *ids], [*stem.sees, *range(stem.stop + 1, stem.stop + len(ids) + 1)]
+    return Pass(rows, stem.start, sees, range(len(rows) - outputs, len(rows)), sampling, prefix_rows=len(rows))

@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.shapes.gaps import Gap
+from lfm2_diffusion.shapes.spec import ResponseFormat, Shape, StructuredOutputs
 
 MAX_MESSAGES = 512
 MAX_STOPS = 16
@@ -74,6 +76,9 @@ class Options(NullIsDefault):
         max_length=MAX_SALT_LENGTH,
         description="Only requests with the same salt reuse each other's prompt.",
     )
+    response_format: ResponseFormat = Field(default=ResponseFormat(), description="JSON, of a schema if one is given.")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
 
     @classmethod
     def bounds(cls, name: str) -> tuple[float, float]:
@@ -93,12 +98,13 @@ class Request(Options):
         default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
     max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
-    canvas: tuple[StrictInt | str | None, ...] | None = Field(
+    canvas: tuple[StrictInt | str | Gap | None, ...] | None = Field(
         default=None,
         max_length=MAX_CANVAS_ITEMS,
         fail_fast=True,
-        description="The answer to start from: fixed text, fixed token ids, and null for one mask.",
+        description="The answer to start from: fixed text and token ids, null for one mask, an object for a gap.",
     )
+    template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
@@ -128,3 +134,4 @@ class Extras:
     alternatives: int | None = None  # how many of the likeliest tokens each choice lists
     watched_ids: tuple[int, ...] = ()  # listed in place of the likeliest
     read: Read | None = None
+    shape: Shape | None = None  # in place of the request's

@@ -37,5 +37,7 @@ def reveal_some(canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice],
     for slot, guess in zip(slots, guesses, strict=True):
         canvas.guess(slot, guess)
     confidence = {slot: math.exp(noted.logprob) for slot in slots if (noted := canvas.choices[slot])}
+    if canvas.frontier in confidence:  # its guess alone is known to fit
+        confidence[canvas.frontier] = math.inf
     for slot in pick_slots(confidence, max(budget, 1), canvas.plan.threshold, canvas.plan.order, neighbours):
         canvas.reveal(slot)

@@ -23,6 +23,7 @@ class Scheme(ABC):
     modes: ClassVar[tuple[Mode, ...]] = ("diffusion",)
     lookahead: ClassVar[Literal["canvas", "block"]] = "block"  # how far to its right a slot sees
     approximate_cache: ClassVar[bool] = False
+    takes_shapes: ClassVar[bool] = True
     spare_positions: ClassVar[int] = 0  # of a cache, beyond its text, for rows that are none of it
     fixed_options: ClassVar[Mapping[str, float]] = {"tolerance": 0.0}  # a request's values for these are ignored
 

@@ -17,6 +17,7 @@ from lfm2_diffusion.decoding.lookup import Lookup
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.scheme import Decoder
 from lfm2_diffusion.decoding.tree import Bounds, Draft, Node, Tree
+from lfm2_diffusion.shapes.grammar import Cursor
 
 CANDIDATES = 4  # of the denoiser's, for a slot
 MAX_DRAFTS = 24  # in a row
@@ -47,20 +48,21 @@ class Speculation:
             tree = Tree.best(drafts, self._gains(guesses), self._shifted, self._free_rows, bounds)
             pass_, slots, given = tree.lay_out(stem, canvas.mask_id, self._shifted)
             canvas.block = range(first, first + max(slots) + 1)
-            choices = yield replace(pass_, sampling=self._sampling([first + slot for slot in slots], given))
+            choices = yield replace(pass_, sampling=self._sampling(tree, [first + slot for slot in slots], given))
 
             node = tree.trunk[0]
             while child := self._settle(first + node.depth, choices[node.output], node):
                 node = child
             # A draft beside the trunk was run in another place of the cache, so the next pass runs it again.
             prefix.length += node.depth - (node in tree.sides)
-            guesses = [choices[output] for output in node.guess_outputs]
+            forced = self._catch_up() - (first + node.depth + 1)
+            guesses = [choices[output] for output in node.guess_outputs[forced:]]
         self._show(stop, [], [])
 
     def _settle(self, slot: int, choice: Choice, node: Node) -> Node | None:
         """Fills the slot, and returns the draft for it if that is kept."""
         self._canvas.reveal(slot, self._listed(choice))
-        return node.children.get(choice.id)
+        return node.children.get(self._canvas.ids[slot])  # type: ignore[arg-type]  # it is no mask now
 
     def _catch_up(self) -> int:
         """Gives the lookup what has been settled, and returns the first open slot."""
@@ -74,7 +76,7 @@ class Speculation:
         """By slot, what the denoiser and the lookup propose, if the first draft of each slot before is right."""
         plan, lookup = self._canvas.plan, self._lookup
         drafts: list[list[Draft]] = []
-        matches = lookup.matches
+        matches, cursor = lookup.matches, self._canvas.cursor
         before = self._canvas.ids[lookup.length - 1] if lookup.length else None
         for ahead in range(min(room, MAX_DRAFTS)):
             proposed = self._guessed(guesses[ahead], before) if ahead < len(guesses) else {}
@@ -83,13 +85,15 @@ class Speculation:
                 guess = proposed.pop(token, Draft(token, 0.0))
                 proposed = {other: draft._replace(odds=draft.odds * (1 - odds)) for other, draft in proposed.items()}
                 proposed[token] = guess._replace(odds=1 - (1 - odds) * (1 - guess.odds))
+            if cursor.forced is not None:
+                proposed = {cursor.forced: Draft(cursor.forced, 1.0)}
             # An end needs no row: the row before it chooses it, and nothing follows.
-            open_ended = [draft for draft in proposed.values() if draft.id not in plan.ending.ids]
+            open_ended = [one for one in proposed.values() if one.id not in plan.ending.ids and cursor.after(one.id)]
             if not open_ended:
                 break
             drafts.append(sorted(open_ended, key=lambda draft: -draft.odds))
             before = drafts[-1][0].id
-            matches = lookup.after(matches, before)
+            matches, cursor = lookup.after(matches, before), cursor.after(before) or cursor
         return drafts
 
     def _gains(self, guesses: Sequence[Choice]) -> list[float]:
@@ -109,10 +113,15 @@ class Speculation:
             if token != before
         }
 
-    def _sampling(self, slots: Sequence[int], given: Sequence[int | None]) -> Sampling:
-        sampling = self._canvas.sampling(slots)
-        alternatives = max(sampling.alternatives, CANDIDATES)
-        return replace(sampling, alternatives=alternatives, given_ids=given, tolerance=self._tolerance)
+    def _sampling(self, tree: Tree, slots: Sequence[int], given: Sequence[int | None]) -> Sampling:
+        allowed: list[bytes | None] = [None] * len(slots)
+        nodes: list[tuple[Node, Cursor | None]] = [(tree.trunk[0], self._canvas.cursor)]
+        for node, cursor in nodes:
+            assert cursor, "every draft fits"
+            allowed[node.output] = cursor.allowed
+            nodes += [(child, cursor.after(token)) for token, child in node.children.items()]
+        sampling = replace(self._canvas.sampling(slots), given_ids=given, tolerance=self._tolerance, allowed=allowed)
+        return replace(sampling, alternatives=max(sampling.alternatives, CANDIDATES))
 
     def _listed(self, choice: Choice) -> Choice:
         """With the alternatives that the caller asked for."""

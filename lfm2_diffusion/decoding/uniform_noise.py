@@ -31,6 +31,7 @@ NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has
 class UniformNoise(Scheme):
     """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
 
+    takes_shapes = False
     fixed_options: ClassVar[Mapping[str, float]] = {"temperature": 0.0, "top_p": 1.0, "tolerance": 0.0}
 
     steps: int

@@ -7,6 +7,7 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.shaped_canvas import ShapedCanvas
 from lfm2_diffusion.text.answer import Answer, read_answer, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -15,7 +16,7 @@ class Writing:
     def __init__(self, card: Card, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
         self.waiting: Pass | None = None  # None once the answer has ended
         self._tokenizer = tokenizer
-        self._canvas = Canvas(plan, card.mask_id)
+        self._canvas = ShapedCanvas(plan, card.mask_id, plan.grammar) if plan.grammar else Canvas(plan, card.mask_id)
         self._decoder = card.scheme.decoder(card, self._canvas, traits)
         self._block = range(0)  # of the last pass: the canvas already has the next one's
         self._answer = read_answer(tokenizer, self._canvas.ids, plan.ending)
@@ -26,8 +27,6 @@ class Writing:
         """Takes the result of the waiting pass."""
         canvas, ending = self._canvas, self._canvas.plan.ending
         self._block = canvas.block
-        canvas.revealed.clear()
-        canvas.corrected.clear()
         try:
             self.waiting = self._decoder.send(result)
         except StopIteration:
@@ -39,7 +38,11 @@ class Writing:
             raise RuntimeError("The decoder ended before the answer.")
 
     def frame(self, step: int, seconds: float, cached_tokens: int) -> Frame:
-        return _frame(self._tokenizer, self._canvas, self._answer, self._block, step, seconds, cached_tokens)
+        """With what has been revealed since the last one."""
+        frame = _frame(self._tokenizer, self._canvas, self._answer, self._block, step, seconds, cached_tokens)
+        self._canvas.revealed.clear()
+        self._canvas.corrected.clear()
+        return frame
 
 
 def first_frame(card: Card, tokenizer: Tokenizer, plan: Plan) -> Frame:
@@ -59,6 +62,7 @@ def _frame(
     for slot in block:
         if tokens[slot] is None and (choice := canvas.choices[slot]):
             guesses[slot] = tokenizer.decode([choice.id])
+    gaps = canvas.plan.ending.gaps if answer.finish_reason else ()
     return Frame(
         step=step,
         tokens=tokens,
@@ -74,4 +78,7 @@ def _frame(
         finish_reason=answer.finish_reason,
         cached_tokens=cached_tokens,
         predicted_tokens=canvas.predicted,
+        unused_slots=ids[: answer.completion_tokens].count(canvas.mask_id) if canvas.plan.gaps else 0,
+        gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
+        likelihoods=canvas.likelihoods,
     )

@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.classification import Classification, Classified
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.planner import Planner
@@ -25,7 +26,7 @@ RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold", "t
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """What `load` returns. Only `generate` is public."""
+    """What `load` returns. Only `generate` and `classify` are public."""
 
     planner: Planner
     backend: Backend
@@ -67,6 +68,11 @@ class Engine:
             yield from self.run(plan)
 
         return all_frames()
+
+    def classify(self, question: str, labels: Sequence[str], texts: Sequence[str]) -> list[Classified]:
+        """For each text, its `label` and the `scores` of all. Raises `ValueError`."""
+        asked = Classification.model_validate({"question": question, "labels": labels, "texts": texts})
+        return asked.results([deque(self.run(plan), maxlen=1).pop() for plan in asked.plans(self.planner)])
 
     def plan(self, request: Request, extras: Extras | None = None) -> Plan:
         """Quick, and safe on any thread. Raises `RequestError`."""

@@ -118,7 +118,7 @@ class Job:
         self.passes += bool(frame.step)  # a canvas without masks takes no pass
         if frame.finish_reason:
             self.finished += 1
-            self.tokens += frame.completion_tokens
+            self.tokens += frame.completion_tokens - frame.unused_slots
 
     def send(self, event: Step | ServiceError) -> None:
         if self._every_frame or isinstance(event, ServiceError) or event.frame.finish_reason:

@@ -174,7 +174,7 @@ class Scheduler:
         job.count(frame)
         self.totals.passes += bool(frame.step)
         if frame.finish_reason:
-            self.totals.tokens += frame.completion_tokens
+            self.totals.tokens += frame.completion_tokens - frame.unused_slots
             self.totals.prompt_tokens += len(plan.prompt_ids)
             self.totals.cached_tokens += frame.cached_tokens
 

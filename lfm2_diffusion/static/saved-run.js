@@ -14,7 +14,7 @@ const MAX_SLOTS = 8192;
 /** @type {Check} */ const message = (value) => text(value?.role) && text(value.content);
 /** @type {Check} */ const alternative = (value) => number(value?.id) && text(value.token) && number(value.probability);
 /** @type {Check} */ export const isChat = (value) => list(message)(value) && value.length > 0;
-/** @type {Check} */ export const isCanvas = optional(list(optional((value) => text(value) || number(value))));
+/** @type {Check} */ export const isCanvas = optional(list(optional((value) => text(value) || number(value) || value.constructor === Object)));
 
 /** The fields that the page reads from a line of this kind. @param {object} line @param {number} slots */
 function fields(line, slots) {

@@ -35,6 +35,8 @@ class Ending:
     stops: tuple[str, ...] = ()  # the caller's
     when_full: bool = True  # no mask is left
     trim: Trim = "none"
+    fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
+    gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
 
 
 def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | None]:
@@ -57,27 +59,47 @@ def read_answer(tokenizer: Tokenizer, ids: Sequence[int | None], ending: Ending)
     settled = ids.index(None) if None in ids else len(ids)
     settled = min(map(ids.index, ending.ids.intersection(ids[:settled])), default=settled)
     pieces = cast(list[str], tokens[:settled])
+    for gap in ending.gaps if ending.markers else ():
+        if gap.stop < ending.fixed.stop:
+            pieces[gap.start : gap.stop] = _before_marker(
+                pieces[gap.start : gap.stop], ending.markers, gap.stop <= settled
+            )
     raw = "".join(pieces)
+    *offsets, _ = bounds = list(accumulate(map(len, pieces), initial=0))
+    first_fixed, free = (bounds[min(slot, settled)] for slot in (ending.fixed.start, ending.fixed.stop))
+    tail = raw[free:]
 
     reason: FinishReason | None
-    if (cut := _first_match(raw, ending.markers + ending.stops)) is not None:
-        reason = "stop"
+    if (cut := _first_match(tail, ending.markers + ending.stops)) is not None:
+        reason, cut = "stop", free + cut
     elif settled == len(ids) and ending.when_full:
-        begun = _begun_match(raw, ending.markers)
+        begun = _begun_match(tail, ending.markers)
         # The canvas may end inside the model's marker. One character of it is too little to tell.
         reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
     elif settled < len(ids) and ids[settled] is not None:
         reason = "stop"
     else:
-        reason, cut = None, len(raw) - _begun_match(raw, ending.markers + ending.stops)
+        reason, cut = None, len(raw) - _begun_match(tail, ending.markers + ending.stops)
 
     start, stop = _trimmed(raw[:cut], ending.trim, finished=reason is not None)
-    offsets = list(accumulate(map(len, pieces), initial=0))[:-1]
+    if first_fixed < free:
+        start, stop = min(start, first_fixed) if stop else first_fixed, max(stop, free)
     count = settled if cut is None else bisect_left(offsets, stop)
     if reason:
         kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
         tokens = [*kept, *[""] * (len(ids) - settled)]
     return Answer(tuple(tokens), raw[start:stop], count, reason)
+
+
+def _before_marker(pieces: list[str], markers: Sequence[str], whole: bool) -> list[str]:
+    """A gap's pieces, emptied from where the model begins to end its answer."""
+    text, spellings = "".join(pieces), [*markers, *("\n" + marker for marker in markers)]
+    if (stop := _first_match(text, spellings)) is None:
+        begun = _begun_match(text, spellings)
+        stop = len(text) - (begun if begun > 1 or not whole else 0)
+    return [
+        piece[: max(stop - at, 0)] for piece, at in zip(pieces, accumulate(map(len, pieces), initial=0), strict=False)
+    ]
 
 
 def _trimmed(raw: str, trim: Trim, finished: bool) -> tuple[int, int]:

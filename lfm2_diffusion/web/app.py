@@ -10,7 +10,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from lfm2_diffusion.engine.service import Load, Service, load_engine
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.web import errors, ndjson, openapi, probes, telemetry
+from lfm2_diffusion.web import classify, errors, ndjson, openapi, probes, telemetry
 from lfm2_diffusion.web.body import body_limit
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai import routes as openai
@@ -40,6 +40,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app.register_error_handler(Exception, errors.respond)
     app.register_blueprint(probes.blueprint(settings, service))
     app.register_blueprint(ndjson.blueprint(gate))
+    app.register_blueprint(classify.blueprint(gate))
     app.register_blueprint(openai.blueprint(gate))
     app.register_blueprint(telemetry.blueprint(service))
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))

@@ -8,6 +8,7 @@ from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
+from lfm2_diffusion.decoding.classification import Classified
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import Request
@@ -15,6 +16,8 @@ from lfm2_diffusion.engine.job import Job
 from lfm2_diffusion.text.answer import FinishReason
 
 FORMAT = 1
+# In frame 0, if they were given.
+ECHOED = {"canvas", "template", "prediction", "response_format", "structured_outputs", "show_schema"}
 
 
 class Alternative(TypedDict):
@@ -64,8 +67,12 @@ class FirstLine(FrameLine):
     messages: list[dict[str, str]]
     settings: dict[str, Any]
     seed: int
-    canvas: NotRequired[tuple[int | str | None, ...]]
+    canvas: NotRequired[tuple[int | str | dict[str, Any] | None, ...]]
+    template: NotRequired[str]
     prediction: NotRequired[str]
+    response_format: NotRequired[dict[str, Any]]
+    structured_outputs: NotRequired[dict[str, Any]]
+    show_schema: NotRequired[bool]
     queue: NotRequired[int]
 
 
@@ -95,6 +102,13 @@ class DoneLine(TypedDict):
     finish_reason: FinishReason
     usage: Usage
     timing: Timing
+    scores: NotRequired[dict[str, float]]
+    gaps: NotRequired[tuple[str, ...]]
+
+
+class ClassifyReply(TypedDict):
+    model: str
+    results: list[Classified]
 
 
 class ErrorLine(TypedDict):
@@ -146,23 +160,19 @@ def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> Fi
         "settings": plan.settings,
         "seed": plan.seed,
     }
-    if request.canvas:
-        line["canvas"] = request.canvas
-    if request.prediction:
-        line["prediction"] = request.prediction
-    return line
+    return cast(FirstLine, line | request.model_dump(include=ECHOED, exclude_defaults=True))
 
 
 def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
     [plan] = job.plans
-    written = plan.canvas[: frame.completion_tokens].count(None)
-    return DoneLine(
+    written = plan.canvas[: frame.completion_tokens].count(None) - frame.unused_slots
+    line = DoneLine(
         done=True,
         text=frame.text,
         finish_reason=finish_reason,
         usage={
             "prompt_tokens": len(plan.prompt_ids),
-            "completion_tokens": frame.completion_tokens,
+            "completion_tokens": frame.completion_tokens - frame.unused_slots,
             "cached_tokens": frame.cached_tokens,
             "passes": frame.step,
             **prediction_usage([(plan, frame)]),
@@ -173,6 +183,11 @@ def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
             tokens_per_second=round(1000 * written / frame.ms, 2) if frame.ms else 0,
         ),
     )
+    if scores := frame.scores:
+        line["scores"] = scores
+    if frame.gaps:
+        line["gaps"] = frame.gaps
+    return line
 
 
 def prediction_usage(answers: Iterable[tuple[Plan, Frame]]) -> PredictionUsage:

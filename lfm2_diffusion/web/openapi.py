@@ -5,15 +5,27 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from lfm2_diffusion.decoding.classification import Classification
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.web.lines import DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
+from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.space_query import OPTIONS
 
 Json = dict[str, Any]
 
 SCHEMAS = "#/components/schemas/"
-TYPES = (Request, ChatBody, CompletionBody, FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)
+TYPES = (
+    Request,
+    Classification,
+    ClassifyReply,
+    ChatBody,
+    CompletionBody,
+    FirstLine,
+    FrameLine,
+    DeltaLine,
+    DoneLine,
+    ErrorLine,
+)
 OBJECT = {"type": "object"}
 TEXT = {"type": "string"}
 OPENAI_ERROR = {
@@ -50,7 +62,8 @@ def document() -> Json:
 def _native_paths() -> Json:
     line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
     stream = _response("One JSON object a line.", {"application/x-ndjson": line})
-    generate = {"security": KEY_IF_SET, "responses": {"200": stream} | _refusals(_reference(ErrorLine))}
+    classified = _response("One result for each text.", {"application/json": _reference(ClassifyReply)})
+    generate: Json = {"security": KEY_IF_SET, "responses": {"200": stream} | _refusals(_reference(ErrorLine))}
     query: list[Json] = [{"name": "prompt", "in": "query", "required": True, "schema": TEXT}]
     for name, option in OPTIONS.items():
         description = f"{option.meaning}, clamped to {option.low}-{option.high}."
@@ -64,6 +77,14 @@ def _native_paths() -> Json:
         "/api/generate": {
             "get": {"summary": "Stream an answer's frames, as the Space does", "parameters": query} | generate,
             "post": {"summary": "Stream an answer's frames", "requestBody": _body(Request)} | generate,
+        },
+        "/api/classify": {
+            "post": {
+                "summary": "Score labels for texts",
+                "requestBody": _body(Classification),
+                "security": KEY_IF_SET,
+                "responses": generate["responses"] | {"200": classified},
+            }
         },
         "/api/ready": {
             "get": {"summary": "The model with its defaults and limits, or its progress", "responses": probe}

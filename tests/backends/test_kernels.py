@@ -242,6 +242,22 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         assert dict(found.alternatives) == pytest.approx(dict(wanted.alternatives), abs=1e-5)
 
 
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_the_fused_head_keeps_to_the_allowed_ids_as_torch_does(models, kernel, temperature):
+    blueprint, weights = models["lfm2"]
+    backend = int8_backend(blueprint.network, blueprint.weights, (), weights, kernel, 2)
+    cache, pass_, size = backend.new_cache(4), both_ways(some_ids(4)), blueprint.card.vocabulary
+    possible = [{7}, None, {0, 9, size - 1}, set(range(3, size, 2))]
+    allowed = [ids and sum(1 << token for token in ids).to_bytes(size // 8 + 1, "little") for ids in possible]
+    sampling = Sampling(temperature, 1.0, [0.1, 0.4, 0.7, 0.9], allowed=allowed)
+    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
+    assert dict(one[:2] for one in found) == pytest.approx(dict(one[:2] for one in expected), abs=1e-5)
+    assert all(ids is None or one.id in ids for one, ids in zip(found, possible, strict=True))
+    with pytest.raises(ValueError, match="cover the vocabulary"):
+        backend.run([(cache, replace(pass_, sampling=replace(sampling, allowed=[b"1"] * 4)))])
+
+
 def test_a_given_token_stands_if_it_has_the_tolerated_share_of_the_best():
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(3, -1)
     assert [one.id for one in choosing.choose(logits, Sampling(given_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from benchmarks import batching, modes, passes, prompts
+from benchmarks import batching, modes, passes, prompts, shapes
 from benchmarks.__main__ import main, markdown
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Arithmetic, Floor
@@ -87,7 +87,7 @@ def test_every_measure_of_lfm2_runs(tmp_path, capsys):
 def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_TOKENS", 8)
     monkeypatch.setattr(batching, "LONG_PROMPT_TOKENS", 600)
-    names = ["modes", "levers", "throughput", "fairness", "reuse", "company"]
+    names = ["modes", "levers", "throughput", "fairness", "reuse", "company", "forms", "gaps", "labels"]
     main([str(causal_folder), *names, "--threads", "1", "--rounds", "1", "--prompts", "2", "--work", str(tmp_path)])
     figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
 
@@ -97,6 +97,12 @@ def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, m
     assert all(second["cached_tokens"] >= 0.9 * first["prompt_tokens"] for first, second in figures["reuse"]["turns"])
     assert figures["reuse"]["turns"][-1][0]["prompt_tokens"] > 512
     assert all(map(all, figures["company"].values()))
+
+
+def test_a_form_is_marked_by_its_fields():
+    fields = {"name": "Ada", "age": 36, "known": True}
+    assert shapes.marks('{"name": "ADA", "age": 35, "known": true}', fields) == {"valid": True, "right": 2, "fields": 3}
+    assert shapes.marks('{"name": "Ada", "age": 3', fields) == {"valid": False, "right": 0, "fields": 3}
 
 
 def answers(*seconds, tokens_a_pass=1):

@@ -28,6 +28,15 @@ def test_piped_chat_prints_the_answer_alone(capsys, monkeypatch):
     assert capsys.readouterr() == ("Rome is in Italy.\nParis is in France.\n", "")
 
 
+def test_chat_takes_a_shape(capsys):
+    assert main(["chat", *MODEL, "--json", '{"const": [1, "a"]}', "Hi"]) == 0
+    assert main(["chat", *MODEL, "--regex", "Rome is in (France|Italy)", "Where is Rome?"]) == 0
+    assert main(["chat", *MODEL, "--choice", "only this", "Hi"]) == 0
+    assert capsys.readouterr().out == '[1, "a"]\nRome is in Italy\nonly this\n'
+    assert main(["chat", *MODEL, "--json", "{", "Hi"]) == 1
+    assert capsys.readouterr().err.startswith("--json: ")
+
+
 def test_a_cut_off_answer_says_so(capsys):
     main(["chat", *MODEL, "--max-tokens", "2", "What is the capital of France?"])
     assert "Cut off at 2 tokens" in capsys.readouterr().err

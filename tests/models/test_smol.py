@@ -6,6 +6,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lfm2_diffusion import Request
+from lfm2_diffusion.decoding.request import Extras
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.llama import SMOL_ADAPTER, SMOL_SYSTEM
 from lfm2_diffusion.quantization.calibration import full_check
@@ -101,3 +102,22 @@ def test_a_gap_is_filled_to_suit_the_text_after_it(engine):
         engine, prompt="What is the capital of France?", canvas=["The", None, " of France is", None, "."]
     )
     assert frame.text == "The capital of France is Paris."
+
+
+def test_gaps_find_their_length_and_read_what_follows(engine):
+    assert last_frame(engine, template="___ wrote Hamlet, and 2 + 2 = ___.").gaps == ("William Shakespeare", "4")
+    plan = engine.plan(Request(max_tokens=8), Extras(raw_prompt="The city of", suffix=" is the capital of Japan."))
+    assert [*engine.run(plan)][-1].text == " Tokyo"
+
+
+def test_a_form_is_filled_in_from_the_text(engine):
+    properties = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": properties, "required": ["name", "age"], "additionalProperties": False}
+    last = last_frame(engine, prompt="Maria Gomez, 34, is a nurse.", structured_outputs={"json": schema})
+    assert last.text == '{"name": "Maria Gomez", "age": 34}' and last.step < last.completion_tokens / 2
+
+
+def test_texts_get_their_labels(engine):
+    texts = {"I was charged twice.": "billing", "I cannot connect to the wifi.": "technical support"}
+    results = engine.classify("Which team should handle this ticket?", [*texts.values(), "shipping"], list(texts))
+    assert [result["label"] for result in results] == list(texts.values())

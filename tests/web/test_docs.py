@@ -34,11 +34,12 @@ def test_an_example_gets_the_answer(toy_server, language, code):
     assert "The capital of France is Paris." in result.stdout.splitlines()[-1]
 
 
-def test_the_classifier_prints_a_distribution_over_its_labels(toy_server, toy_folder):
-    command = [sys.executable, "examples/classify.py", "--url", toy_server.url, "--tokenizer", toy_folder, "A cat."]
-    shares = dict(line.split()[::-1] for line in run(*command, "Paris", "blue").stdout.splitlines())
-    assert set(shares) == {"Paris", "blue"}
-    assert sum(map(float, shares.values())) == pytest.approx(1, abs=0.002)
+def test_the_classifier_labels_each_line(toy_server):
+    command = [sys.executable, "examples/classify.py", "--url", toy_server.url, "Where?", "Paris", "New York"]
+    printed = subprocess.run(command, cwd=ROOT, input="A cat.\n\n" * 65, capture_output=True, text=True).stdout
+    body = {"question": "Where?", "labels": ["Paris", "New York"], "texts": ["A cat."]}
+    [result] = toy_server.post("/api/classify", body).json()["results"]
+    assert printed == f"{result['label']}\t{max(result['scores'].values()):.3f}\tA cat.\n" * 65
 
 
 def test_the_openapi_document_is_valid_and_has_every_route(scripted):

@@ -179,10 +179,11 @@ def test_a_prompt_is_text_or_ids_or_a_list_of_them(echo, prompt, texts):
 def test_a_suffix_steers_the_middle(causal):
     def middle(suffix):
         reply = causal.completions.create(model="any", prompt="a", suffix=suffix, max_tokens=3, logprobs=0)
-        assert reply.usage.completion_tokens == 3
-        return reply.choices[0].logprobs.token_logprobs
+        assert 1 <= reply.usage.completion_tokens == len(reply.choices[0].logprobs.tokens) <= 3
+        return reply.choices[0].text
 
-    assert middle(" yes") == middle(" yes") != middle(" no")
+    assert middle(" yes") == middle(" yes")
+    assert len({middle(suffix) for suffix in (" yes", " no", ".", " Paris is", "\n\n1")}) > 1
 
 
 def test_diffusing_replaces_the_text_and_reports_true_progress(echo):
@@ -203,7 +204,7 @@ def test_diffusing_shows_no_stop_string_or_end_marker(toy):
     ("fields", "words"),
     [
         ({"messages": user([{"type": "text", "text": "What is it?"}, IMAGE])}, "image_url"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages.0.role"),
+        ({"messages": [{"role": "critic", "content": "4"}]}, "messages.0.role"),
         ({"messages": []}, "at least 1"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),

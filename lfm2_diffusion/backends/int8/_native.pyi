@@ -36,6 +36,7 @@ class Sampling:
         alternatives: int,
         given: Sequence[int],
         tolerance: float,
+        allowed: Sequence[bytes],
         /,
     ) -> None: ...
 

@@ -137,8 +137,15 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
     if sampling is None or sampling.watched_ids:
         return None
     given = [-1 if token is None else token for token in sampling.given_ids]
+    allowed = [bits or b"" for bits in sampling.allowed]
     return _native.Sampling(
-        sampling.temperature, sampling.top_p, sampling.uniforms, sampling.alternatives, given, sampling.tolerance
+        sampling.temperature,
+        sampling.top_p,
+        sampling.uniforms,
+        sampling.alternatives,
+        given,
+        sampling.tolerance,
+        allowed,
     )
 
 

@@ -11,6 +11,7 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
+from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_shape
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 128
@@ -80,6 +81,10 @@ class Body(Options):
         return self.vllm_xargs.diffusion_samples or self.n
 
     @property
+    def fills_a_middle(self) -> bool:
+        return False
+
+    @property
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
@@ -98,7 +103,7 @@ class Body(Options):
             raise RequestError("n", "Give n or diffusion_samples, not both.")
 
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
-        usual = card.max_tokens if self.steps else card.open_ended_tokens
+        usual = card.max_tokens if self.steps or self.fills_a_middle else card.open_ended_tokens
         length = self.length or max(usual, len(read.canvas or ()) if read else 0)
         options = Request(
             max_tokens=min(length, card.max_canvas),
@@ -140,10 +145,13 @@ def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Pl
 
 
 class ChatMessage(WithContent):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    tool_calls: list[EarlierCall] = Field(default=[], fail_fast=True)
 
     def message(self) -> Message:
-        text = "\n".join(part.text for part in self.content)
+        text = "\n".join([part.text for part in self.content] + [call.text for call in self.tool_calls])
+        if self.role == "tool":
+            return Message(role="user", content=f"The result of that call: {text}")
         return Message(role="system" if self.role == "developer" else self.role, content=text)
 
 
@@ -154,6 +162,12 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template variables, such as `enable_thinking`.")
+    tools: Any = Field(None, description="Used only with a named or required `tool_choice`.")
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+
+    @property
+    def calls_a_tool(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     @property
     def alternatives(self) -> int | None:
@@ -163,6 +177,10 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true.")
         chat = request.model_copy(update={"messages": tuple(message.message() for message in self.messages)})
+        if self.tool_choice != "auto" and self.tool_choice != "none":
+            if self.diffusing:
+                raise RequestError("diffusing", "Give diffusing or a forced tool_choice, not both.")
+            extras = replace(extras, shape=forced_shape(self.tools, self.tool_choice))
         return [(chat, replace(extras, template_options=self.chat_template_kwargs))]
 
 
@@ -185,6 +203,10 @@ class CompletionBody(Body):
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    @property
+    def fills_a_middle(self) -> bool:
+        return bool(self.suffix)
 
     def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
         return [(request, replace(extras, raw_prompt=prompt, suffix=self.suffix)) for prompt in self.prompt]

@@ -14,6 +14,7 @@ from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.lines import prediction_usage
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
 from lfm2_diffusion.web.openai.logprobs import Logprobs
+from lfm2_diffusion.web.openai.tools import Call
 
 MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
 
@@ -25,14 +26,18 @@ class Reply:
         self._chat = isinstance(body, ChatBody)
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
+        self._calls = [Call() for _ in plans] if isinstance(body, ChatBody) and body.calls_a_tool else []
 
     def whole(self, steps: Iterable[Step]) -> bytes:
         """Each choice is encoded as it ends: as objects, logprobs take ten times the memory."""
         choices, last_frames = {}, {}
         for index, frame in steps:
             text, slots = self._settled(frame)
-            content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-            choice = self._choice(index, content, self._logprobs(frame, range(slots)), frame.finish_reason)
+            message = (
+                {"content": None, "tool_calls": [self._calls[index].whole(text)]} if self._calls else {"content": text}
+            )
+            content = {"message": {"role": "assistant"} | message} if self._chat else {"text": text}
+            choice = self._choice(index, content, self._logprobs(frame, range(slots))) | self._ending(frame)
             choices[index], last_frames[index] = json_line(choice).rstrip(), frame
         before, _, after = json_line(self._envelope([]) | {"usage": self._usage(last_frames)}).rpartition(b"[]")
         return b"".join([before, b"[", b",".join(choices[index] for index in sorted(choices)), b"]", after])
@@ -57,12 +62,12 @@ class Reply:
                     text, slots = sent.get(index, ("", 0))
                     logprobs = self._logprobs(frame, range(slots, settled[1])) if settled[1] > slots else None
                     if settled[0] != text or logprobs:
-                        yield _event(self._delta(index, settled[0][len(text) :], logprobs, with_role=False))
+                        yield _event(self._delta(index, settled[0], logprobs, with_role=False, sent=text))
                     sent[index] = settled
                 if frame.finish_reason:
                     # No content, not even "": a client that replaces text would blank the answer.
                     content: dict[str, Any] = {"delta": {}} if self._chat else {"text": ""}
-                    yield _event(self._envelope([self._choice(index, content, None, frame.finish_reason)]))
+                    yield _event(self._envelope([self._choice(index, content, None) | self._ending(frame)]))
                     last_frames[index] = frame
             if self._body.stream_options.include_usage:
                 yield _event(self._envelope([]) | {"usage": self._usage(last_frames)})
@@ -73,7 +78,7 @@ class Reply:
     def _settled(self, frame: Frame) -> tuple[str, int]:
         """The text that will not change, and the slots that it comes from."""
         if not self._plans[0].read.read_only:
-            return frame.text, frame.completion_tokens
+            return frame.text, frame.completion_tokens - frame.unused_slots  # with a suffix, those come last
         if not frame.finish_reason:
             return "", 0
         slots = min(self._body.length or len(frame.ids), len(frame.ids))
@@ -102,13 +107,24 @@ class Reply:
             text = text.partition(stop)[0]
         return text.lstrip() if self._chat else text
 
-    def _delta(self, index: int, text: str, logprobs: dict[str, Any] | None, *, with_role: bool) -> dict[str, Any]:
-        delta = ({"role": "assistant"} if with_role else {}) | {"content": text}
-        return self._envelope([self._choice(index, {"delta": delta} if self._chat else {"text": text}, logprobs, None)])
+    def _delta(
+        self, index: int, text: str, logprobs: dict[str, Any] | None, *, with_role: bool, sent: str = ""
+    ) -> dict[str, Any]:
+        news = text[len(sent) :]
+        delta: dict[str, Any] = {"role": "assistant"} if with_role else {}
+        if not self._calls:
+            delta["content"] = news
+        elif calls := self._calls[index].delta(sent, text):
+            delta["tool_calls"] = calls
+        return self._envelope([self._choice(index, {"delta": delta} if self._chat else {"text": news}, logprobs)])
 
     @staticmethod
-    def _choice(index: int, content: dict[str, Any], logprobs: object, finish_reason: str | None) -> dict[str, Any]:
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
+    def _choice(index: int, content: dict[str, Any], logprobs: object) -> dict[str, Any]:
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
+
+    def _ending(self, frame: Frame) -> dict[str, Any]:
+        reason = "tool_calls" if self._calls and frame.finish_reason == "stop" else frame.finish_reason
+        return {"finish_reason": reason} | ({"scores": frame.scores} if frame.scores else {})
 
     def _logprobs(self, frame: Frame, slots: range) -> dict[str, Any] | None:
         if self._body.alternatives is None:

@@ -46,7 +46,8 @@ std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<f
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
   const auto usable = usable_kernels();
-  const auto kernels = std::find_if(usable.begin(), usable.end(), [&](const Kernels* one) { return kernel == one->name; });
+  const auto kernels =
+      std::find_if(usable.begin(), usable.end(), [&](const Kernels* one) { return kernel == one->name; });
   require(kernels != usable.end(), "this CPU cannot run that kernel");
   const bool bfloat16 = py::isinstance<Array<uint16_t>>(table);
   require(table.ndim() == 2 && (bfloat16 || py::isinstance<Array<float>>(table)),
@@ -63,15 +64,23 @@ std::shared_ptr<Adapter> make_adapter(const Matrix& down, const Array<uint16_t>&
   return std::make_shared<Adapter>(Adapter{down, up.data(), std::move(firsts), window});
 }
 
-Pass make_pass(Cache& cache, Ints ids, int start, Ints sees, Ints outputs, const std::vector<std::pair<int, int>>& skips,
-               std::vector<uint8_t> adapted, std::optional<Sampling> sampling, std::optional<Array<float>> logits) {
+Pass make_pass(Cache& cache, Ints ids, int start, Ints sees, Ints outputs,
+               const std::vector<std::pair<int, int>>& skips, std::vector<uint8_t> adapted,
+               std::optional<Sampling> sampling, std::optional<Array<float>> logits) {
   require(sampling.has_value() != logits.has_value(), "a pass needs either a sampling or room for its logits");
   require(!logits || size_t(logits->size()) == outputs.size() * cache.program->vocabulary(),
           "each output must have room for its logits");
   std::vector<Skip> ranges;
   for (const auto& [first, stop] : skips) ranges.push_back({first, stop});
-  return {&cache, std::move(ids), start, std::move(sees), std::move(outputs), std::move(ranges), std::move(adapted),
-          sampling.value_or(Sampling{}), logits ? logits->mutable_data() : nullptr};
+  return {&cache,
+          std::move(ids),
+          start,
+          std::move(sees),
+          std::move(outputs),
+          std::move(ranges),
+          std::move(adapted),
+          sampling.value_or(Sampling{}),
+          logits ? logits->mutable_data() : nullptr};
 }
 
 std::vector<std::vector<std::pair<int, float>>> run(Program& program, std::vector<Pass> passes) {
@@ -102,7 +111,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
       .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),
            py::keep_alive<1, 3>());
-  py::class_<Sampling>(module, "Sampling").def(py::init<float, float, std::vector<double>, int, Ints, float>());
+  py::class_<Sampling>(module, "Sampling")
+      .def(py::init<float, float, std::vector<double>, int, Ints, float, std::vector<std::string>>());
   py::class_<Pass>(module, "Pass")
       .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());

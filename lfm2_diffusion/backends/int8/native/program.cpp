@@ -15,6 +15,15 @@ bool all_within(const std::vector<int>& values, int low, int high) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return low <= value && value < high; });
 }
 
+void rule_out(const std::string& allowed, float* logits, int vocabulary) {
+  for (int first = 0; !allowed.empty() && first < vocabulary; first += 8) {
+    const uint8_t bits = allowed[first / 8];
+    for (int bit = 0; bits != 0xFF && bit < std::min(8, vocabulary - first); ++bit) {
+      if (!(bits >> bit & 1)) logits[first + bit] = -std::numeric_limits<float>::infinity();
+    }
+  }
+}
+
 }  // namespace
 
 void require(bool holds, const char* message) {
@@ -139,6 +148,10 @@ void Program::check(const Pass& pass) const {
           "each output must have a uniform");
   require(sampling.given.size() == pass.outputs.size() && all_within(sampling.given, -1, vocabulary()),
           "a given id is outside the vocabulary");
+  require(sampling.allowed.size() == pass.outputs.size(), "the allowed ids must be given for each output");
+  for (const std::string& bits : sampling.allowed) {
+    require(bits.empty() || bits.size() * 8 >= size_t(vocabulary()), "the allowed ids must cover the vocabulary");
+  }
 }
 
 void Program::embed(const std::vector<int>& ids, int first) const {
@@ -231,6 +244,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (pass.skips.empty()) pass.skips.resize(pass.ids.size());
     if (pass.adapted.empty()) pass.adapted.resize(pass.ids.size());
     if (pass.sampling.given.empty()) pass.sampling.given.resize(pass.outputs.size(), -1);
+    if (pass.sampling.allowed.empty()) pass.sampling.allowed.resize(pass.outputs.size());
     check(pass);
     require(caches.insert(pass.cache).second, "each pass of a batch must have a cache of its own");
   }
@@ -241,11 +255,12 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   std::vector<Draw> draws;
   for (size_t index = 0; index < passes.size(); ++index) {
     const Pass& pass = passes[index];
-    const auto& [temperature, top_p, uniforms, alternatives, given, tolerance] = pass.sampling;
+    const auto& [temperature, top_p, uniforms, alternatives, given, tolerance, allowed] = pass.sampling;
     if (!pass.logits) chosen[index].resize(pass.outputs.size() * (1 + alternatives));
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
       for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
+      rule_out(allowed[output], logits, vocabulary());
       if (pass.logits) {
         std::copy_n(logits, vocabulary(), pass.logits + output * vocabulary());
       } else {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <variant>
+#include <string>
 #include <vector>
 
 #include "steps.h"
@@ -39,6 +40,7 @@ struct Sampling {
   int alternatives;
   std::vector<int> given;  // one per output, or none at all
   float tolerance;
+  std::vector<std::string> allowed;  // by output, a bit for each id that is possible; empty for all
 };
 
 struct Pass {

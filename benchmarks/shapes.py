@@ -1,0 +1,96 @@
+"""Forms, gaps and labels on a trained model, against the answers in `cases/`."""
+
+import json
+import tomllib
+from functools import partial
+
+from benchmarks import llama_cpp
+from benchmarks.modes import ours, race, total
+from benchmarks.prompts import CASES, MAX_TOKENS
+from benchmarks.subject import Subject
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.engine.timing import Figures
+
+TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+
+
+def forms() -> dict[str, dict[str, object]]:
+    """By prompt, the right fields."""
+    return {
+        f"Extract the details from this text: {text}": dict(zip(form["fields"], values, strict=True))
+        for form in tomllib.loads((CASES / "forms.toml").read_text(encoding="utf-8"))["form"]
+        for text, *values in form["cases"]
+    }
+
+
+def schema_of(fields: dict[str, object]) -> dict[str, object]:
+    properties = {name: {"type": TYPES[type(value)]} for name, value in fields.items()}
+    return {"type": "object", "properties": properties, "required": list(fields), "additionalProperties": False}
+
+
+def measure_forms(subject: Subject) -> Figures:
+    """llama.cpp gets our prompt, with the schema's outline in it."""
+    wanted = forms()
+
+    def shaped(mode: str, prompt: str) -> Figures:
+        return ours(subject, prompt, mode=mode, structured_outputs={"json": schema_of(wanted.get(prompt, {}))})
+
+    def peer(url: str, prompt: str) -> Figures:
+        schema = schema_of(wanted.get(prompt, {}))
+        plan = subject.engine.plan(Request.model_validate({"prompt": prompt, "structured_outputs": {"json": schema}}))
+        return llama_cpp.ask(url, plan.prompt_ids, MAX_TOKENS, json_schema=schema)
+
+    contenders = {mode: partial(shaped, mode) for mode in ("ar", "diffusion")}
+    if subject.llama_server:
+        contenders[llama_cpp.NAME] = partial(peer, subject.llama_cpp(clients=1))
+    figures = race(contenders, list(wanted)[: subject.prompts])
+    for answers in figures.values():
+        for answer, fields in zip(answers, wanted.values(), strict=False):
+            answer |= marks(answer["text"], fields)
+    return figures
+
+
+def marks(text: str, fields: dict[str, object]) -> Figures:
+    """A field is right if it is equal but for case."""
+    try:
+        found = json.loads(text.lower())
+    except ValueError:
+        found = {}
+    right = sum(found.get(name) == value for name, value in json.loads(json.dumps(fields).lower()).items())
+    return {"valid": found.keys() == fields.keys(), "right": right, "fields": len(fields)}
+
+
+def forms_table(figures: Figures) -> list[list[str]]:
+    rows = [["", "Valid", "Fields right", "Tokens a pass", "Seconds a form", "Time against `diffusion`"]]
+    for name, answers in figures.items():
+        sums = {count: total(answers, count) for count in ("valid", "right", "fields", "tokens", "passes", "seconds")}
+        row = [name, f"{sums['valid']} of {len(answers)}", f"{sums['right'] / sums['fields']:.1%}"]
+        row += [f"{sums['tokens'] / sums['passes']:.2f}", f"{sums['seconds'] / len(answers):.2f}"]
+        rows.append([*row, f"{sums['seconds'] / total(figures['diffusion'], 'seconds'):.2f}x"])
+    return rows
+
+
+def measure_gaps(subject: Subject) -> Figures:
+    """A sentence is right if each gap is one of its answers, but for case."""
+    figures: Figures = {}
+    for line in (CASES / "gaps.txt").read_text(encoding="utf-8").splitlines()[1:][: subject.prompts]:
+        template, *answers = line.split(" | ")
+        done = subject.server.generate(template=template)[-1]
+        right = all(gap.lower() in some.lower().split("/") for gap, some in zip(done["gaps"], answers, strict=True))
+        figures.setdefault("One gap" if len(answers) == 1 else "Two gaps", []).append([done["text"], right])
+    return figures
+
+
+def measure_labels(subject: Subject) -> Figures:
+    figures: Figures = {}
+    for question, by_label in tomllib.loads((CASES / "labels.toml").read_text(encoding="utf-8")).items():
+        wanted = [(text, label) for label, texts in by_label.items() for text in texts][: subject.prompts]
+        body = {"question": question, "labels": list(by_label), "texts": [text for text, _ in wanted]}
+        results = subject.server.post("/api/classify", body).json()["results"]
+        figures[question] = [[text, one["label"] == label] for (text, label), one in zip(wanted, results, strict=True)]
+    return figures
+
+
+def right_table(figures: Figures) -> list[list[str]]:
+    groups = figures | {"All": [case for cases in figures.values() for case in cases]}
+    return [["", "Right"], *([name, f"{sum(ok for _, ok in cases)} of {len(cases)}"] for name, cases in groups.items())]
