@@ -33,6 +33,7 @@ MEASURES = {
     "reuse": (batching.measure_reuse, batching.reuse_table),
     "company": (batching.measure_company, batching.company_table),
     "forms": (shapes.measure_forms, shapes.forms_table),
+    "grammar": (shapes.measure_grammar, shapes.grammar_table),
     "gaps": (shapes.measure_gaps, shapes.right_table),
     "labels": (shapes.measure_labels, shapes.right_table),
 }

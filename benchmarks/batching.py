@@ -20,6 +20,7 @@ SHORT = "What is the capital of Japan?"
 LONG_PROMPT_TOKENS = 4000
 BARE_PASSES, BARE_POSITION = 32, 96  # about the middle of a story
 ONE, MANY, BARE = "1 client", f"{CLIENTS} clients", f"Bare passes of {CLIENTS} rows"
+PROMPTS = f"{MANY}, once their prompts are read"
 
 
 def measure_throughput(subject: Subject) -> Figures:
@@ -43,7 +44,10 @@ def measure_throughput(subject: Subject) -> Figures:
     for contender, _ in crowds.values():
         contender(SHORT)
     calls = {name: partial(together, name, *crowd) for name, crowd in crowds.items()} | {BARE: bare}
-    return {name: tokens[name] / seconds for name, seconds in medians(calls, subject.long_rounds).items()}
+    calls[PROMPTS] = partial(together, PROMPTS, partial(plain, max_tokens=1), STORIES)
+    seconds = medians(calls, subject.long_rounds)
+    tokens[PROMPTS], seconds[PROMPTS] = tokens[MANY] - tokens[PROMPTS], seconds[MANY] - seconds[PROMPTS]
+    return {name: tokens[name] / seconds[name] for name in calls}
 
 
 def throughput_table(rates: Figures) -> list[list[str]]:

@@ -5,6 +5,7 @@ import tomllib
 from functools import partial
 
 from benchmarks import llama_cpp
+from benchmarks.batching import STORIES
 from benchmarks.modes import ours, race, total
 from benchmarks.prompts import CASES, MAX_TOKENS
 from benchmarks.subject import Subject
@@ -68,6 +69,20 @@ def forms_table(figures: Figures) -> list[list[str]]:
         row += [f"{sums['tokens'] / sums['passes']:.2f}", f"{sums['seconds'] / len(answers):.2f}"]
         rows.append([*row, f"{sums['seconds'] / total(figures['diffusion'], 'seconds'):.2f}x"])
     return rows
+
+
+def measure_grammar(subject: Subject) -> Figures:
+    """Passes of one row, free and inside a JSON string, where the grammar has the most tokens to sort."""
+    schema = {"type": "object", "properties": {"story": {"type": "string", "minLength": 1000}}, "required": ["story"]}
+    plain = partial(ours, subject, mode="ar", show_schema=False)
+    contenders = {"Free": plain, "Under a schema": partial(plain, structured_outputs={"json": schema})}
+    return race(contenders, STORIES[: subject.prompts])
+
+
+def grammar_table(figures: Figures) -> list[list[str]]:
+    ms = {name: 1000 * total(answers, "seconds") / total(answers, "passes") for name, answers in figures.items()}
+    rows = [[name, f"{one:.1f}", f"{one / ms['Free']:.2f}x"] for name, one in ms.items()]
+    return [["", "A pass, ms", "Against free"], *rows]
 
 
 def measure_gaps(subject: Subject) -> Figures:

@@ -16,6 +16,8 @@ USUAL_TOKENS = 12
 MAX_GAPS = 32
 BLANK = "___"
 SPACE, MAYBE_SPACE = '" "', '" "?'
+# The prompt shows each gap as a blank, and copying that is no answer.
+SOME_TEXT = r"_{0,2}[^\s_](.*\S)?"
 
 
 class Gap(NullIsDefault):
@@ -53,7 +55,7 @@ class Opening:
         if gap.choice:
             body = " | ".join(map(json.dumps, gap.choice))
         else:
-            body = _pattern(r"\S(.*\S)?" if gap.regex is None else gap.regex)
+            body = _pattern(SOME_TEXT if gap.regex is None else gap.regex)
         longest = max(USUAL_TOKENS, gap.min_tokens, *(len(f" {text} ".encode()) for text in gap.choice or ()))
         trail = MAYBE_SPACE if after[:1].isalnum() else ""
         return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")

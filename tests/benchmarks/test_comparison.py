@@ -87,7 +87,7 @@ def test_every_measure_of_lfm2_runs(tmp_path, capsys):
 def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_TOKENS", 8)
     monkeypatch.setattr(batching, "LONG_PROMPT_TOKENS", 600)
-    names = ["modes", "levers", "throughput", "fairness", "reuse", "company", "forms", "gaps", "labels"]
+    names = ["modes", "levers", "throughput", "fairness", "reuse", "company", "forms", "grammar", "gaps", "labels"]
     main([str(causal_folder), *names, "--threads", "1", "--rounds", "1", "--prompts", "2", "--work", str(tmp_path)])
     figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
 
