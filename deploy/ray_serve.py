@@ -5,6 +5,7 @@ The settings are the server's, read here and sent to each replica. LFM2_THREADS 
 
 import argparse
 import asyncio
+import math
 import os
 import sys
 import threading
@@ -79,7 +80,11 @@ def application(settings: Settings, min_replicas: int, max_replicas: int) -> ser
         max_ongoing_requests=threads,
         max_queued_requests=threads,
         graceful_shutdown_timeout_s=settings.deadline_seconds,
-        autoscaling_config={"min_replicas": min_replicas, "max_replicas": max_replicas, "target_ongoing_requests": 1},
+        autoscaling_config={
+            "min_replicas": min_replicas,
+            "max_replicas": max_replicas,
+            "target_ongoing_requests": math.ceil(settings.max_answers / 2),
+        },
         logging_config={"enable_access_log": False},  # the app writes its own, without the client's text
     )
     return deployment(serve.ingress()(Replica)).bind(settings, threads)
