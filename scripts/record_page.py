@@ -37,8 +37,8 @@ class Film:
         with self.page.expect_request("**/api/generate"):
             button.click()
         self.page.mouse.move(0, 0)
-        self.page.locator(".answer.ended").wait_for()
-        while not self.page.locator(".settled").count():
+        self.page.locator(".answer.ended:visible").wait_for()
+        while not self.page.locator(".settled:visible").count():
             self.roll(TICK_MS / 1000)
         if self.page.locator(".failure").count():
             raise SystemExit(self.page.locator(".failure p").inner_text())
@@ -50,29 +50,33 @@ class Film:
 
 
 def perform(film: Film, prompt: str) -> None:
-    """Ask, colour by confidence, and have the answer rewritten around the runner-up for an unsure word."""
+    """Ask, have the answer rewritten around the runner-up for an unsure word, fill gaps, and extract."""
     page = film.page
-    film.roll(3.8)
     page.get_by_role("textbox", name="Prompt").fill(prompt)
     film.roll(0.6)
     film.roll_answer(page.get_by_role("button", name="Send"))
     film.roll(1)
     page.get_by_role("radio", name="Confidence").check()
     film.roll(1.2)
-    words = [word for word in page.locator(".token").all()[3:16] if word.inner_text().isalpha()]
+    words = [word for word in page.locator(".turn .token").all()[3:16] if word.inner_text().isalpha()]
     min(words, key=lambda word: word.evaluate("word => +word.style.getPropertyValue('--level')")).click()
     film.roll(1.2)
     runner_up = page.locator(".alternative:enabled").first
     runner_up.hover()
     film.roll(0.8)
     film.roll_answer(runner_up)
-    film.roll(2.5)
+    film.roll(2)
+    for view in ("Fill", "Extract"):
+        page.get_by_role("radio", name=view).check()
+        film.roll(1.2)
+        film.roll_answer(page.locator(".example:visible").first)
+        film.roll(2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("--prompt", default="Describe a lighthouse in one sentence.")
+    parser.add_argument("--prompt", default="Explain in one sentence what bees do.")
     parser.add_argument("--out", type=Path, default=Path("docs/media/page.gif"))
     arguments = parser.parse_args()
     with sync_playwright() as playwright:
@@ -84,8 +88,6 @@ def main() -> None:
         page.goto(arguments.url)
         page.locator(".example").first.wait_for()
         page.clock.pause_at(3600)
-        for view in ("Race", "Chat"):  # coming back starts the introduction's animation again
-            page.get_by_role("radio", name=view).check()
         film = Film(page)
         perform(film, arguments.prompt)
         model = page.locator("#model").inner_text()

@@ -128,6 +128,7 @@ class Engine:
             "threads": self.threads,
             "modes": scheme.modes,
             "lookahead": scheme.lookahead,
+            "shapes": scheme.takes_shapes,
             "approximate_cache": scheme.approximate_cache,
             "defaults": defaults | {"steps_per_token": card.steps_per_token},
             "limits": {"max_tokens": (1, card.max_canvas), **ranges, "prompt_tokens": self.planner.max_prompt_tokens},

@@ -2,6 +2,7 @@
 /** @import { Edits } from "./inspector.js" */
 import { Canvas } from "./canvas.js";
 import { byId, choice, element } from "./dom.js";
+import { valuesIn } from "./extract.js";
 import { drawFigures, waitingText } from "./figures.js";
 import { Inspector } from "./inspector.js";
 import { renderMarkdown } from "./markdown.js";
@@ -14,13 +15,14 @@ const LEGENDS = { confidence: ["unsure", "sure"], order: ["first", "last"] };
 
 /** One run on the page: its canvas, timeline and figures. */
 export class Answer {
-	/** The end has been shown once. */
+	/** The run has ended, and its first playback has too, or was paused. */
 	settled = false;
 	#view = "plain";
 	#drawn = -1;
 	#paint = 0;
 	#reading = element("div", { className: "reading", hidden: true });
 	#waiting = element("p", { className: "waiting", role: "status" });
+	#values = element("ul", { className: "meters", ariaLabel: "Values, and how sure the model was of each" });
 	#figures = element("ul", "figures");
 	#legend = element("div", "legend");
 	#views = choice("View", VIEWS, (view) => this.#setView(view));
@@ -38,7 +40,8 @@ export class Answer {
 		this.timeline = new Timeline(this.player);
 		this.inspector = new Inspector(this.canvas, edits);
 		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
-		this.node = element("div", "answer", this.#waiting, sheet, this.timeline.node, this.#figures, this.tools);
+		const below = [this.#values, this.timeline.node, this.#figures, this.tools];
+		this.node = element("div", "answer", this.#waiting, sheet, ...below);
 		run.onchange = () => {
 			// The model may share this CPU, so lines that come in a burst are drawn once.
 			cancelAnimationFrame(this.#paint);
@@ -60,7 +63,7 @@ export class Answer {
 
 	#draw() {
 		const { run, player, canvas } = this;
-		const settling = player.atEnd && !this.settled;
+		const settling = run.ended && !player.playing && !this.settled;
 		this.settled ||= settling;
 		if (this.#view === "markdown" && !player.atEnd) {
 			this.#view = "plain";
@@ -70,7 +73,7 @@ export class Answer {
 		this.node.dataset.view = view;
 		this.node.classList.toggle("settled", this.settled);
 		this.node.classList.toggle("ended", run.ended);
-		this.node.classList.toggle("closed", run.closed);
+		this.node.classList.toggle("filled", run.closed && !run.origin);
 		canvas.node.hidden = view === "markdown";
 		this.#reading.hidden = view !== "markdown";
 		this.tools.hidden = !run.first;
@@ -86,6 +89,8 @@ export class Answer {
 		if (following && !this.settled) scrollBy(0, Math.max(0, this.#activeOverflow()));
 		if (player.index !== this.#drawn) this.inspector.close();
 		this.#drawn = player.index;
+		const isJson = run.shaped && /^\s*[[{]/.test(run.text);
+		this.#values.replaceChildren(...(isJson && canvas.frame ? valuesIn(canvas.frame) : []));
 		this.timeline.draw(view);
 		drawFigures(this.#figures, run);
 		if (settling) this.onsettle();

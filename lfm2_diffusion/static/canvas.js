@@ -3,6 +3,8 @@ import { clamp, element } from "./dom.js";
 
 /** The width of a mask whose token is not known yet, in characters. */
 const BLANK_WIDTH = 5;
+/** Under a grammar most of the canvas is only room, so this much is shown past the block. */
+const SLOTS_AHEAD = 16;
 
 /** Where a slot lies on a colour scale, from 0 to 1. @param {Run} run @param {number} slot @param {string} scale */
 export function level(run, slot, scale) {
@@ -32,9 +34,11 @@ export class Canvas {
 		const frame = run.frames[index];
 		if (!frame) return;
 		this.frame = frame;
-		const length = settled ? run.length : frame.tokens.length;
 		const [start, stop] = frame.block ?? [0, 0];
+		const reached = Math.max(stop, frame.tokens.findLastIndex(Boolean)) + SLOTS_AHEAD;
+		const length = settled ? run.length : Math.min(frame.tokens.length, run.shaped ? reached : Infinity);
 		const last = run.ended && frame === run.latest;
+		const changed = new Set(run.changed);
 		for (let slot = slots.length; slot < length; slot++) {
 			slots.push(element("span"));
 			slots[slot].dataset.slot = String(slot);
@@ -45,7 +49,7 @@ export class Canvas {
 			slots.pop()?.remove();
 		}
 		this.#drawn.length = length;
-		const known = settled || run.ask.canvas ? length : stop;
+		const known = settled || run.ask.canvas || run.hasGaps ? length : stop;
 		for (let slot = 0; slot < length; slot++) {
 			const token = frame.tokens[slot];
 			const active = !last && slot >= start && slot < stop;
@@ -54,10 +58,11 @@ export class Canvas {
 			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
 			const tint = token === null ? undefined : level(run, slot, scale);
 			const was = token === null ? undefined : run.replaced(slot, index);
-			const drawn = JSON.stringify([kind, active, room, guess, tint, was]);
+			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot)]);
 			if (drawn !== this.#drawn[slot]) {
 				this.#drawSlot(slot, kind, active, room, guess, tint);
 				slots[slot].classList.toggle("corrected", was !== undefined);
+				slots[slot].classList.toggle("changed", token !== null && changed.has(slot));
 				slots[slot].dataset.was = was?.trim() ?? "";
 			}
 			this.#drawn[slot] = drawn;

@@ -1,10 +1,19 @@
-/** The box at the bottom of the page: the prompt, and the text with gaps. */
-import { parseGaps } from "./asks.js";
+/** The box at the bottom of the page: the prompt, and each view's other fields. */
 import { button, byId, element, note } from "./dom.js";
 import { busy, stopJob } from "./job.js";
 
-export const promptField = () => /** @type {HTMLTextAreaElement} */ (byId("prompt"));
-export const gapsField = () => /** @type {HTMLTextAreaElement} */ (byId("gaps"));
+const fields = () => [...byId("composer").querySelectorAll("textarea")];
+export const promptField = () => fields()[0];
+
+/** What has been typed, by the fields' names. */
+export const draft = () =>
+	/** @type {Required<Draft>} */ (Object.fromEntries(fields().map(({ name, value }) => [name, value.trim()])));
+
+/** Fills the empty fields but the prompt, so that an example can be varied. @param {Record<string, string>} example */
+export function offer(example) {
+	for (const field of fields().slice(1)) field.value ||= example[field.name] ?? "";
+	refreshComposer();
+}
 
 /** A touch screen is left alone, as its keyboard would cover the answer. */
 export function focusPrompt() {
@@ -13,8 +22,9 @@ export function focusPrompt() {
 
 /** @param {() => void} send */
 export function startComposer(send) {
-	byId("send").onclick = () => (busy() ? stopJob() : send());
-	for (const field of [promptField(), gapsField()]) {
+	// The second half of a double click would undo the first.
+	byId("send").onclick = ({ detail }) => detail < 2 && (busy() ? stopJob() : send());
+	for (const field of fields()) {
 		field.oninput = refreshComposer;
 		field.onkeydown = (event) => {
 			if (event.key === "Escape") stopJob();
@@ -25,15 +35,12 @@ export function startComposer(send) {
 	}
 }
 
-/** Fits the fields to their text and previews the masks. */
+/** Fits the fields to their text. */
 export function refreshComposer() {
-	for (const field of [promptField(), gapsField()]) {
+	for (const field of fields()) {
 		field.style.height = "auto";
 		field.style.height = `${field.scrollHeight}px`;
 	}
-	const canvas = parseGaps(gapsField().value);
-	const parts = canvas.includes(null) ? canvas.map((item) => (item === null ? element("i") : String(item))) : [];
-	byId("preview").replaceChildren(...parts);
 	hint("");
 }
 
@@ -41,6 +48,10 @@ export function refreshComposer() {
 export function hint(text) {
 	byId("hint").textContent = text;
 }
+
+/** A long one scrolls, so that its answer is in sight. @param {string} text */
+export const promptHeading = (text) =>
+	element("h2", { className: "prompt", tabIndex: text.length > 99 ? 0 : -1 }, text);
 
 /** Says what went wrong, and offers the prompt back. @param {Failure} failure @param {string} prompt @param {Node[]} actions */
 export function failureNote({ error, code }, prompt, ...actions) {

@@ -7,6 +7,7 @@ const ICONS = {
 	copy: "M9 9h11v11H9zM15 5.5V4H4v11h1.5",
 	link: "M9.5 14.5l5-5M11 7l1.5-1.5a4.2 4.2 0 0 1 6 6L17 13M13 17l-1.5 1.5a4.2 4.2 0 0 1-6-6L7 11",
 	download: "M12 4v11M7.5 11l4.5 4.5 4.5-4.5M5 20h14",
+	film: "M4 5h16v14H4zM10 9v6l5-3z",
 	previous: "M14 7l-5 5 5 5",
 	next: "M10 7l5 5-5 5",
 	close: "M7 7l10 10M17 7L7 17",
@@ -69,6 +70,22 @@ export function choice(label, options, onpick) {
 
 /** @param {string} text @param {Node[]} actions */
 export const note = (text, ...actions) => element("div", "note", element("p", {}, text), ...actions);
+
+/** A row with a bar. @param {string} label @param {number} share @param {HTMLElement} node */
+export function meter(label, share, node = element("li", "meter")) {
+	node.append(element("span", {}, label), " ", element("small", {}, percent(share)));
+	node.style.setProperty("--share", String(share));
+	return node;
+}
+
+/** Scrolls no further than needed. @param {Element | null} node */
+export function reveal(node) {
+	const behavior = matchMedia("(prefers-reduced-motion)").matches ? "instant" : "smooth";
+	node?.scrollIntoView({ block: "nearest", behavior });
+}
+
+/** The different items between commas, semicolons and line breaks. @param {string} text */
+export const listed = (text) => [...new Set(text.split(/[,;，、\n]/).flatMap((item) => item.trim() || []))];
 
 /** Says something to a screen reader, once. @param {string} text */
 export const announce = (text) => byId("announcer").replaceChildren(element("p", {}, text));

@@ -16,7 +16,8 @@ export function drawFigures(node, run) {
 
 /** What a run that has not begun is waiting for. @param {Run} run */
 export function waitingText(run) {
-	if (run.ended || run.frames.length > 1) return "";
+	if (run.ended) return "";
+	if (run.status || run.frames.length > 1) return run.status;
 	const place = run.first?.queue;
 	if (!place) return run.first ? "Reading the prompt…" : "Waiting to start…";
 	return place === 1 ? "Queued: you are next." : `Queued: number ${place} in line.`;

@@ -1,10 +1,23 @@
 /** @import { Canvas } from "./canvas.js" */
-import { announce, button, clamp, count, element, percent } from "./dom.js";
+import { announce, button, clamp, count, element, meter, percent } from "./dom.js";
 
 /** @typedef {{ choose(slot: number, id: number): void, remask(slots: number[]): void }} Edits */
 
 /** A token as it can be told from its neighbours. @param {string} token */
-const spelled = (token) => token.replaceAll("\n", "↵").trim() || (token ? "(space)" : "(no text)");
+function spelled(token) {
+	if (/^<(\|.+|.+\||\/s|eos|end_of_turn)>$/.test(token))
+		return /end|eo|turn|\//.test(token) ? "(end of answer)" : "(marker)";
+	if (/\\x[89a-f][\da-f]/.test(token)) return "(part of a character)";
+	return token.replaceAll("\n", "↵").trim() || (token ? "(space)" : "(no text)");
+}
+
+/** The likeliest tokens, and the one that was drawn even if it is none of them. @param {Frame} reveal @param {number} slot */
+function alternativesOf({ alternatives, ids, tokens, confidence }, slot) {
+	const listed = alternatives?.[slot] ?? [];
+	const [id, probability] = [ids?.[slot], confidence?.[slot]];
+	if (!listed.length || id == null || listed.some((other) => other.id === id)) return listed;
+	return [...listed, { id, token: tokens[slot] ?? "", probability: probability ?? 0 }];
+}
 
 /** The card under a token or a selection. Hovering previews it; a click, a tap or the arrow keys pin it. */
 export class Inspector {
@@ -64,7 +77,9 @@ export class Inspector {
 	/** @param {KeyboardEvent} event */
 	#move(event) {
 		const { slots } = this.canvas;
-		const to = { ArrowLeft: this.#cursor - 1, ArrowRight: this.#cursor + 1, Home: 0, End: slots.length }[event.key];
+		const shown = [...slots.keys()].filter((slot) => this.canvas.frame?.tokens[slot] !== "");
+		const [left, right] = [shown.findLast((slot) => slot < this.#cursor), shown.find((slot) => slot > this.#cursor)];
+		const to = { ArrowLeft: left ?? 0, ArrowRight: right ?? this.#cursor, Home: 0, End: slots.length }[event.key];
 		if (to === undefined || !slots.length || event.altKey || event.metaKey) return;
 		event.preventDefault();
 		const slot = clamp(to, 0, slots.length - 1);
@@ -103,13 +118,12 @@ export class Inspector {
 		const how = was === undefined ? "Revealed" : `Corrected from “${spelled(was)}”`;
 		const when = `${how} at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
 		const parts = heading(spelled(token), reveal?.confidence?.[slot], reveal ? when : "Given, not written in this run");
-		const alternatives = reveal?.alternatives?.[slot] ?? [];
+		const alternatives = reveal ? alternativesOf(reveal, slot) : [];
 		for (const { id, token, probability } of alternatives) {
-			const row = button("", () => edits?.choose(slot, id), "alternative");
+			const row = button("", () => edits?.choose(slot, id), "meter alternative");
 			// A token that joins the word before it would look just like its twin with a space.
 			const joined = alternatives.some((other) => other.token === ` ${token}`) ? "…" : "";
-			row.append(element("span", {}, joined + spelled(token)), " ", element("small", {}, percent(probability)));
-			row.style.setProperty("--share", String(probability));
+			meter(joined + spelled(token), probability, row);
 			row.disabled = !edits || id === reveal?.ids?.[slot];
 			parts.push(row);
 		}

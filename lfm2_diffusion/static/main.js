@@ -1,103 +1,82 @@
-/** Wires the page together: its three views, the composer, and runs that arrive by link or file. */
-import { fill, parseGaps } from "./asks.js";
-import { focusPrompt, gapsField, hint, promptField, refreshComposer, startComposer } from "./composer.js";
-import { button, byId, choice, element } from "./dom.js";
-import { stopJob } from "./job.js";
-import { readLink } from "./link.js";
-import { Race } from "./race.js";
+/** Wires the page together: its views, the composer, and runs that arrive by link or file. */
+import { ACTIVITIES } from "./activities.js";
+import { draft, focusPrompt, hint, offer, promptField, refreshComposer, startComposer } from "./composer.js";
+import { button, byId, choice } from "./dom.js";
+import { askOf, readLink } from "./link.js";
+import { playRecording } from "./recording.js";
+import { taskOf } from "./run.js";
 import { openRun } from "./saved-run.js";
-import { model, ready } from "./server.js";
+import { look, model, Refusal, server } from "./server.js";
 import { buildSettings } from "./settings.js";
 import { notify } from "./status.js";
+import { forgetChat, keepChat } from "./storage.js";
+import { Thread } from "./thread.js";
 import { Turn } from "./turn.js";
 
-const DEFAULT_FILL_PROMPT = "Complete the text.";
-
 let view = "chat";
-/** A prompt is waiting for the model. */
-let waiting = false;
-/** @type {Record<string, (Turn | Race)[]>} */
-const threads = { chat: [], fill: [], race: [] };
-const views = choice("Activity", { chat: "Chat", fill: "Fill the blanks", race: "Race" }, showView);
-const loaded = ready().then((model) => {
-	showExamples(model);
-	return { model, settings: buildSettings(model) };
-});
+const names = Object.keys(ACTIVITIES);
+const threads = Object.fromEntries(names.map((name) => [name, new Thread(byId(name).children[1], name === "chat")]));
+const views = choice("Activity", Object.fromEntries(names.map((name) => [name, ACTIVITIES[name].name])), showView);
 
 /** @param {string} name */
 function showView(name) {
 	view = name;
 	views.set(name);
 	document.body.dataset.view = name;
-	for (const other of Object.keys(threads)) byId(other).hidden = other !== name;
+	for (const other of names) byId(other).hidden = other !== name;
+	for (const field of byId("composer").querySelectorAll("textarea"))
+		field.hidden = (field.dataset.for ?? name) !== name;
 	byId("new").textContent = name === "chat" ? "New chat" : "Start over";
-	promptField().placeholder = name === "fill" ? DEFAULT_FILL_PROMPT : "Ask something";
+	promptField().placeholder = ACTIVITIES[name].placeholder;
 	refreshComposer();
 }
 
 /** @param {Model} model */
-function showExamples({ examples, fill_examples, lookahead }) {
-	const prompts = examples.slice(0, 4).map((prompt) => ({ prompt, text: "" }));
-	for (const [name, list] of Object.entries({ chat: prompts, fill: fill_examples, race: prompts })) {
-		const buttons = list.map(({ prompt, text }) => {
+function adopt(model) {
+	buildSettings(model);
+	for (const name of names) {
+		const buttons = ACTIVITIES[name].examples(model).map((example) => {
 			const pick = () => {
-				promptField().value = prompt;
-				if (text) gapsField().value = text;
-				send();
+				start({ ...draft(), ...example });
+				offer(example);
 				focusPrompt();
 			};
-			return button(text || prompt, pick, "example");
+			return button(example.gaps ?? example.prompt, pick, "example");
 		});
 		byId(name)
-			.querySelector(".intro")
-			?.append(element("div", "examples", ...buttons));
+			.querySelector(".examples")
+			?.replaceChildren(...buttons);
+		for (const turn of threads[name].turns) turn.draw();
 	}
-	byId("lookahead").hidden = lookahead !== "block";
+	byId("lengths").hidden = model.shapes;
 }
 
-/** @template {Turn | Race} Entry @param {Entry} entry */
-function add(entry) {
-	threads[view].push(entry);
-	byId(view).lastElementChild?.append(entry.node);
-	entry.node.scrollIntoView({ block: "start" });
-	return entry;
+/** True if it has begun. @param {Required<Draft>} typed */
+function start(typed) {
+	try {
+		ACTIVITIES[view].start(typed, threads[view]);
+		return true;
+	} catch (error) {
+		if (!(error instanceof Refusal)) throw error;
+		hint(error.message);
+	}
 }
 
-/** The chat so far, as of the last turn that has an answer. @returns {Message[]} */
-function conversation() {
-	const run = threads.chat
-		.map((turn) => ("answer" in turn ? turn.answer?.run : undefined))
-		.findLast((run) => run?.text);
-	return run ? [...run.ask.messages, { role: "assistant", content: run.text }] : [];
-}
-
-async function send() {
-	if (!model) hint("This will be sent as soon as the model is ready.");
-	if (waiting) return;
-	waiting = true;
-	const { model: served, settings } = await loaded;
-	waiting = false;
-	hint("");
-	const content = promptField().value.trim() || (view === "fill" ? DEFAULT_FILL_PROMPT : "");
-	if (!content) return promptField().focus();
-	const ask = { ...settings, messages: [{ role: "user", content }] };
-	if (view === "fill") {
-		const canvas = parseGaps(gapsField().value);
-		if (!canvas.includes(null)) return hint("Mark at least one gap with three underscores: ___");
-		add(new Turn(ask.messages)).send(fill(ask, canvas, served));
-	} else {
+/** Fill keeps its prompt, which goes with the text that stays below it. */
+function send() {
+	if (view === "fill") start(draft());
+	else if (!draft().prompt) promptField().focus();
+	else if (start(draft())) {
 		promptField().value = "";
-		stopJob();
-		if (view === "race") add(new Race(ask, served)).start();
-		else add(new Turn(ask.messages)).send({ ...ask, messages: [...conversation(), ...ask.messages] });
+		refreshComposer();
 	}
-	refreshComposer();
 }
 
-/** Adds a turn that began elsewhere. @param {Ask} ask */
-function addGuest({ messages }) {
+/** Adds a turn that began elsewhere. The ids of an edit are no part of its task. @param {Ask} ask */
+function addGuest(ask) {
 	showView("chat");
-	return add(new Turn(messages, messages.slice(0, -1)));
+	const task = ask.canvas?.some(Number.isInteger) ? {} : taskOf(ask);
+	return threads.chat.add(new Turn(threads.chat, ask.messages, task));
 }
 
 /** @param {File | undefined} file */
@@ -115,14 +94,10 @@ async function openLink() {
 	try {
 		const link = readLink(location.hash);
 		if (!link) return;
-		const served = (await loaded).model.model;
-		if (link.model !== served) {
-			if (link.ask.canvas?.some(Number.isInteger))
-				throw new Error(`it edits an answer by ${link.model}, and this server runs ${served}`);
-			notify(`This link was made with ${link.model}. This server runs ${served}, so the answer will differ.`);
-		}
+		if (!model) await new Promise((resolve) => server.addEventListener("model", resolve));
+		askOf(link, /** @type {Model} */ (model));
 		history.replaceState(null, "", location.pathname + location.search);
-		addGuest(link.ask).send(link.ask);
+		addGuest(link.ask).send((model) => askOf(link, model));
 	} catch (error) {
 		notify(`This link cannot be opened: ${/** @type {Error} */ (error).message}.`);
 	}
@@ -156,13 +131,18 @@ sheet.onclick = (event) => {
 	if (event.target === sheet) sheet.close();
 };
 byId("new").onclick = () => {
-	stopJob();
-	for (const entry of threads[view].splice(0)) entry.remove();
+	threads[view].clear();
+	if (view === "chat") forgetChat();
 	focusPrompt();
 };
 byId("views").append(views.node);
+server.addEventListener("model", () => model && adopt(model));
+addEventListener("focus", () => look());
 addEventListener("hashchange", openLink);
+playRecording();
+look();
 startComposer(send);
 acceptFiles();
 showView(view);
+keepChat(threads.chat);
 openLink();

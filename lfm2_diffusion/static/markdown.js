@@ -1,22 +1,46 @@
-import { Marked } from "./vendor/marked.js";
+import * as smd from "./vendor/smd.js";
 
-const markdown = new Marked({
-	breaks: true,
-	// With these two rules off, HTML is never recognised and is escaped like any other text.
-	tokenizer: { html: () => undefined, tag: () => undefined },
-	renderer: {
-		image({ tokens }) {
-			return this.parser.parseInline(tokens);
-		},
-		link({ href, tokens }) {
-			return /^(https?:\/\/|mailto:)/i.test(href) ? false : this.parser.parseInline(tokens);
-		},
-		checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
-	},
-});
+/** Marks that are closed, and stand clear of words and numbers. `inner` is text again. */
+const MARKUP = [
+	/^ *```[\s\S]*?(?:^ *```|(?![\s\S]))|`[^`\n]+`|^ *\* /,
+	/^\|(?=.*\| *$)|(?<=^\|.*)\|(?=(?:.*\|)? *$)/,
+	/(?<![\w*])(?<open>\*{1,3}|~~)(?<inner>[^\s*](?:[^*\n]*?[^\s*])?)\k<open>(?![\w*])/,
+	/(?<!!)\[[^[\]\n]+\]\((?:https?:\/\/|mailto:)[^\s)]+\)/,
+	/(?<mark>[*_~`[\]$\\<|])/,
+];
+const MARKS = new RegExp(MARKUP.map(({ source }) => source).join("|"), "gm");
+const HIDDEN = 0xdc00;
 
-/** The only place where the page parses HTML. @param {HTMLElement} node @param {string} text */
+/** @param {string} character @param {number} by */
+const shift = (character, by) => String.fromCharCode(character.charCodeAt(0) + by);
+
+/**
+ * The parser is made for streams, so it takes any mark for the start of something, and drops it. Those that are
+ * plain text, as in 2*3*4 or x[0], pass through it as lone surrogates.
+ * @param {string} text @returns {string}
+ */
+const hide = (text) =>
+	text.replace(MARKS, (all, open, inner, mark) =>
+		mark ? shift(mark, HIDDEN) : inner ? open + hide(inner) + open : all,
+	);
+
+/** @param {string} text */
+const unhide = (text) => text.replace(/[\udc20-\udc7f]/gu, (mark) => shift(mark, -HIDDEN));
+
+/** @param {HTMLElement} node @param {string} text */
 export function renderMarkdown(node, text) {
-	node.innerHTML = markdown.parse(text, { async: false });
+	node.replaceChildren();
+	const renderer = smd.default_renderer(node);
+	const parser = smd.parser({
+		...renderer,
+		add_token: (data, type) => renderer.add_token(data, type === smd.IMAGE ? smd.LINK : type),
+		add_text: (data, text) => renderer.add_text(data, unhide(text)),
+		set_attr(data, name, value) {
+			const isSafe = name === smd.START || (name === smd.HREF && /^(https?:\/\/|mailto:)/.test(value));
+			if (isSafe) renderer.set_attr(data, name, unhide(value));
+		},
+	});
+	smd.parser_write(parser, `${hide(text)}\n`);
+	smd.parser_end(parser);
 	for (const link of node.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
 }

@@ -1,11 +1,12 @@
 import { Canvas } from "./canvas.js";
-import { failureNote } from "./composer.js";
-import { announce, button, choice, element, note } from "./dom.js";
+import { failureNote, promptHeading } from "./composer.js";
+import { announce, button, choice, element, note, reveal } from "./dom.js";
 import { drawFigures, waitingText } from "./figures.js";
 import { startJob } from "./job.js";
 import { Player } from "./player.js";
 import { Run } from "./run.js";
-import { generate } from "./server.js";
+import { failureOf, generate, ready } from "./server.js";
+import { settings } from "./settings.js";
 
 /** One timing on a shared machine cannot tell smaller leads apart. */
 const CLEAR_LEAD = 1.05;
@@ -74,11 +75,10 @@ export class Race {
 	#track = element("div", "lanes");
 	#notes = element("div", { className: "notes", role: "status" });
 
-	/** @param {Ask} ask @param {Model} model */
-	constructor(ask, model) {
-		this.entries = entries({ ...ask, seed: Math.floor(Math.random() * 2 ** 32) }, model);
-		this.prompt = ask.messages[0].content;
-		this.node = element("article", "turn race", element("h2", "prompt", this.prompt), this.#notes, this.#track);
+	/** @param {string} prompt */
+	constructor(prompt) {
+		this.prompt = prompt;
+		this.node = element("article", "turn race", promptHeading(prompt), this.#notes, this.#track);
 	}
 
 	remove() {
@@ -89,19 +89,26 @@ export class Race {
 		const { signal, finish } = startJob();
 		const speed = () => this.#speed;
 		const check = () => this.#lanes.every((lane) => lane.player.atEnd) && this.#onfinish();
-		// With a salt of its own, no lane finds its prompt already read.
-		const lanes = this.entries.map(
-			([name, method, ask]) => new Lane([name, method, { ...ask, cache_salt: String(Math.random()) }], speed, check),
-		);
+		/** @param {Failure} failure */
+		const fail = (failure) => {
+			const retry = button("Retry", () => this.start());
+			this.#notes.replaceChildren(failureNote(failure, this.prompt, retry));
+			reveal(this.#notes);
+			finish();
+		};
+		/** @param {string} text */ const say = (text) => this.#notes.replaceChildren(element("p", "remark", text));
+		const served = await ready(signal, say).catch((error) => fail(failureOf(error, signal)));
+		if (!served) return;
+		const messages = [{ role: "user", content: this.prompt }];
+		const ask = { ...settings, messages, seed: settings.seed ?? Math.floor(Math.random() * 2 ** 32) };
+		const lanes = entries(ask, served).map((entry) => new Lane(entry, speed, check));
 		this.#lanes = lanes;
 		this.#track.replaceChildren(...lanes.map((lane) => lane.node));
-		this.#notes.replaceChildren(element("p", "remark", "Timing each lane alone. Then they replay side by side."));
+		say("Timing each lane alone. Then they replay side by side.");
 		for (const { run } of lanes) {
-			await generate(run, signal);
-			if (!run.failure) continue;
-			const retry = button("Retry", () => this.start());
-			this.#notes.replaceChildren(failureNote(run.failure, this.prompt, retry));
-			return finish();
+			// With a salt of its own, no lane finds its prompt already read.
+			await generate(run, () => ({ ...run.ask, cache_salt: String(Math.random()) }), signal);
+			if (run.failure) return fail(run.failure);
 		}
 		this.#onfinish = () => {
 			this.#onfinish = () => {};

@@ -1,10 +1,10 @@
 /** Saved runs: the NDJSON stream itself, format 1. */
-import { element } from "./dom.js";
 import { Run } from "./run.js";
 
 const FORMAT = 1;
 const MAX_MEGABYTES = 128;
 const MAX_SLOTS = 8192;
+export const UNFINISHED = { code: "unfinished", error: "This saved run ends before the answer does." };
 
 /** @typedef {(value: any) => boolean} Check */
 /** @type {Check} */ const text = (value) => typeof value === "string";
@@ -14,7 +14,9 @@ const MAX_SLOTS = 8192;
 /** @type {Check} */ const message = (value) => text(value?.role) && text(value.content);
 /** @type {Check} */ const alternative = (value) => number(value?.id) && text(value.token) && number(value.probability);
 /** @type {Check} */ export const isChat = (value) => list(message)(value) && value.length > 0;
-/** @type {Check} */ export const isCanvas = optional(list(optional((value) => text(value) || number(value) || value.constructor === Object)));
+/** @type {Check} */ export const isCanvas = optional(
+	list(optional((value) => text(value) || number(value) || value.constructor === Object)),
+);
 
 /** The fields that the page reads from a line of this kind. @param {object} line @param {number} slots */
 function fields(line, slots) {
@@ -43,6 +45,7 @@ function fields(line, slots) {
 			settings: (value) => number(value?.max_tokens),
 			seed: Number.isFinite,
 			canvas: isCanvas,
+			template: optional(text),
 		}),
 	};
 	return "done" in line ? done : "error" in line ? { error: text } : frame;
@@ -51,8 +54,13 @@ function fields(line, slots) {
 /** Throws an error that names the cause. @param {File} file */
 export async function openRun(file) {
 	if (file.size > MAX_MEGABYTES * 2 ** 20) throw new Error(`it is larger than ${MAX_MEGABYTES} MB`);
-	const run = new Run({ messages: [] });
-	const sources = (await file.text()).split(/\r\n?|\n/);
+	return parseRun(await file.text());
+}
+
+/** @param {string} content @param {Edited} [origin] */
+export function parseRun(content, origin) {
+	const run = new Run({ messages: [] }, origin);
+	const sources = content.split(/\r\n?|\n/);
 	for (const [index, source] of sources.entries()) {
 		if (!source.trim()) continue;
 		const where = `line ${index + 1}`;
@@ -66,13 +74,15 @@ export async function openRun(file) {
 		if ("format" in line && line.format !== FORMAT) {
 			throw new Error(`it has format ${JSON.stringify(line.format)}, and this page reads format ${FORMAT}`);
 		}
+		if (run.frames.length > 1 && line.step < run.latest.step) throw new Error(`${where} is out of order`);
+		/** @type {any} */ const whole = run.whole(line);
 		for (const [name, check] of Object.entries(fields(line, (run.first ?? line).tokens?.length))) {
-			if (!check(line[name])) throw new Error(`${where} has no valid "${name}"`);
+			if (!check(whole[name])) throw new Error(`${where} has no valid "${name}"`);
 		}
 		run.add(line);
 	}
 	if (!run.first) throw new Error("it is empty");
-	if (!run.ended) run.add({ code: "unfinished", error: "This saved run ends before the answer does." });
+	if (!run.ended) run.add(UNFINISHED);
 	return run;
 }
 
@@ -86,10 +96,5 @@ export function parseObject(source) {
 	}
 }
 
-/** @param {Run} run */
-export function downloadRun(run) {
-	const lines = [...run.frames, run.done ?? run.failure].map((line) => `${JSON.stringify(line)}\n`);
-	const href = URL.createObjectURL(new Blob(lines, { type: "application/x-ndjson" }));
-	element("a", { href, download: `run-${run.first?.seed}.ndjson` }).click();
-	setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
+/** @param {unknown[]} lines */
+export const ndjson = (lines) => lines.map((line) => `${JSON.stringify(line)}\n`).join("");

@@ -1,71 +1,135 @@
-/** Talks to the server: waits for the model, holds the key, streams runs. */
+/** Talks to the server: waits for the model, holds the key, and turns every way to fail into a line. */
 /** @import { Run } from "./run.js" */
 import { askForKey, showStatus } from "./status.js";
 
 const POLL_MS = 1000;
+/** Silence is shown after the first, and ends the wait after the second: the server's own limit for one pass. */
+const [QUIET_S, SILENT_S] = [15, 120];
 const LOST = { code: "connection", error: "The connection was lost." };
+const SILENT = { code: "silent", error: "The server has stopped answering." };
 const STOPPED = { code: "stopped", error: "Stopped." };
 
-/** @type {Promise<Model> | undefined} */ let loading;
-/** @type {Promise<string> | undefined} */ let key;
-/** The model being served, once known. @type {Model | undefined} */ export let model;
+/** @typedef {(status: string) => void} Say Tells what a request is waiting for. */
 
-/** Resolves when the model is ready, and shows the progress until then. */
-export function ready() {
-	loading ??= poll();
-	return loading;
-}
+/** A request that the page itself will not send. */
+export class Refusal extends Error {}
 
-async function poll() {
-	for (;;) {
-		const state = await fetch("api/ready", { cache: "no-store" })
+/** Fires "model" when one is first seen, and when another takes its place. */
+export const server = new EventTarget();
+/** @type {Model | undefined} */ export let model;
+/** @type {Promise<Model | Loading> | undefined} */ let looking;
+/** @type {Promise<void> | undefined} */ let askingForKey;
+let key = "";
+
+/** The server's state. Until that is a model, it goes on looking. @returns {Promise<Model | Loading>} */
+export function look(delay = 0) {
+	looking ??= (async () => {
+		if (delay) await new Promise((resolve) => setTimeout(resolve, delay));
+		const state = await fetch("api/ready", { cache: "no-store", signal: AbortSignal.timeout(QUIET_S * 1000) })
 			.then((response) => response.json())
 			.catch(() => ({ stage: "unreachable" }));
+		looking = undefined;
 		showStatus(state);
-		if (state.ready) {
-			model = /** @type {Model} */ (state);
-			if (model.auth) key ??= askForKey(false);
-			return model;
+		if (!state.ready) look(POLL_MS);
+		else if (state.model !== model?.model) {
+			model = state;
+			server.dispatchEvent(new Event("model"));
 		}
-		await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-	}
+		if (state.ready && state.auth && !key) needKey();
+		return state;
+	})();
+	return looking;
 }
 
-/** Streams the answer into `run`. Every failure ends up there too. @param {Run} run @param {AbortSignal} signal */
-export async function generate(run, signal) {
-	const stop = () => run.ended || run.add(STOPPED);
-	if (signal.aborted) return void stop();
-	signal.addEventListener("abort", stop);
-	try {
-		const response = await post(run.ask, signal);
-		if (response.ok && response.body) for await (const line of lines(response.body)) run.add(whole(line, run.latest));
-		else run.add(await refusal(response));
-	} catch (error) {
-		// What fetch throws when stopped or cut off, and JSON.parse at a proxy's page.
-		if (!(signal.aborted || error instanceof TypeError || error instanceof SyntaxError)) throw error;
-	}
-	if (!run.ended) run.add(LOST);
+function needKey() {
+	askingForKey ??= askForKey(Boolean(key)).then((typed) => {
+		[key, askingForKey] = [typed, undefined];
+	});
 }
 
-/** A frame with every slot, from one with those that changed. @param {Line | Delta} line @param {Frame} before */
-function whole(line, before) {
-	if (!("changed" in line)) return line;
-	const { changed, ...fields } = line;
-	const names = /** @type {(keyof Delta["changed"])[]} */ (Object.keys(changed));
-	const slots = names.map((name) => [name, Object.assign([...(before[name] ?? [])], changed[name])]);
-	return /** @type {Frame} */ ({ ...fields, ...Object.fromEntries(slots) });
+/** @template Value @param {Promise<Value>} promise @param {AbortSignal} signal @returns {Promise<Value>} */
+function until(promise, signal) {
+	signal.throwIfAborted();
+	return Promise.race([promise, new Promise((_, reject) => signal.addEventListener("abort", reject))]);
 }
 
-/** Sends the request, and again once a missing key or a loading model is there. @param {Ask} ask @param {AbortSignal} signal */
-async function post(ask, signal) {
+/** Asks anew each time, as the server may have been restarted with another model. @param {AbortSignal} signal @param {Say} say */
+export async function ready(signal, say) {
 	for (;;) {
-		await ready();
-		const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${await key}` }) };
-		const body = JSON.stringify({ ...ask, details: true, delta: true });
-		const response = await fetch("api/generate", { method: "POST", headers, body, signal });
-		if (response.status === 401) key = askForKey(Boolean(key));
-		else if (response.status === 503 && (await refusal(response.clone())).code === "loading") loading = undefined;
-		else return response;
+		const state = await until(look(), signal);
+		if ("error" in state) throw new Refusal(`${state.error} Waiting will not help: the server needs attention.`);
+		if ("model" in state && !askingForKey) return state;
+		say(askingForKey ? "Waiting for the API key…" : "Waiting for the model…");
+		if (askingForKey) await until(askingForKey, signal);
+	}
+}
+
+/** Throws what is the page's own fault. @param {unknown} error @param {AbortSignal} stop @returns {Failure} */
+export function failureOf(error, stop) {
+	if (stop.aborted) return STOPPED;
+	if (error instanceof Refusal) return { code: "refused", error: error.message };
+	// What fetch throws when cut off, and JSON.parse at a proxy's page.
+	if (error instanceof TypeError || error instanceof SyntaxError) return LOST;
+	throw error;
+}
+
+/**
+ * The lines of a reply. Whatever goes wrong is the last of them.
+ * @param {string} route @param {(model: Model) => object} build @param {AbortSignal} stop @param {Say} say
+ * @returns {AsyncGenerator<any>}
+ */
+export async function* exchange(route, build, stop, say) {
+	const silence = new AbortController();
+	const signal = AbortSignal.any([stop, silence.signal]);
+	/** @type {number[]} */ let timers = [];
+	const rest = () => timers.splice(0).map(clearTimeout);
+	const heard = () => {
+		rest();
+		say("");
+		const probe = async () => {
+			say(`No word from the server for ${QUIET_S} s. Still waiting…`);
+			if (!("model" in (await look())) && pending.length) silence.abort();
+		};
+		const pending = [setTimeout(probe, QUIET_S * 1000), setTimeout(() => silence.abort(), SILENT_S * 1000)];
+		timers = pending;
+	};
+	/** @returns {Promise<Response>} */
+	const post = async () => {
+		const body = JSON.stringify(build(await ready(signal, say)));
+		const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+		heard();
+		const response = await fetch(route, { method: "POST", headers, body, signal });
+		if (response.status !== 401) return response;
+		rest();
+		needKey();
+		return post();
+	};
+	try {
+		const response = await post();
+		if (!response.ok || !response.body) return yield await refusal(response);
+		for await (const line of lines(response.body)) {
+			heard();
+			yield line;
+			if ("done" in line || "error" in line || "results" in line) return;
+		}
+		yield LOST;
+	} catch (error) {
+		yield silence.signal.aborted ? SILENT : failureOf(error, stop);
+	} finally {
+		rest();
+	}
+}
+
+/** Streams an answer into `run`. @param {Run} run @param {(model: Model) => Ask} build @param {AbortSignal} signal */
+export async function generate(run, build, signal) {
+	signal.addEventListener("abort", () => run.ended || run.add(STOPPED));
+	/** @param {Model} model */
+	const body = (model) => {
+		run.ask = build(model);
+		return { ...run.ask, details: true, delta: true };
+	};
+	for await (const line of exchange("api/generate", body, signal, (status) => run.wait(status))) {
+		if (!run.ended) run.add(line);
 	}
 }
 
@@ -77,7 +141,7 @@ async function refusal(response) {
 	return { ...body, error: seconds ? `${body.error} Retry in about ${seconds} s.` : body.error };
 }
 
-/** @param {NonNullable<Response["body"]>} body @returns {AsyncGenerator<Line | Delta>} */
+/** @param {NonNullable<Response["body"]>} body */
 async function* lines(body) {
 	const reader = body.pipeThrough(new TextDecoderStream()).getReader();
 	let partial = "";

@@ -24,6 +24,9 @@ const FAST_TOLERANCE = 0.1;
 /** Below this share of the model's default steps a token, words double and sentences break. */
 const TIGHT_SHARE = 0.75;
 
+/** The present values. Another model brings its own. @type {Settings} */
+export let settings;
+
 /** A warning, or "". @param {Partial<Settings>} settings @param {Model} model */
 export function tightBudget({ mode, steps = Infinity, max_tokens = 0 }, { defaults }) {
 	const advised = Math.ceil(max_tokens * defaults.steps_per_token);
@@ -31,10 +34,10 @@ export function tightBudget({ mode, steps = Infinity, max_tokens = 0 }, { defaul
 	return `Tight step budget: ${steps} for ${max_tokens} slots. Expect repeated or broken words; this model's default is ${advised}.`;
 }
 
-/** Fills the sheet. The object returned always holds the current values. @param {Model} model */
+/** Fills the sheet, and the composer's choice of mode. @param {Model} model */
 export function buildSettings(model) {
 	const { steps_per_token, ...defaults } = model.defaults;
-	/** @type {Settings} */ const settings = { ...defaults };
+	settings = { ...defaults };
 	let stepsPerToken = steps_per_token;
 	/** @type {(() => void)[]} */ const painters = [];
 
@@ -66,7 +69,7 @@ export function buildSettings(model) {
 	const field = (head, control, help) =>
 		element("div", "field", element("div", "title", ...head), control, element("p", {}, help));
 
-	/** @param {"mode" | "order" | "cache"} name @param {string} label @param {Record<string, string>} options @param {string} help */
+	/** @param {"order" | "cache"} name @param {string} label @param {Record<string, string>} options @param {string} help */
 	function options(name, label, options, help) {
 		const control = choice(label, options, (value) => apply({ [name]: value }));
 		painters.push(() => control.set(settings[name]));
@@ -102,22 +105,33 @@ export function buildSettings(model) {
 		byId("preset").classList.toggle("warning", Boolean(warning.textContent));
 	});
 
-	const modes = Object.fromEntries(model.modes.map((mode) => [mode, MODES[mode] ?? mode]));
+	const mode = /** @type {HTMLSelectElement} */ (byId("mode"));
+	mode.replaceChildren(...model.modes.map((value) => element("option", { value }, MODES[value] ?? value)));
+	mode.hidden = model.modes.length < 2;
+	mode.onchange = () => apply({ mode: mode.value });
+	const seed = element("input", { type: "number", min: "0", max: "1e15", placeholder: "Random", ariaLabel: "Seed" });
+	const seedFault = element("p", { className: "warning", role: "status" });
+	seed.oninput = () => apply({ seed: seed.value && seed.validity.valid ? seed.valueAsNumber : undefined });
+	painters.push(() => {
+		mode.value = settings.mode;
+		seedFault.textContent = seed.validity.valid ? "" : "That is no whole number from 0 to 10¹⁵, so one is drawn.";
+	});
+
 	const orders = { confidence: "Surest first", left_to_right: "From the left" };
 	const caches = { block: "On", none: "Off" };
 	const fields = [
 		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast accepts less sure guesses."),
 		...sliders,
+		field(["Seed"], element("div", {}, seed, seedFault), "With a temperature, one seed always gives one answer."),
 		options("order", "Order", orders, "Which slots of a block are revealed first."),
 	];
-	if (model.modes.length > 1) {
-		fields.push(options("mode", "Mode", modes, "Speculative drafts by diffusion, then checks from the left."));
-	}
 	if (model.approximate_cache) {
 		fields.push(options("cache", "Cache", caches, "Off recomputes everything each pass: exact, and slower."));
 	}
 	byId("fields").replaceChildren(...fields);
-	byId("reset").onclick = () => apply(defaults);
+	byId("reset").onclick = () => {
+		seed.value = "";
+		apply({ ...defaults, seed: undefined });
+	};
 	apply({});
-	return settings;
 }

@@ -48,7 +48,7 @@ export function showStatus(state) {
 	else bar.setAttribute("value", String(share));
 }
 
-/** The key is kept in memory only. @param {boolean} refused @returns {Promise<string>} */
+/** The key is kept in memory only. Its box never takes the focus: the visitor may be typing. @param {boolean} refused @returns {Promise<string>} */
 export function askForKey(refused) {
 	return new Promise((resolve) => {
 		const input = element("input", { type: "password", ariaLabel: "API key", required: true });
@@ -64,6 +64,5 @@ export function askForKey(refused) {
 		input.onkeyup = (event) => event.key === "Enter" && input.value && submit();
 		const text = refused ? "That key was refused. Try another." : "This server needs an API key.";
 		byId("key").replaceChildren(note(text, input, button("Use key", submit)));
-		input.focus();
 	});
 }

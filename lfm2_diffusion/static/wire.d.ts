@@ -2,7 +2,7 @@
 
 type Message = { role: string; content: string };
 type Alternative = { id: number; token: string; probability: number };
-type CanvasItem = string | number | null;
+type CanvasItem = string | number | object | null;
 type Failure = { error: string; code: string; field?: string };
 
 interface Settings {
@@ -16,12 +16,20 @@ interface Settings {
 	tolerance: number;
 	order: string;
 	cache: string;
+	seed?: number;
 }
 
-interface Ask extends Partial<Settings> {
-	messages: Message[];
+interface Task {
 	canvas?: CanvasItem[];
-	seed?: number;
+	template?: string;
+	response_format?: object;
+	structured_outputs?: object;
+	show_schema?: boolean;
+}
+
+interface Ask extends Partial<Settings>, Task {
+	messages: Message[];
+	prediction?: string;
 	cache_salt?: string;
 }
 
@@ -44,13 +52,13 @@ interface Delta extends Omit<Frame, BySlot> {
 	changed: Partial<Record<BySlot, Record<number, string | number | null>>>;
 }
 
-interface FirstFrame extends Frame {
+interface FirstFrame extends Frame, Task {
 	format: number;
 	model: string;
 	messages: Message[];
 	settings: Settings;
 	seed: number;
-	canvas?: CanvasItem[];
+	prediction?: string;
 	queue?: number;
 }
 
@@ -71,6 +79,8 @@ interface Model {
 	threads: number;
 	modes: string[];
 	lookahead: "canvas" | "block";
+	shapes: boolean;
+	mask_id: number;
 	approximate_cache: boolean;
 	defaults: Settings & { steps_per_token: number };
 	limits: Record<Ranged, [number, number]>;
@@ -82,3 +92,8 @@ interface Model {
 }
 
 type Loading = { stage: string; progress?: number | null; error?: string; notice?: string | null };
+
+// The page's own.
+
+type Edited = { text: string; cutOff: boolean; tries?: number };
+type Draft = { prompt: string; gaps?: string; fields?: string; question?: string; labels?: string };

@@ -9,7 +9,10 @@ from tests.page.visitor import RECORD_EXCHANGES, Visitor
 PATIENCE_MS = 60_000
 # Chromium's own lines about what a test has refused to the page.
 STATUS_REPORT = "Failed to load resource: the server responded with a status of"
-CLIPBOARD_REPORT = "Permissions policy violation: The Clipboard API has been blocked"
+REPORTS = {
+    "clipboard": "Permissions policy violation: The Clipboard API has been blocked",
+    "network": "Failed to load resource: net::",
+}
 
 
 @pytest.fixture(scope="package")
@@ -27,13 +30,13 @@ def visit(browser, toy_server):
     contexts, problems = [], []
 
     def open_page(url=toy_server.url, *, routes=None, refused=(), paced=False, **options):
-        """`refused` lists the HTTP statuses that the test means to cause, or "clipboard"."""
+        """`refused` lists the HTTP statuses that the test means to cause, or keys of `REPORTS`."""
         context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
         contexts.append(context)
         context.set_default_timeout(PATIENCE_MS)
         context.add_init_script(RECORD_EXCHANGES)
         page = context.new_page()
-        expected = tuple(CLIPBOARD_REPORT if what == "clipboard" else f"{STATUS_REPORT} {what}" for what in refused)
+        expected = tuple(REPORTS.get(what, f"{STATUS_REPORT} {what}") for what in refused)
         local = ("http://127.0.0.1:", "http://localhost:", "blob:")
         page.on("console", lambda m: m.type != "error" or m.text.startswith(expected) or problems.append(m.text))
         page.on("request", lambda request: request.url.startswith(local) or problems.append(request.url))

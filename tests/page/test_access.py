@@ -12,13 +12,16 @@ AXE = ROOT / "node_modules/axe-core/axe.min.js"  # from `npm ci`
 FINDINGS = """async () => (await axe.run({ resultTypes: ["violations"] })).violations
     .filter(({ impact }) => impact === "serious" || impact === "critical")
     .flatMap(({ id, nodes }) => nodes.map(node => `${id}: ${node.html} ${node.failureSummary}`))"""
+SMALL_TARGETS = """[...document.querySelectorAll("button, select, textarea, summary, .switch, input:not(.switch *)")]
+    .filter(node => node.checkVisibility() && Math.min(node.offsetWidth, node.offsetHeight) < 44)
+    .map(node => node.outerHTML)"""
 BLOCK_STORAGE = """
 for (const name of ["localStorage", "sessionStorage", "indexedDB", "caches"])
     Object.defineProperty(window, name, { get() { throw new DOMException("blocked", "SecurityError"); } });
 """
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 360)])
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 320)])
 def test_no_serious_axe_finding_and_no_sideways_scroll(visit, scheme, width):
     visitor = visit(color_scheme=scheme, reduced_motion="reduce", viewport={"width": width, "height": 900})
     page = visitor.page
@@ -27,6 +30,7 @@ def test_no_serious_axe_finding_and_no_sideways_scroll(visit, scheme, width):
     def check():
         assert page.evaluate(FINDINGS) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert width > 640 or page.evaluate(SMALL_TARGETS) == []
 
     expect(page.locator(".example").first).to_be_visible()
     check()
@@ -41,6 +45,15 @@ def test_no_serious_axe_finding_and_no_sideways_scroll(visit, scheme, width):
     visitor.button("Done").click()
     visitor.fill(FRANCE, "The ___ of France is ___.")
     check()
+    for view, field, typed in [("Extract", "Fields", "known: boolean"), ("Classify", "Labels", "yes, no")]:
+        visitor.pick(view)
+        check()
+        visitor.field(field).fill(typed)
+        visitor.prompt.fill(FRANCE)
+        visitor.button("Send").click()
+        expect(visitor.turn.locator("li.meter").first).to_be_visible()
+        expect(visitor.button("Send")).to_be_visible()
+        check()
     visitor.pick("Race")
     visitor.send("x" * 100)
     expect(visitor.button("Replay")).to_be_visible()
@@ -79,6 +92,18 @@ def test_the_page_works_in_a_cross_site_frame_without_storage_or_clipboard(visit
     expect(visitor.turn.locator(".receipt textarea")).to_have_value(PARIS)
 
 
-def test_the_page_weighs_under_150_kb():
-    files = [path for path in (ROOT / "lfm2_diffusion/static").rglob("*") if path.is_file()]
+def test_done_stays_in_sight_on_a_phone(visit):
+    visitor = visit(has_touch=True, is_mobile=True, viewport={"width": 320, "height": 480})
+    visitor.page.locator("#open-settings").tap()
+    visitor.page.get_by_role("radio", name="Off").scroll_into_view_if_needed()
+    expect(visitor.page.get_by_role("radio", name="Careful")).not_to_be_in_viewport()
+    expect(visitor.button("Done")).to_be_in_viewport(ratio=1)
+
+
+def test_the_page_weighs_under_150_kb_before_an_export(visitor):
+    static = ROOT / "lfm2_diffusion/static"
+    files = [path for path in static.rglob("*") if path.is_file() and path.parent != static / "export"]
     assert 100_000 < sum(path.stat().st_size for path in files) < 150_000
+    visitor.ask(FRANCE)
+    loaded = visitor.page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+    assert len(loaded) > 20 and not any("/export/" in name for name in loaded)

@@ -1,10 +1,11 @@
 """Chat on the living canvas."""
 
+import pytest
 import requests
 from playwright.sync_api import expect
 from pytest import approx
 
-from tests.page.visitor import BLUE, FRANCE, MARKUP, PARIS, SKY
+from tests.page.visitor import BLUE, DATA, FRANCE, MARKUP, PARIS, SKY, dump, parse
 
 
 def test_a_chat_carries_its_turns_until_a_new_one_starts(visitor):
@@ -118,3 +119,51 @@ def test_markdown_has_lists_and_code_and_markup_stays_text(visitor):
     expect(reading).to_have_text(html)
     visitor.ask(MARKUP)
     expect(visitor.page.locator("main :is(img, .prompt *, .reading b, .canvas b)")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("2*3*4 and 2 * 3 * 4, a_b_c, __init__, x[0], $a$ and $5, C:\\*, ~5, a <br> b, `open", None),
+        ("|x| is *unclosed, and so is [this", None),
+        ("**Bold**, *slanted*, ~~gone~~ and `a*b_c`", "Bold, slanted, gone and a*b_c"),
+        ("* one\n* **two** 2*3*4", "onetwo 2*3*4"),
+        ("```py\nx[0] = a*b*c\n\n**y**\n```\nz_1_2", "x[0] = a*b*c **y**z_1_2"),
+        ("| a | b |\n|---|---|\n| 2*3*4 | x[0] |", "a b 2*3*4 x[0]"),
+        ("**x[0] and a_b_c**", "x[0] and a_b_c"),
+    ],
+)
+def test_markdown_drops_no_mark_that_is_text(visitor, text, shown):
+    *frames, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    visitor.open_run(dump([*frames, done | {"text": text}]))
+    visitor.answer()
+    visitor.pick("Markdown")
+    assert " ".join(visitor.turn.locator(".reading").text_content().split()) == (shown or text)
+
+
+def test_an_example_leaves_the_draft_and_a_double_click_sends_once(visit, relay):
+    visitor = visit(relay.url)
+    visitor.prompt.fill(SKY)
+    visitor.page.locator(".example").first.click()
+    visitor.answer()
+    expect(visitor.prompt).to_have_value(SKY)
+
+    relay.stall_at = 2
+    visitor.button("Send").dblclick()
+    expect(visitor.turn.locator(".position")).to_have_text("step 1 of 1")
+    expect(visitor.button("Stop")).to_be_visible()
+    expect(visitor.page.locator(".turn")).to_have_count(2)
+
+
+def test_a_pause_after_the_end_puts_stop_out(visit):
+    visitor = visit(paced=True)
+    visitor.set("Careful")
+    visitor.page.clock.install(time=0)
+    visitor.page.clock.pause_at(3600)
+    visitor.send(SKY)
+    expect(visitor.turn.locator(".answer.ended")).to_be_visible()
+    visitor.page.clock.run_for(200)
+    visitor.button("Pause").click()
+    expect(visitor.button("Send")).to_be_visible()
+    expect(visitor.button("Regenerate")).to_be_visible()
+    expect(visitor.slider).to_have_value("1")

@@ -65,18 +65,55 @@ def test_a_tapped_alternative_goes_back_to_its_step_and_rewrites_the_rest(visit)
     expect(visitor.slot(slot)).to_have_text(other["token"].strip())
 
 
-def test_only_the_selected_words_are_written_anew(visitor):
-    visitor.ask(SKY)
+def test_a_selection_becomes_a_gap_and_words_that_come_back_are_called_sure(visitor):
+    visitor.ask(FRANCE)
     *frames, done = visitor.reply()
     ids = frames[-1]["ids"][: done["usage"]["completion_tokens"]]
-    visitor.select(2, 4)
-    visitor.button("Re-mask 3 tokens").click()
-    expect(visitor.turn.locator(".actions")).to_have_text("2/2")
-    assert visitor.request()["canvas"] == [*ids[:2], None, None, None, *ids[5:]]
-    expect(visitor.canvas.locator(".token")).to_have_count(3)
-    assert visitor.answer().endswith("".join(frames[-1]["tokens"][5:]))
-    expect(visitor.turn.locator(".figures")).to_contain_text("3 tokens")
+    visitor.select(2, 3)
+    visitor.button("Re-mask 2 tokens").click()
+    expect(visitor.turn).to_contain_text("The model is sure of these words")
+    assert visitor.version(2) == PARIS
+    tries = [visitor.request(index) for index in (1, 2, 3)]
+    assert [one["canvas"] for one in tries] == [[*ids[:2], {"min_tokens": 1, "max_tokens": 8}, *ids[4:]]] * 3
+    assert [one["temperature"] for one in tries] == [0.7, 1.1, 1.5]
+    expect(visitor.turn.locator(".figures")).to_contain_text("2 tokens")
     expect(visitor.turn).not_to_contain_text("Cut off")
+
+    # The slots that the gap did not use are no part of the next edit.
+    visitor.slot(0).click()
+    visitor.card.locator(".alternative:enabled, .button").last.click()
+    visitor.version(3)
+    assert visitor.request()["canvas"][1:] == ids[1:]
+
+
+def test_other_words_stand_out_and_are_brought_into_sight(visit, causal_server):
+    visitor = visit(causal_server.url, viewport={"width": 320, "height": 480}, reduced_motion="reduce")
+    visitor.set(Length=150)
+    old = visitor.ask("Hi")
+    first = visitor.canvas.locator(".token:not(:empty)").nth(2)
+    slot = int(first.get_attribute("data-slot"))
+    first.click()
+    visitor.card.get_by_role("button", name="Re-mask").click()
+    visitor.page.mouse.wheel(0, 2000)
+    assert visitor.version(2) != old
+    changed = visitor.canvas.locator(".changed")
+    expect(changed.first).to_be_in_viewport()
+    slots = changed.evaluate_all("nodes => nodes.map(node => +node.dataset.slot)")
+    assert slots and slot - 4 <= min(slots) <= max(slots) < slot + 12
+    expect(visitor.turn).not_to_contain_text("is sure of")
+
+
+def test_a_drawn_token_is_among_its_alternatives_and_raw_ones_are_named(visitor):
+    first, *_, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    listed = [
+        {"id": id, "token": token, "probability": 0.3} for id, token in enumerate(["<|im_end|>", " \\x8a", "<b>"])
+    ]
+    frame = {"step": 1, "tokens": ["Rare"], "ids": [9], "revealed": [0], "confidence": [0.02]}
+    visitor.open_run(dump([first | {"tokens": [None]}, frame | {"alternatives": {0: listed}}, done]))
+    visitor.answer()
+    visitor.slot(0).click()
+    names = ["(end of answer) 30%", "(part of a character) 30%", "<b> 30%", "Rare 2%"]
+    expect(visitor.card.locator(".alternative")).to_have_text(names)
 
 
 def test_a_character_split_over_slots_is_masked_whole(visitor):
@@ -86,7 +123,7 @@ def test_a_character_split_over_slots_is_masked_whole(visitor):
     visitor.slot(fox).click()
     visitor.card.get_by_role("button", name="Re-mask").click()
     expect(visitor.turn.locator(".actions")).to_have_text("2/2")
-    assert visitor.request()["canvas"][:5] == [None] * 4 + visitor.reply(0)[-2]["ids"][4:5]
+    assert visitor.request()["canvas"][:2] == [{"min_tokens": 2, "max_tokens": 12}, *visitor.reply(0)[-2]["ids"][4:5]]
 
 
 def test_the_keyboard_alone_asks_inspects_selects_and_remasks(visitor):
@@ -107,29 +144,30 @@ def test_the_keyboard_alone_asks_inspects_selects_and_remasks(visitor):
     keyboard.press("Tab")
     keyboard.press("Enter")
     expect(visitor.turn.locator(".actions")).to_have_text("2/2")
-    assert [slot for slot, id in enumerate(visitor.request()["canvas"]) if id is None] == [1, 2]
+    assert [slot for slot, id in enumerate(visitor.request()["canvas"]) if isinstance(id, dict)] == [1]
+    assert visitor.request()["canvas"][2] == visitor.reply(0)[-2]["ids"][3]
     expect(visitor.canvas).to_be_focused()
 
 
-def test_gaps_are_filled_between_fixed_words(visitor):
-    assert visitor.fill(FRANCE, "The ___ of France is ___.") == PARIS
-    assert visitor.request()["canvas"] == ["The", None, " of France is", None, "."]
-    expect(visitor.canvas.locator(".token")).to_have_text(["capital", "Paris"])
-    expect(visitor.turn).not_to_contain_text("sees only")
-
-    visitor.button("Start over").click()
-    assert visitor.fill(FRANCE, "  The capital\u00a0____\n") == PARIS
-    assert visitor.request()["canvas"] == ["The capital", None, None]
-
-    visitor.page.get_by_role("textbox", name="Text with gaps").fill("No gap __ here")
-    visitor.button("Send").click()
-    expect(visitor.page.locator("#hint")).to_contain_text("three underscores")
-    expect(visitor.prompt).to_have_value(FRANCE)
+def test_editing_an_answer_that_was_cut_off_leaves_continue(visitor):
+    visitor.set(Length=16)
+    visitor.ask(SKY)
+    visitor.select(2, 3)
+    visitor.button("Re-mask 2 tokens").click()
+    expect(visitor.turn).to_contain_text("Cut off at the length limit.")
+    start = visitor.version(2)
+    visitor.press("Continue")
+    longer = visitor.version(3)
+    assert longer.startswith(start) and len(longer) > len(start)
 
 
 def test_a_model_that_sees_only_its_block_says_so(visit, causal_server):
     visitor = visit(causal_server.url)
-    visitor.pick("Fill the blanks")
-    expect(visitor.page.get_by_text("only as far as the end of its block")).to_be_visible()
-    visitor.fill("Hi", "one ___ three")
+    visitor.pick("Fill")
+    visitor.field("Text with gaps").fill("one ___ three ___ five")
+    visitor.button("Send").click()
+    visitor.answer()
+    expect(visitor.turn).not_to_contain_text("sees only")
+    visitor.canvas.locator(".token:not(:empty)").first.click()
+    visitor.card.locator(".alternative:enabled").first.click()
     expect(visitor.turn).to_contain_text("sees only the rest of its block")

@@ -38,3 +38,22 @@ def test_a_model_that_can_speculate_gets_a_third_lane(visit, causal_server):
     expect(visitor.button("Replay")).to_be_visible()
     expect(visitor.turn.locator("h3")).to_have_text(["Parallel denoising", "Left to right", "Speculation"])
     assert [visitor.reply(lane)[0]["settings"]["mode"] for lane in range(3)] == ["diffusion", "ar", "speculative"]
+
+
+def test_each_lane_reads_the_whole_prompt_alone(visit, causal_server):
+    visitor = visit(causal_server.url)
+    visitor.set(Length=12)
+    visitor.ask(SKY)
+    visitor.page.evaluate("""() => {
+        const send = fetch;
+        window.ended = [];
+        window.fetch = (url, options) => {
+            if (options.body) ended.push(document.querySelectorAll(".lane .figures:not(:empty)").length);
+            return send(url, options);
+        };
+    }""")
+    visitor.pick("Race")
+    visitor.send(SKY)
+    expect(visitor.button("Replay")).to_be_visible()
+    assert [visitor.reply(lane)[-1]["usage"]["cached_tokens"] for lane in (1, 2, 3)] == [0, 0, 0]
+    assert visitor.page.evaluate("ended") == [0, 1, 2]

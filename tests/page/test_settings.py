@@ -16,7 +16,7 @@ def test_ranges_defaults_and_presets_come_from_the_server(visitor, toy_server):
     for label, name in {"Length": "max_tokens", "Temperature": "temperature", "Threshold": "threshold"}.items():
         slider = visitor.page.get_by_role("slider", name=label)
         assert [float(slider.get_attribute(end)) for end in ("min", "max")] == ready["limits"][name]
-    expect(visitor.page.get_by_role("radiogroup", name="Mode")).to_have_count(0)
+    expect(visitor.page.get_by_role("combobox", name="Mode")).to_have_count(0)
     visitor.button("Done").click()
 
     visitor.set("Careful", "From the left", Length=20, Temperature=0.5)
@@ -44,7 +44,8 @@ def test_a_tight_step_budget_is_flagged_before_and_after(visitor):
 
 def test_the_modes_are_the_models(visit, causal_server):
     visitor = visit(causal_server.url)
-    visitor.set("Speculative", Length=8)
+    visitor.page.get_by_role("combobox", name="Mode").select_option("Speculative")
+    visitor.set(Length=8)
     visitor.ask("Hi")
     assert visitor.reply()[0]["settings"]["mode"] == "speculative"
 
@@ -57,3 +58,14 @@ def test_tolerance_and_a_small_step_budget_give_way_to_each_other(visit, causal_
     visitor.set(Steps=4)
     visitor.ask("Hello")
     assert {"steps": 4, "tolerance": 0}.items() <= visitor.reply()[0]["settings"].items()
+
+
+def test_a_seed_is_sent_until_it_is_cleared_and_a_bad_one_is_named(visitor):
+    seed = visitor.page.get_by_role("spinbutton", name="Seed")
+    for typed, sent in [("0", 0), ("42", 42), ("1.5", None), ("", None)]:
+        visitor.page.locator("#open-settings").click()
+        seed.fill(typed)
+        expect(visitor.page.get_by_text("no whole number")).to_have_count(int(typed == "1.5"))
+        visitor.button("Done").click()
+        visitor.ask(f"Hi {typed}".strip())
+        assert visitor.request().get("seed") == sent

@@ -4,9 +4,10 @@ import json
 from urllib.parse import urlencode
 
 import requests
+from PIL import Image, ImageSequence
 from playwright.sync_api import expect
 
-from tests.page.visitor import DATA, FRANCE, MARKUP, PARIS, dump, parse
+from tests.page.visitor import DATA, FRANCE, MARKUP, PARIS, SKY, dump, parse
 
 SAVED = (DATA / "run-v1.ndjson").read_text(encoding="utf-8")
 FIRST, SECOND, *REST = parse(SAVED)
@@ -34,12 +35,18 @@ def test_a_version_1_link_opens_and_a_broken_one_names_its_fault(visit, toy_serv
     ids = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "canvas": [300, None]})
     for broken, cause in [
         (fragment[:60], "it is damaged or cut short"),
+        ("#" + urlencode({"v": 1, "request": ids}), "it is damaged or cut short"),
         (fragment.replace("v=1", "v=2"), "it has version 2"),
         ("#" + urlencode({"v": 1, "request": ids, "model": MARKUP}), f"it edits an answer by {MARKUP}"),
     ]:
         visitor.page.evaluate("fragment => { location.hash = fragment }", broken)
         expect(visitor.notices).to_contain_text(cause)
+        visitor.button("Dismiss").click()
     expect(visitor.page.locator(".turn")).to_have_count(1)
+
+    visitor.page.evaluate("fragment => { location.hash = fragment }", fragment.partition("&model")[0])
+    expect(visitor.notices).to_contain_text("is cut short, and does not name its model")
+    expect(visitor.page.locator(".turn")).to_have_count(2)
 
 
 def test_a_download_is_the_stream_and_plays_when_dropped(visitor):
@@ -64,17 +71,22 @@ def test_runs_play_as_curl_and_editors_save_them(visitor, toy_server):
         SAVED,
         (DATA / "run-v1-plain.ndjson").read_bytes(),
         requests.get(route, params={"prompt": FRANCE}).content,
+        requests.post(route, json={"prompt": FRANCE, "delta": True, "details": True}).content,
         "\ufeff" + SAVED.replace("\n", " \r\n\r\n"),
         "\n" + SAVED.replace("\n", "\r").rstrip(),
         dump([FIRST | {"queue": 2}, FIRST | {"queue": 1}, FIRST, SECOND | {"later_field": 1}, *REST]),
     ]:
         visitor.open_run(content)
         assert visitor.answer() == PARIS
+        expect(visitor.turn.locator(".note")).to_have_count(0)
         visitor.page.evaluate("document.getElementById('new').click()")
     expect(visitor.notices).to_be_empty()
 
     visitor.open_run(SAVED[:-20])
     expect(visitor.turn).to_contain_text("This saved run ends before the answer does.")
+    for lines, lack in [([FIRST, *REST], "1 frame"), ([FIRST, REST[-1]], "2 frames")]:
+        visitor.open_run(dump(lines))
+        expect(visitor.turn).to_contain_text(f"This run is not whole: it lacks {lack}.")
 
 
 def test_any_other_file_gets_its_cause(visitor):
@@ -89,6 +101,7 @@ def test_any_other_file_gets_its_cause(visitor):
             (dump([FIRST | {"messages": []}]), 'line 1 has no valid "messages"'),
             (dump([FIRST, SECOND | {"tokens": ["short"]}]), 'line 2 has no valid "tokens"'),
             (dump([FIRST, SECOND | {"revealed": [10**9]}]), 'line 2 has no valid "revealed"'),
+            (dump([FIRST, REST[0], SECOND]), "line 3 is out of order"),
             (SAVED + SAVED, f"line {len(REST) + 3} follows the run's end"),
         ]
     ):
@@ -111,7 +124,9 @@ def test_markup_in_a_run_stays_text(visitor):
 
     visitor.page.keyboard.press("Escape")
     visitor.pick("Markdown")
-    expect(visitor.turn.locator(".reading")).to_have_text(f"{MARKUP} <script>alert(1)</script> pic run ok")
+    expect(visitor.turn.locator(".reading")).to_have_text(
+        f"{MARKUP} <script>alert(1)</script> ![pic](x.png) [run](javascript:alert(1)) ok", use_inner_text=True
+    )
     expect(visitor.turn.locator("a")).to_have_text(["ok"])
     visitor.open_run("?", name=MARKUP)
     expect(visitor.notices).to_contain_text(MARKUP)
@@ -132,3 +147,15 @@ def test_a_correction_shows_what_it_replaced_from_its_step_on(visitor):
     visitor.slider.press("ArrowLeft")
     expect(visitor.slot(1)).to_have_text(MARKUP)
     expect(visitor.canvas.locator(".corrected")).to_have_count(0)
+
+
+def test_an_export_is_a_gif_in_which_words_come(visitor):
+    visitor.set("Careful")
+    visitor.ask(SKY)
+    with visitor.page.expect_download() as download:
+        visitor.press("Export GIF")
+    assert download.value.suggested_filename.endswith(".gif")
+    with Image.open(download.value.path()) as gif:
+        ink = [sum(frame.convert("L").histogram()[:60]) for frame in ImageSequence.Iterator(gif)]
+    assert len(ink) == len(visitor.reply()) - 1
+    assert ink[0] < ink[len(ink) // 2] < ink[-1]

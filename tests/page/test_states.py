@@ -1,10 +1,14 @@
 """Waiting and failing."""
 
+import os
 import re
+import signal
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
+from lfm2_diffusion.web.app import STATIC
 from tests.page import held
 from tests.page.visitor import BLUE, DATA, FRANCE, PARIS, SKY, dump, parse
 from tests.serving import eventually, serve
@@ -20,9 +24,13 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
         expect(loading).to_have_text("Downloading the model42%")
         expect(loading.get_by_role("progressbar")).to_have_attribute("value", "0.42")
         expect(visitor.notices).to_have_text(held.NOTICE)
-        visitor.prompt.fill(FRANCE)
+        visitor.send("Never mind")
+        expect(visitor.turn).to_contain_text("Waiting for the model")
+        visitor.button("Stop").click()
+        expect(visitor.turn).to_contain_text("Stopped.")
+        visitor.send(FRANCE)
         visitor.prompt.press("Enter")
-        visitor.prompt.press("Enter")
+        visitor.page.keyboard.type("And of It")
         (tmp_path / "downloading").unlink()
         expect(loading).to_have_text("Calibrating int8 weights")
         (tmp_path / "calibrating").unlink()
@@ -30,16 +38,21 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
         key, note = visitor.page.get_by_label("API key"), visitor.page.locator("#key")
         expect(note).to_contain_text("This server needs an API key.")
         expect(loading).to_be_hidden()
+        expect(visitor.turn).to_contain_text("Waiting for the API key")
+        visitor.page.keyboard.type("aly?")
+        expect(key).to_be_empty()
         key.fill("wrong")
         key.press("Enter")
         expect(note).to_contain_text("That key was refused.")
         key.fill(" open-sesame ")
         visitor.button("Use key").click()
         assert visitor.answer() == PARIS
-        expect(visitor.page.locator(".turn")).to_have_count(1)
+        expect(visitor.page.locator(".turn")).to_have_count(2)
+        expect(visitor.prompt).to_have_value("And of Italy?")
+        assert visitor.page.evaluate("exchanges.length") == 2 and visitor.contents() == [FRANCE]
         expect(visitor.notices).to_have_text(held.NOTICE)
         assert "sesame" not in visitor.copied("Copy link")
-        assert visitor.page.context.storage_state() == {"cookies": [], "origins": []}
+        assert "sesame" not in visitor.page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
 
 
 def test_a_crowd_gives_a_place_in_line_or_a_time_to_retry(visit, toy_folder, tmp_path):
@@ -66,6 +79,67 @@ def test_a_failed_load_gives_its_cause(visit):
     failed = {"ready": False, "stage": "failed", "error": "The folder has no config.json."}
     visitor = visit(routes={"**/api/ready": lambda route: route.fulfill(status=503, json=failed)}, refused=[503])
     expect(visitor.page.locator("#loading")).to_have_text("The model did not load. The folder has no config.json.")
+    for view in ("Chat", "Race"):
+        visitor.pick(view)
+        visitor.send(FRANCE)
+        expect(visitor.turn.locator(".failure p")).to_contain_text(
+            "The folder has no config.json. Waiting will not help"
+        )
+
+
+def test_a_recording_plays_while_the_model_loads(visit):
+    loading = {"ready": False, "stage": "downloading"}
+    page = visit(routes={"**/api/ready": lambda route: route.fulfill(status=503, json=loading)}, refused=[503]).page
+    recording = page.locator("#recording")
+    expect(recording).to_contain_text("A recording of SmolLM2-360M-Instruct+diffusion-adapter")
+    *_, done = parse((STATIC / "recording.ndjson").read_text(encoding="utf-8"))
+    expect(recording.locator(".canvas")).to_have_text(done["text"])
+
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
+    recording.get_by_role("button").click()
+    expect(recording.locator(".token")).to_have_count(0)
+    page.clock.run_for(500)
+    assert recording.locator(".token").count() and recording.locator(".mask").count()
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_silent_server_is_reported_and_then_given_up(visit, relay, reachable):
+    relay.stall_at = 2
+    visitor = visit(relay.url, refused=["network"])
+    visitor.page.clock.install()
+    visitor.send(SKY)
+    expect(visitor.canvas.locator(".token").first).to_be_visible()
+    if not reachable:
+        visitor.page.route("**/api/ready", lambda route: route.abort())
+    visitor.page.clock.run_for(16_000)
+    if reachable:
+        expect(visitor.turn.locator(".waiting")).to_contain_text("No word from the server for 15 s")
+        visitor.page.clock.run_for(105_000)
+    expect(visitor.turn.locator(".failure p")).to_have_text("The server has stopped answering.", timeout=10_000)
+    expect(visitor.button("Send")).to_be_visible()
+
+
+def test_a_server_that_is_killed_mid_answer_is_reported(visit, toy_folder, tmp_path):
+    with serve(toy_folder, app=held.APP, environment={"HOLDS": str(tmp_path)}, threads=1) as server:
+        (tmp_path / "writing").touch()
+        visitor = visit(server.url, refused=["network"])
+        visitor.send(SKY)
+        expect(visitor.canvas.locator(".token").first).to_be_visible()
+        os.killpg(server.process.pid, signal.SIGKILL)
+        expect(visitor.turn.locator(".failure p")).to_have_text("The connection was lost.")
+        expect(visitor.canvas.locator(".token").first).to_be_visible()
+        visitor.press("Retry")
+        expect(visitor.page.locator("#loading")).to_contain_text("The server cannot be reached.")
+
+
+def test_an_error_under_a_long_prompt_is_in_sight(visit):
+    visitor = visit(refused=[400], viewport={"width": 360, "height": 480})
+    visitor.send("A long line of a long prompt.\n" * 900 + "Why?")
+    failure = visitor.turn.locator(".failure")
+    expect(failure).to_contain_text("the limit is")
+    composer = visitor.page.locator("#composer")
+    eventually(lambda: 0 < (box := failure.bounding_box())["y"] < composer.bounding_box()["y"] - box["height"])
 
 
 def test_the_models_warning_shows_until_dismissed(visit, toy_server):
@@ -129,3 +203,6 @@ def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past(visit):
     expect(visitor.turn.locator(".failure")).to_contain_text("the limit is")
     visitor.button("Send without earlier turns").click()
     expect(visitor.canvas).to_have_text("Hello!")
+    expect(visitor.turn).to_contain_text("Nothing above is sent.")
+    visitor.ask(FRANCE)
+    assert visitor.contents() == ["Hi", "Hello!", FRANCE]

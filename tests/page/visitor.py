@@ -1,6 +1,7 @@
 """What a visitor can do on the page, in the page's own words."""
 
 import json
+from copy import copy
 from itertools import pairwise
 from pathlib import Path
 
@@ -46,6 +47,28 @@ class Visitor:
     def slot(self, index):
         return self.canvas.locator(f'[data-slot="{index}"]')
 
+    def earlier(self, index):
+        """The same visitor, at an earlier turn."""
+        other = copy(self)
+        other.turn = self.page.locator(".turn:visible").nth(index)
+        other.canvas, other.card = other.turn.locator(".canvas"), other.turn.get_by_role("group", name="Token")
+        return other
+
+    def press(self, name):
+        self.turn.get_by_role("button", name=name, exact=True).click()
+
+    def version(self, number, of=None):
+        """Its text, once it is on show."""
+        expect(self.turn.locator(".actions")).to_have_text(f"{number}/{of or number}")
+        return self.answer()
+
+    def field(self, name):
+        return self.page.get_by_role("textbox", name=name, exact=True)
+
+    def contents(self):
+        """Of the messages last sent."""
+        return [message["content"] for message in self.request()["messages"]]
+
     def send(self, prompt):
         self.prompt.fill(prompt)
         self.prompt.press("Enter")
@@ -61,7 +84,7 @@ class Visitor:
         return self.canvas.text_content().strip()
 
     def fill(self, prompt, text):
-        self.pick("Fill the blanks")
+        self.pick("Fill")
         self.page.get_by_role("textbox", name="Text with gaps").fill(text)
         return self.ask(prompt)
 
@@ -91,10 +114,12 @@ class Visitor:
         return self.page.evaluate("navigator.clipboard.readText()")
 
     def request(self, index=-1):
+        self.page.wait_for_function("index => exchanges.at(index)", arg=index)
         return json.loads(self.page.evaluate("index => exchanges.at(index).request", index))
 
     def reply(self, index=-1):
         """Its lines, with every frame whole."""
+        self.request(index)
         lines = parse(self.page.evaluate("index => exchanges.at(index).reply", index))
         for before, line in pairwise(lines):
             for name, changes in line.pop("changed", {}).items():

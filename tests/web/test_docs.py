@@ -78,6 +78,7 @@ def test_the_openapi_document_fits_real_requests_and_lines(toy_server):
         ("Delta", DeltaLine),
         ("Done", DoneLine),
         ("Settings", Request),
+        ("Task", Request),
         ("Ask", Request),
     ],
 )

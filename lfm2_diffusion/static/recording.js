@@ -1,0 +1,22 @@
+/** The recorded run that greets a visitor. It needs no model. */
+import { Canvas } from "./canvas.js";
+import { byId, iconButton } from "./dom.js";
+import { Player } from "./player.js";
+import { parseRun } from "./saved-run.js";
+
+const SPEED = 1 / 6;
+
+export async function playRecording() {
+	const run = parseRun(await (await fetch("static/recording.ndjson")).text());
+	const canvas = new Canvas(run);
+	const draw = () => canvas.draw(player.index, true);
+	const player = new Player(run, () => SPEED, draw);
+	byId("recorded-prompt").textContent = run.ask.messages[0].content;
+	byId("recorded-model").textContent = run.first?.model ?? "";
+	byId("recorded-prompt").after(
+		iconButton("again", "Play the recording again", () => player.play()),
+		canvas.node,
+	);
+	if (matchMedia("(prefers-reduced-motion)").matches) player.seek(Infinity);
+	else player.play();
+}

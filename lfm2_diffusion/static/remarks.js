@@ -1,0 +1,37 @@
+/** What a visitor should know about a run, beside its failure. */
+/** @import { Run } from "./run.js" */
+import { TRIES } from "./asks.js";
+import { button, count, element, note } from "./dom.js";
+import { model } from "./server.js";
+import { tightBudget } from "./settings.js";
+
+/** @param {Run} run @param {{ goOn?: () => void } | undefined} edits @param {boolean} isFirst */
+export function remarksOn(run, edits, isFirst) {
+	const { ask, first, done, origin } = run;
+	/** @type {HTMLElement[]} */ const notes = [];
+	/** @param {string} text */ const remark = (text) => notes.push(element("p", "remark", text));
+	if (!first) return notes;
+	if (run.missing) notes.push(note(`This run is not whole: it lacks ${count(run.missing, "frame")}.`));
+	if (run.cutOff) {
+		const limit = run.closed ? "" : ` of ${count(run.latest.tokens.length, "token")}`;
+		notes.push(note(`Cut off at the length limit${limit}.`, ...(edits?.goOn ? [button("Continue", edits.goOn)] : [])));
+	} else if (run.hasGaps && done?.finish_reason === "length") notes.push(note("A gap ran out of room."));
+	else if (done && !run.text) notes.push(note("The model ended its answer without a word."));
+	if (done && run.text === origin?.text) {
+		const sure = `The model is sure of these words: it wrote them again in ${TRIES.length} tries.`;
+		notes.push(note(origin.tries === TRIES.length ? sure : "The model wrote the same again."));
+	}
+	if (model && first.model !== model.model) {
+		remark(`Written by ${first.model}, which this server does not run, so it cannot be edited.`);
+	} else if (model) {
+		if (!run.hasGaps && tightBudget(ask, model)) notes.push(note(tightBudget(ask, model)));
+		if (model.lookahead === "block" && !run.hasGaps && ask.canvas?.includes(null)) {
+			remark(`To the right of a mask, this model sees only the rest of its block of ${ask.block_size}.`);
+		}
+	}
+	if (ask.temperature) remark(`Sampled at temperature ${ask.temperature} with seed ${ask.seed}.`);
+	if (edits && done && isFirst) {
+		remark("Pick a word to see what else the model considered, or select a few and re-mask them.");
+	}
+	return notes;
+}

@@ -1,0 +1,53 @@
+import { stopJob } from "./job.js";
+import { Turn } from "./turn.js";
+
+/** What one view shows, in order. It is the only record of a chat. */
+export class Thread {
+	/** @type {{ node: HTMLElement, remove(): void }[]} */ #entries = [];
+	onchange = () => {};
+
+	/** @param {Element} node @param {boolean} isChat Each turn is sent with those above it. */
+	constructor(node, isChat) {
+		this.node = node;
+		this.isChat = isChat;
+	}
+
+	get turns() {
+		return this.#entries.filter((entry) => entry instanceof Turn);
+	}
+
+	/** @template {{ node: HTMLElement, remove(): void }} Entry @param {Entry} entry */
+	add(entry) {
+		stopJob();
+		this.#entries.push(entry);
+		this.node.append(entry.node);
+		entry.node.scrollIntoView({ block: "start" });
+		return entry;
+	}
+
+	clear() {
+		stopJob();
+		for (const entry of this.#entries.splice(0)) entry.remove();
+		this.onchange();
+	}
+
+	/** Call it when a turn shows another answer. */
+	changed() {
+		for (const turn of this.turns) turn.markIfOutdated();
+		this.onchange();
+	}
+
+	/** What the screen shows down to `turn`'s prompt, less the turns that have no answer. @param {Turn} turn */
+	messagesFor(turn) {
+		const above = this.isChat ? this.turns.slice(0, this.turns.indexOf(turn)) : [];
+		/** @type {Message[]} */ let messages = [];
+		for (const other of [...above, turn]) {
+			if (other.startsOver) messages = [];
+			const asked = other.startsOver ? other.asked.slice(-1) : other.asked;
+			const content = other.answer?.run.text;
+			if (other === turn) messages.push(...asked);
+			else if (content) messages.push(...asked, { role: "assistant", content });
+		}
+		return messages;
+	}
+}
