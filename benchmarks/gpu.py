@@ -18,7 +18,7 @@ from lfm2_diffusion.backends.cuda import CudaBackend, require_gpu
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.engine.timing import medians, random_pass
-from lfm2_diffusion.models.presets import open_model
+from lfm2_diffusion.models.opening import open_model
 from tests.passes import logits_of
 
 PROMPT_ROWS, BLOCK_ROWS = 128, 32

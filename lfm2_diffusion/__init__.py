@@ -4,13 +4,14 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING, Literal
 
 from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.orders import Guess
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.errors import LoadError
 
 if TYPE_CHECKING:
     from lfm2_diffusion.engine.engine import Engine
 
-__all__ = ["Frame", "LoadError", "Request", "load"]
+__all__ = ["Frame", "Guess", "LoadError", "Request", "load"]
 
 
 def load(
@@ -19,7 +20,7 @@ def load(
     backend: Literal["int8", "float", "cuda"] | None = None,
     threads: int | None = None,
 ) -> "Engine":
-    """Loads a preset (`lfm2`, `smol`), a Hub id or a folder. What is left out comes from the `LFM2_` variables.
+    """Loads a preset (`lfm2`, `smol`, ...), a Hub id or a folder. What is left out comes from the `LFM2_` variables.
 
         for frame in load().generate("Why is the sky blue?"):
             print(frame.tokens)

@@ -22,7 +22,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
 
-    model: str | None = Field(None, description="lfm2, smol, a Hub id or a folder (default: lfm2, or else smol)")
+    model: str | None = Field(None, description="a preset, a Hub id or a folder (default: lfm2, or else smol)")
     backend: Literal["int8", "float", "cuda"] = Field("int8", description="how the network runs")
     kernel: Kernel = Field("auto", description="the int8 kernel")
     threads: int | None = Field(None, ge=1, le=1024, description="compute threads (default: the CPU budget)")
@@ -71,6 +71,10 @@ class Settings(BaseModel):
         """The environment's settings, under those `flags` that are not None. A blank variable is unset."""
         variables = {field: os.environ.get(variable_name(field), "").strip() for field in cls.model_fields}
         given = {field: value for field, value in (flags or {}).items() if value is not None}
+        for field, value in variables.items():
+            if field not in given and len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+                cause = "`docker run --env-file` passes them on"
+                raise SettingError(f"{variable_name(field)} is in quotes, as when {cause}: take them off.")
         try:
             return cls.model_validate({field: value for field, value in variables.items() if value} | given)
         except ValidationError as error:

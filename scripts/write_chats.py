@@ -8,7 +8,7 @@ import json
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lfm2_diffusion.models.llama import SMOL_SYSTEM
+from lfm2_diffusion.models.causal import SMOL_SYSTEM
 from lfm2_diffusion.models.presets import PRESETS
 from lfm2_diffusion.quantization.samples import CHATS, MAX_ANSWER_TOKENS
 

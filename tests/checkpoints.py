@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.random_checkpoint import released_config, write
-from lfm2_diffusion.models.presets import open_model
+from lfm2_diffusion.models.opening import open_model
 
 TOY = Path(__file__).parent / "data/toy-lfm2"
 

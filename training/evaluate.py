@@ -17,7 +17,8 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import Message, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models.llama import read_smol
+from lfm2_diffusion.models.causal import read_smol
+from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from training.device import GPU
@@ -100,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
 
     with TemporaryDirectory() as cache_dir:  # the server's own int8 weights stay as they are
         settings = Settings.read({"backend": args.backend, "cache_dir": cache_dir, "max_answers": 64})
-        engine = Loader(settings, lambda _: None).engine(read_smol(args.model, "smol", args.adapter))
+        engine = Loader(settings, lambda _: None).engine(read_smol(Source(args.model, "smol"), args.adapter))
     prompts = [line for line in args.prompts.read_text().splitlines() if line.strip()]
     if args.chats:
         prompts = unseen(prompts, args.chats, engine.tokenizer)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Result, Sampling
+from lfm2_diffusion.backends.passes import Choice, Pass, Penalties, Result, Sampling
 
 
 def result_of(pass_: Pass, logits: Tensor) -> Result:
@@ -17,6 +17,8 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
     """`logits` is [rows, vocabulary]."""
     if not len(logits):
         return []
+    if sampling.penalties:
+        logits = _penalized(logits, sampling.penalties)
     watched = torch.tensor(sampling.watched_ids, dtype=torch.long, device=logits.device)
     if sampling.constrained:
         logits = torch.full_like(logits, -torch.inf).index_copy(1, watched, logits[:, watched].clamp(min=-1e30))
@@ -24,15 +26,36 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
         logits = logits.masked_fill(_ruled_out(sampling.allowed, logits.shape[1]).to(logits.device), -torch.inf)
     logprobs = logits.log_softmax(-1)
 
-    ids = _draw(logits, sampling) if sampling.temperature else logits.argmax(-1)
+    weights = _weights(logits, sampling) if sampling.temperature else None
+    ids = logits.argmax(-1) if weights is None else _draw(weights, sampling)
     if sampling.given_ids:
         given = ids.new_tensor([-1 if token is None else token for token in sampling.given_ids])
         share = (logits.gather(1, given.clamp(min=0)[:, None])[:, 0] - logits.amax(-1)).exp()
+        if weights is not None:  # what could not be drawn is not tolerated
+            share *= weights.gather(1, given.clamp(min=0)[:, None])[:, 0] > 0
         ids = torch.where((given < 0) | (share < sampling.tolerance), ids, given)
     likeliest = logits.topk(min(sampling.alternatives, logits.shape[1])).indices
     columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
-    rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), strict=True)
-    return [Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True))) for row, values in rows]
+    entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [0.0] * len(logits)
+    rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), entropies, strict=True)
+    return [
+        Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True)), entropy)
+        for row, values, entropy in rows
+    ]
+
+
+def _penalized(logits: Tensor, penalties: Penalties) -> Tensor:
+    counts, in_prompt, bias = torch.zeros(logits.shape), torch.zeros(logits.shape[1]), torch.zeros(logits.shape[1])
+    in_prompt[list(penalties.prompt_ids)] = 1
+    for token, change in penalties.bias:
+        bias[token] = change
+    for row, drafted in zip(counts, penalties.drafted or [()] * len(counts), strict=True):
+        row += torch.tensor([*penalties.answer_ids, *drafted], dtype=torch.long).bincount(minlength=len(row))
+    logits, repeated = logits + bias.to(logits), (counts + in_prompt > 0).to(logits.device)
+    shrunk = torch.where(logits > 0, logits / penalties.repetition, logits * penalties.repetition)
+    return torch.where(repeated, shrunk, logits) - (
+        penalties.frequency * counts + penalties.presence * (counts > 0)
+    ).to(logits)
 
 
 def _ruled_out(allowed: Sequence[bytes | None], vocabulary: int) -> Tensor:
@@ -40,9 +63,16 @@ def _ruled_out(allowed: Sequence[bytes | None], vocabulary: int) -> Tensor:
     return torch.from_numpy(np.stack([np.unpackbits(row, count=vocabulary, bitorder="little") == 0 for row in rows]))
 
 
-def _draw(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Cuts each row's cumulative distribution, in the order of ids, at its uniform."""
+def _weights(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Tempered, with 1 for the likeliest and 0 for what `top_k` and `min_p` rule out. Ties at an edge stay."""
     weights = ((logits - logits.amax(-1, keepdim=True)).double() / sampling.temperature).exp()
+    if 0 < sampling.top_k < logits.shape[1]:
+        weights = weights * (weights >= weights.topk(sampling.top_k).values[:, -1:])
+    return weights * (weights >= sampling.min_p)
+
+
+def _draw(weights: Tensor, sampling: Sampling) -> Tensor:
+    """Cuts each row's cumulative distribution, in the order of ids, at its uniform."""
     if sampling.top_p < 1:
         falling = weights.sort(descending=True).values
         mass = falling.cumsum(-1)

@@ -27,6 +27,7 @@ class Linear:
     inputs: int
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the first half of the outputs gates the second
+    biases: tuple[str, ...] = ()  # one for each part, or none; never with a gate
 
     @property
     def name(self) -> str:
@@ -149,10 +150,12 @@ class Network:
 
     @property
     def vectors(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the small tensors that stay in float: gains and taps."""
+        """The shapes of the small tensors that stay in float: gains, biases and taps."""
         shapes: dict[str, tuple[int, ...]] = {
             linear.norm.gain: (linear.inputs,) for linear in self.linears if linear.norm
         }
+        for linear in self.linears:
+            shapes |= {bias: (size,) for bias, size in zip(linear.biases, linear.parts.values(), strict=False)}
         for mixer in self.mixers:
             if isinstance(mixer, ShortConv):
                 shapes[mixer.taps] = (mixer.channels, 1, 3)

@@ -9,15 +9,30 @@ if TYPE_CHECKING:
 
 
 class Choice(NamedTuple):
-    """A token for a slot. Log-probabilities are the model's own, among the allowed ids: no temperature or top-p."""
+    """A token for a slot. Log-probabilities have no temperature or top-p: they are the model's own,
+    after penalties and among the allowed ids."""
 
     id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): the watched ids, then the likeliest
+    entropy: float = 0.0  # of the whole distribution, in nats, if it was asked for
 
 
 # A choice for each output, or float32 logits [outputs, vocabulary] with banned ids at minus infinity.
 Result: TypeAlias = Union[list[Choice], "Tensor"]
+
+
+class Penalties(NamedTuple):
+    """Changes to the logits, as vLLM makes them and in this order."""
+
+    bias: Sequence[tuple[int, float]] = ()
+    repetition: float = 1.0  # shrinks the logit of a token in the prompt or the answer
+    frequency: float = 0.0  # is taken off for each time that a token is in the answer
+    presence: float = 0.0  # is taken off once
+
+    prompt_ids: Sequence[int] = ()
+    answer_ids: Sequence[int] = ()
+    drafted: Sequence[Sequence[int]] = ()  # by output row: ids that count as in the answer too
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,10 @@ class Sampling:
     given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one,
     tolerance: float = 0.0  # unless it has less than this share of the likeliest token's probability
     allowed: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
+    top_k: int = 0  # 0 is off. This and the next come before `top_p`.
+    min_p: float = 0.0
+    penalties: Penalties | None = None
+    entropy: bool = False
 
 
 @dataclass(frozen=True)

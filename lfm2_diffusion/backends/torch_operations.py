@@ -152,6 +152,8 @@ class TorchOperations:
 
     def _multiply(self, x: Tensor, linear: Linear) -> Tensor:
         y = self._product(x, linear)
+        if linear.biases:
+            y += torch.cat([self._vectors[bias] for bias in linear.biases])
         if linear in self._low_rank:
             up, down = self._low_rank[linear]
             y.addmm_(x @ down.T * self._adapted[:, None], up.T)

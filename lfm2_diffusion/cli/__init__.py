@@ -5,13 +5,18 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
 
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.settings import SettingError, Settings, flag_name, variable_name
 
 MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
-REQUEST_OPTIONS = ("max_tokens", "steps", "block_size", "temperature", "top_p", "threshold", "tolerance", "seed")
+REQUEST_OPTIONS = (
+    *("max_tokens", "steps", "block_size", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
+    *("threshold", "tolerance", "order", "seed", "stop"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lfm2-diffusion", description="Run and watch a masked-diffusion language model.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('lfm2-diffusion')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, settings: Iterable[str]) -> argparse.ArgumentParser:
@@ -50,16 +56,21 @@ def _parser() -> argparse.ArgumentParser:
 
     chat = command("chat", "Chat in the terminal. Piped, it prints the answer alone.", (*MODEL_SETTINGS, "mode"))
     chat.add_argument("prompt", nargs="*", help="answer this and exit (default: read standard input)")
-    chat.add_argument("--system", help="a system message")
-    shape = chat.add_mutually_exclusive_group()
-    shape.add_argument("--json", metavar="SCHEMA", help="answer in JSON of this JSON Schema")
-    shape.add_argument("--regex", help="answer with a match of this")
-    shape.add_argument("--grammar", help="answer in this Lark or GBNF grammar")
-    shape.add_argument("--choice", action="append", metavar="LABEL", help="answer with one of these; give it for each")
-    for option in REQUEST_OPTIONS:
-        chat.add_argument(flag_name(option), help=Request.model_fields[option].description)
+    chat.add_argument("--json", action="store_true", help="print the lines of /api/generate, which the page opens")
 
-    check = command("check", "Measure how closely the backend follows float32.", MODEL_SETTINGS)
+    batch = command(
+        "batch", "Answer a file of prompts. Run it again to go on.", (*MODEL_SETTINGS, "mode", "max_answers")
+    )
+    batch.add_argument(
+        "source", metavar="IN", type=Path, help="JSONL of requests (.jsonl), CSV (.csv, .tsv), or a prompt a line"
+    )
+    batch.add_argument("target", metavar="OUT", type=Path, help="JSONL: a line for each row, in their order")
+    batch.add_argument("--column", help="the prompts of a CSV (default: its only column, or else `prompt`)")
+    for writing in (chat, batch):
+        _add_request_options(writing)
+
+    command("models", "List the models that have a short name.", ())
+    check = command("check", "Show that a model works here: known answers, and fidelity to float32.", MODEL_SETTINGS)
     bench = command("bench", "Time the model on this machine.", MODEL_SETTINGS)
     for reporting in (check, bench):
         reporting.add_argument("--json", action="store_true", help="print JSON")
@@ -68,3 +79,15 @@ def _parser() -> argparse.ArgumentParser:
         "prepare", "Fetch and calibrate the model, so that the next start is quick.", ("model", "threads", "cache_dir")
     )
     return parser
+
+
+def _add_request_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", help="a system message")
+    shape = parser.add_mutually_exclusive_group()
+    shape.add_argument("--schema", help="answer in JSON of this JSON Schema")
+    shape.add_argument("--regex", help="answer with a match of this")
+    shape.add_argument("--grammar", help="answer in this Lark or GBNF grammar")
+    shape.add_argument("--choice", action="append", metavar="LABEL", help="answer with one of these; give it for each")
+    for option in REQUEST_OPTIONS:
+        action = "append" if option == "stop" else "store"
+        parser.add_argument(flag_name(option), action=action, help=Request.model_fields[option].description)

@@ -1,8 +1,10 @@
-"""`lfm2-diffusion check`"""
+"""`lfm2-diffusion check`: all that a bug report about a model needs."""
 
 import json
+import platform
 import sys
 from argparse import Namespace
+from importlib.metadata import version
 
 from rich import box
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.table import Column, Table
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress
+from lfm2_diffusion.engine.proof import trials
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.settings import Settings
@@ -22,12 +25,21 @@ def run(settings: Settings, arguments: Namespace) -> None:
         blueprint = loader.blueprint("check")
         engine = loader.engine(blueprint)
         fidelity = full_check(blueprint, engine.backend, lambda share: report(Progress("checking", share)))
-    name = blueprint.card.name
+        tried = list(trials(engine))
+    subject = {"model": engine.card.name, "revision": blueprint.revision, "notice": engine.notice}
+    subject |= {"backend": engine.backend_name, "kernel": engine.kernel, "version": version("lfm2-diffusion")}
+    subject |= {"torch": version("torch"), "python": platform.python_version(), "system": platform.platform()}
     if arguments.json:
-        subject = {"model": name, "backend": engine.backend_name, "kernel": engine.kernel}
-        print(json.dumps(subject | fidelity.model_dump() | {"warning": fidelity.warning}))
+        answers = [trial._asdict() for trial in tried]
+        print(json.dumps(subject | fidelity.model_dump() | {"warning": fidelity.warning, "answers": answers}))
     else:
-        print(f"{name} on {engine.backend_name} ({engine.kernel}) against float32, on held-out chats")
+        for name, value in subject.items():
+            if value:
+                print(f"{name + ':':10}{value}")
+        print(f"\nKnown answers: {sum(trial.right for trial in tried)} of {len(tried)} right")
+        for question, answer, right in tried:
+            print(f"  {'right' if right else 'WRONG'}  {question} {answer!r}")
+        print("\nAgainst float32, on held-out chats")
         Console().print(_table(fidelity))
     if fidelity.warning:
         sys.exit(fidelity.warning)

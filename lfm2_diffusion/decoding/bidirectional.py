@@ -4,35 +4,51 @@ Blocks go from the left as in LLaDA (arXiv 2502.09992), on the cache of Fast-dLL
 """
 
 import itertools
-import math
 import random
-from collections.abc import Generator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling, Traits
-from lfm2_diffusion.decoding import gaps, labels
+from lfm2_diffusion.backends.passes import Choice, Pass
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.read import read
-from lfm2_diffusion.decoding.reveal import reveal_some
-from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
+from lfm2_diffusion.decoding.masked import Masked
+from lfm2_diffusion.decoding.reveal import EvenPace, TimedPace, reveal_some
+from lfm2_diffusion.decoding.scheme import Decoder, many_of
 
 REACH = 8  # rows that a refresh has before its outputs at least: the last convolutions read them
 
 
-class Bidirectional(Scheme):
+@dataclass(frozen=True, kw_only=True)
+class Bidirectional(Masked):
     lookahead = "canvas"
     approximate_cache = True
 
-    def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
-        if canvas.plan.read.read_only:
-            return read(card, canvas, partial(_pass, canvas, _whole(canvas)))
-        if canvas.plan.labels:
-            return labels.choose(canvas, partial(_score, canvas), card.end_ids[0])
-        if canvas.plan.gaps:
-            return gaps.fill(canvas, partial(gaps.by_confidence, canvas), card.end_ids[0])
-        return denoise(card, canvas)
+    whole_refresh: bool = False  # or else only from the block before
+    timed: bool = False  # reveals at Dream's pace
+
+    def denoise(self, card: Card, canvas: Canvas) -> Decoder:
+        """A block's first pass refreshes the cache. The others compute the block alone.
+
+        Elsewhere they read states from before the latest reveals: close, but not exact.
+        """
+        plan, slots, offset, fresh = canvas.plan, len(canvas.ids), len(canvas.plan.prompt_ids), 0
+        blocks = (range(start, min(start + plan.block_size, slots)) for start in range(0, slots, plan.block_size))
+        for block in filter(canvas.masked, blocks):
+            canvas.block, pace = block, (TimedPace if self.timed else EvenPace)(plan.block_steps)
+            # A growing canvas shows the model as many slots as it is used to, and as many again once those are full.
+            shown = offset + block.stop + -block.stop % card.max_tokens if plan.grows else None
+            for spent in itertools.count():
+                live = block if plan.cache == "none" else canvas.up_to_end(block)
+                if not (masked := canvas.masked(live)):
+                    break
+                text = canvas.sequence()[:shown]
+                rows = range(offset + live.start, offset + live.stop) if spent else range(fresh, len(text))
+                sampling = canvas.sampling(masked, spent)
+                guesses = yield self.sight.pass_over(
+                    canvas, text, masked, sampling, None if plan.cache == "none" else rows
+                )
+                reveal_some(canvas, masked, _without_strays(canvas, masked, guesses), pace, card.neighbour_rule)
+            fresh = 0 if self.whole_refresh else max(offset + min(block.start, block.stop - REACH), 0)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
         """Blocks are settled up to one that is partly masked. Behind it all are masks."""
@@ -41,47 +57,15 @@ class Bidirectional(Scheme):
         padded = answer + [card.end_ids[0]] * (2 * card.block_size)
         masked = many_of(range(start, stop), rng)
         ids = prompt + [card.mask_id if slot in masked or slot >= stop else token for slot, token in enumerate(padded)]
-        return [Pass(ids, 0, [len(ids)] * len(ids), [len(prompt) + slot for slot in masked])]
+        return [Pass(ids, 0, [len(ids)] * len(ids), [len(prompt) + slot - self.shifted for slot in masked])]
 
 
-def denoise(card: Card, canvas: Canvas) -> Decoder:
-    """A block's first pass refreshes the cache, from the block before it on. The others compute the block alone.
-
-    Elsewhere they read states from before the latest reveals: close, but not exact.
-    """
-    plan, slots = canvas.plan, len(canvas.ids)
-    blocks = [range(start, min(start + plan.block_size, slots)) for start in range(0, slots, plan.block_size)]
-    # With a step for every slot, a short last block must not take steps from the full ones.
-    budget = plan.block_size if plan.steps >= slots else math.ceil(plan.steps / len(blocks))
-    stale = whole = _whole(canvas)
-    for block in filter(canvas.masked, blocks):
-        canvas.block = block
-        for spent in itertools.count():
-            live = block if plan.cache == "none" else canvas.up_to_end(block)
-            if not (masked := canvas.masked(live)):
-                break
-            rows = whole if plan.cache == "none" else live if spent else stale
-            guesses = yield _pass(canvas, rows, masked, canvas.sampling(masked, spent))
-            reveal_some(canvas, masked, guesses, budget - spent, card.neighbour_rule)
-        stale = range(max(min(block.start, block.stop - REACH), whole.start), whole.stop)
-
-
-def _score(canvas: Canvas, ids: Sequence[int]) -> Generator[Pass, list[Choice], list[Choice]]:
-    """By the chain rule: each of `ids` with those before it shown, and masks from it on."""
-    prompt, choices = canvas.plan.prompt_ids, []
-    for slot, token in enumerate(ids):
-        rows = [*prompt, *ids[:slot], *[canvas.mask_id] * (len(ids) - slot)]
-        sampling = replace(canvas.sampling([slot]), given_ids=[token])
-        choices += yield Pass(rows, 0, [len(rows)] * len(rows), [len(prompt) + slot], sampling)
-    return choices
-
-
-def _whole(canvas: Canvas) -> range:
-    """Rows count from the canvas's first slot."""
-    return range(-len(canvas.plan.prompt_ids), len(canvas.ids) + len(canvas.plan.tail_ids))
-
-
-def _pass(canvas: Canvas, rows: range, slots: Sequence[int], sampling: Sampling) -> Pass:
-    sequence, start = canvas.sequence(), len(canvas.plan.prompt_ids) + rows.start
-    outputs = [slot - rows.start for slot in slots]
-    return Pass(sequence[start : start + len(rows)], start, [len(sequence)] * len(rows), outputs, sampling)
+def _without_strays(canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice]) -> list[Choice]:
+    """Padding with text right behind it gives way to the likeliest word."""
+    ending, ids = canvas.plan.ending, [*canvas.ids, None]
+    for slot, guess in zip(slots, guesses, strict=True):
+        ids[slot] = guess.id
+    return [
+        canvas.not_an_end(guess) if guess.id in ending.padding and ids[slot + 1] not in (None, *ending.ids) else guess
+        for slot, guess in zip(slots, guesses, strict=True)
+    ]

@@ -1,7 +1,6 @@
 """Block diffusion (arXiv 2503.09573): a causal pass commits what is settled, then one block is denoised after it."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.prefix import Prefix
-from lfm2_diffusion.decoding.reveal import reveal_some
+from lfm2_diffusion.decoding.reveal import EvenPace, reveal_some
 from lfm2_diffusion.decoding.scheme import Decoder
 
 
@@ -38,7 +37,6 @@ def denoise(
     """Each block begins with a settled token, its lead. `proofread` writes instead, up to a slot, where it can."""
     plan, slots, prefix = canvas.plan, len(canvas.ids), Prefix(canvas)
     fixed = [token is not None for token in plan.canvas] + [True] * len(plan.tail_ids)
-    budget = math.ceil(plan.steps * min(plan.block_size, slots) / slots)
     while (first := canvas.first_mask()) is not None:
         # The causal model is blind to its right. So within a block of fixed text it neither leads nor corrects.
         horizon = fixed.index(True, first) - plan.block_size if True in fixed[first:] else slots
@@ -57,10 +55,10 @@ def denoise(
 
         # The rows run on over fixed text, so that a gap at the block's end sees what it must lead up to.
         beyond = len(list(itertools.takewhile(bool, fixed[block.stop : block.stop + plan.block_size])))
-        rows = range(lead, block.stop + beyond)
+        rows, pace = range(lead, block.stop + beyond), EvenPace(plan.block_steps)
         for spent in itertools.count():
             if not (masked := canvas.masked(canvas.up_to_end(block))):
                 break
             pass_ = denoiser.pass_over(canvas, rows, masked, canvas.sampling(masked, spent + 1))
             prefix.cut(pass_.start)
-            reveal_some(canvas, masked, (yield pass_), budget - spent, card.neighbour_rule)
+            reveal_some(canvas, masked, (yield pass_), pace, card.neighbour_rule)

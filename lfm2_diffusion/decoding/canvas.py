@@ -22,6 +22,7 @@ class Canvas:
         self.corrected: set[int] = set()  # those of them that showed another token before
         self.predicted = 0  # tokens of the caller's prediction that were right
         self.likelihoods: dict[str, float] | None = None  # of the plan's labels, as logarithms
+        self.prompt_choices: tuple[Choice, ...] = ()  # if the plan asks: the prompt's own tokens, but the first
         self.mask_id = mask_id
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
@@ -39,18 +40,22 @@ class Canvas:
 
     def up_to_end(self, slots: range) -> range:
         """Without the padding that follows an end token."""
-        ends = (slot + 1 for slot in slots if self.ids[slot] in self.plan.ending.ids)
-        return range(slots.start, next(ends, slots.stop))
+        end = self.plan.ending.first_end(self.ids, slots)
+        return slots if end is None else range(slots.start, end + 1)
 
     def first_mask(self) -> int | None:
         return self.ids.index(None) if None in self.ids else None
 
-    def guess(self, slot: int, choice: Choice) -> None:
-        # An answer must not end before the text that the caller fixed.
-        if slot < self.last_fixed and choice.id in self.plan.ending.ids:
-            others = (other for other in choice.alternatives if other[0] not in self.plan.ending.ids)
-            choice = Choice(*next(others, choice[:2]), choice.alternatives)
-        self.choices[slot] = choice
+    def guess(self, slot: int, choice: Choice) -> Choice:
+        """What is noted: an answer must not end before the text that the caller fixed."""
+        is_early = slot < self.last_fixed and choice.id in self.plan.ending.ids
+        noted = self.choices[slot] = self.not_an_end(choice) if is_early else choice
+        return noted
+
+    def not_an_end(self, choice: Choice) -> Choice:
+        likeliest = choice.alternatives[len(self.plan.watched_ids) :]
+        token, logprob = next((other for other in likeliest if other[0] not in self.plan.ending.ids), choice[:2])
+        return choice._replace(id=token, logprob=logprob)
 
     def reveal(self, slot: int, choice: Choice | None = None) -> None:
         """Settles `choice`, or else the slot's guess."""
@@ -77,11 +82,19 @@ class Canvas:
         """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
         plan = self.plan
         uniforms = [random.Random(f"{plan.seed} {slot} {draw}").random() for slot in slots] if plan.temperature else ()
+        penalties = plan.penalties
+        if penalties:
+            penalties = penalties._replace(answer_ids=[token for token in self.ids if token is not None])
         return Sampling(
             plan.temperature,
             plan.top_p,
             uniforms,
-            0 if plan.watched_ids else plan.alternatives,
+            plan.alternatives,
             plan.watched_ids,
             plan.constrained,
+            allowed=[plan.all_but_ends if slot < plan.ending.least else None for slot in slots],
+            top_k=plan.top_k,
+            min_p=plan.min_p,
+            penalties=penalties,
+            entropy=plan.order == "entropy" or callable(plan.order),
         )

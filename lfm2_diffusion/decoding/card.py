@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lfm2_diffusion.decoding.orders import OrderName
 from lfm2_diffusion.decoding.scheme import Scheme
 
 
@@ -19,6 +20,7 @@ class Card:
     vocabulary: int  # ids from here up are filler rows of the embedding table
     mask_id: int
     end_ids: tuple[int, ...]
+    padding_ids: tuple[int, ...] = ()  # those of them that may also stray into an answer
     banned_ids: tuple[int, ...]  # never chosen
     end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
     # Follows a chat's prompt, or the model would write it as its answer's start.
@@ -27,6 +29,7 @@ class Card:
     tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
 
     neighbour_rule: bool = True
+    order: OrderName = "confidence"
 
     max_tokens: int = 64
     open_ended_tokens: int  # the canvas for clients that set no length and expect a whole answer

@@ -30,6 +30,8 @@ class CausalPrefix(Scheme):
 
     def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
         plan, denoiser = canvas.plan, Denoiser(self.shifted, self.adapter_denoises)
+        if plan.scores_prompt:
+            yield from Prefix(canvas).score_prompt()
         if plan.read.read_only:
             every = canvas.block = range(len(canvas.ids))
             yield from Prefix(canvas).extend(0)

@@ -27,9 +27,16 @@ class Frame:
     finish_reason: FinishReason | None  # set in the last frame alone
     cached_tokens: int = 0  # of the prompt, which an earlier answer had already read
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
-    unused_slots: int = 0  # of `completion_tokens`, which gaps did not need: they have the mask's id and no text
+    unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the mask's id and no text
     gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
     likelihoods: dict[str, float] | None = None  # in the last frame of a `choice`: each label's log-probability
+    seed: int = 0  # the request's, or the one that was drawn
+    prompt_choices: tuple[Choice, ...] = ()  # for OpenAI's `echo`
+
+    @property
+    def unused_slots(self) -> int:
+        """How many of `completion_tokens` those are."""
+        return sum(slot < self.completion_tokens for slot in self.unused)
 
     @property
     def scores(self) -> dict[str, float] | None:

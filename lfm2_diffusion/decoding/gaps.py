@@ -19,6 +19,7 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.plan import PlannedGap
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.scheme import Decoder
+from lfm2_diffusion.decoding.sight import Sight
 from lfm2_diffusion.shapes.grammar import GrammarCursor
 
 FIRST_TOKENS = 4  # that candidates begin with
@@ -105,8 +106,8 @@ def _possible(choice: Choice) -> list[int]:
     return [token for token, logprob in choice.alternatives if logprob > -math.inf]
 
 
-def by_confidence(canvas: Canvas, gap: PlannedGap) -> Search:
-    """For a bidirectional model: the number of masks that it is surest of (arXiv 2602.00476), filled from the left.
+def by_confidence(canvas: Canvas, sight: Sight, gap: PlannedGap) -> Search:
+    """For any other: the number of masks that it is surest of (arXiv 2602.00476), filled from the left.
 
     The next few tokens are masked too while a length is tried: the model should expect them just there.
     """
@@ -114,8 +115,9 @@ def by_confidence(canvas: Canvas, gap: PlannedGap) -> Search:
     before, expected = canvas.text_before(gap.slots.start), _following(canvas, gap)[:EXPECTED_TOKENS]
 
     def pass_over(ids: Sequence[int], masks: int, hidden: int, outputs: int, sampling: Sampling) -> Pass:
-        rows, first = [*before, *ids, *[canvas.mask_id] * (masks + hidden), *gap.after[hidden:]], len(before) + len(ids)
-        return Pass(rows, 0, [len(rows)] * len(rows), range(first, first + outputs), sampling)
+        text = [*before, *ids, *[canvas.mask_id] * (masks + hidden), *gap.after[hidden:]]
+        first = len(before) + len(ids) - len(canvas.plan.prompt_ids)
+        return sight.pass_over(canvas, text, range(first, first + outputs), sampling)
 
     least = max(gap.min_tokens, 1)
     lengths = sorted({gap.min_tokens, *(length for length in LENGTHS if least <= length <= len(gap.slots))})

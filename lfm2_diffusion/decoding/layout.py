@@ -63,13 +63,15 @@ class Layouts:
             one for one in (extras.shape, request.response_format.shape(), request.structured_outputs.shape()) if one
         ]
         if shapes:
-            given = {
+            given: dict[str, object] = {
                 "canvas": request.canvas,
                 "template": request.template,
                 "suffix": extras.suffix,
                 "read": extras.read,
             }
             given |= {"stop": request.stop, "stop_token_ids": extras.stop_token_ids}
+            given |= {"min_tokens": request.min_tokens, "ignore_eos": request.ignore_eos}
+            given |= {"continue_final_message": request.continue_final_message}
             if rivals := [one.field for one in shapes[1:]] + [name for name, value in given.items() if value]:
                 raise RequestError(rivals[0], f"Give {shapes[0].field} or {rivals[0]}, not both.")
         if (read := extras.read) and (read.read_only or read.canvas is not None or read.length):
@@ -78,10 +80,11 @@ class Layouts:
             raise RequestError("max_tokens", f"max_tokens is {request.max_tokens}; the limit is {limit}.")
         if shapes:
             return self._shaped(shapes[0], request, is_chat=extras.raw_prompt is None)
-        if extras.suffix and self.card.scheme.takes_shapes and not (read or request.canvas):
+        if extras.suffix and self.card.scheme.takes_shapes and not (read or request.canvas or request.template):
             return self._middle(request, extras)
         if request.template is None:
-            return self._canvas("canvas", request.canvas or (), request.max_tokens)
+            layout = self._canvas("canvas", request.canvas or (), request.max_tokens)
+            return layout if request.closed is None or layout.gaps else replace(layout, closed=request.closed)
         if request.canvas is not None:
             raise RequestError("template", "Give canvas or template, not both.")
         if gaps.BLANK not in request.template:

@@ -1,8 +1,10 @@
 """A request checked against a model, with every default filled in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lfm2_diffusion.backends.passes import Penalties
 from lfm2_diffusion.decoding.request import CacheUse, Message, Mode, Order, Read
 from lfm2_diffusion.shapes.grammar import Grammar
 from lfm2_diffusion.text.answer import Ending
@@ -35,16 +37,24 @@ class Plan:
 
     mode: Mode
     steps: int
+    block_steps: int  # each block's share of them
     block_size: int
     temperature: float
     top_p: float
+    top_k: int
+    min_p: float
+    penalties: Penalties | None
     threshold: float
     tolerance: float
     order: Order
     cache: CacheUse
+    grows: bool
     seed: int
+    rare_settings: Mapping[str, object]  # those that are told only where they are in use
 
     ending: Ending
+    all_but_ends: bytes | None  # a bit for each id, for the slots within which the answer may not end
+    scores_prompt: bool
     alternatives: int
     watched_ids: tuple[int, ...]
     constrained: bool  # only watched ids are possible
@@ -61,4 +71,5 @@ class Plan:
             "max_tokens": len(self.canvas),
             **{name: getattr(self, name) for name in names},
             "stop": self.ending.stops,
+            **self.rare_settings,
         }

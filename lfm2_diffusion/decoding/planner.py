@@ -5,17 +5,19 @@ import secrets
 from dataclasses import dataclass
 from functools import cached_property
 
+from lfm2_diffusion.decoding import steering
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.layout import Layout, Layouts
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import MAX_STEPS, Extras, Message, Mode, Read, Request
 from lfm2_diffusion.decoding.texts import check_ids, cleaned, encode, refuse_huge
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.text.answer import Ending
+from lfm2_diffusion.text.answer import Ending, Trim
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 DETAIL_ALTERNATIVES = 5
+PROOFREAD_ORDERS = ("confidence", "left_to_right")
 FILL_PROMPT = "Fill in the blank:"  # for gaps without a prompt
 # A middle of a fixed length ends where the model starts to write this much of the suffix itself.
 SUFFIX_STOP_CHARACTERS = 24
@@ -37,9 +39,13 @@ class Planner:
         check_ids(card, "logprob_token_ids", extras.watched_ids)
         layout = self._layouts.of(request, extras)
         messages = _messages(request, limit, FILL_PROMPT if layout.gaps else "") if extras.raw_prompt is None else ()
-        prompt_ids = self._prompt_ids(messages, layout, extras)
+        prompt_ids = self._prompt_ids(messages, layout, extras, request.continue_final_message)
         canvas = layout.slots[: max(self.context - len(prompt_ids), 1)] if layout.elastic else layout.slots
         request = card.scheme.adjust(card, request, read, len(canvas))
+        if layout.gaps or layout.labels:  # they are searches by the model's own likelihood
+            request = steering.left_out(request)
+        if extras.scores_prompt and "ar" not in card.scheme.modes:
+            raise RequestError("echo", "Only a model with the mode ar can give logprobs for a prompt.")
         suffix_ids = encode(self.tokenizer, "suffix", extras.suffix or "", limit)
         longest = max([len(canvas) - bool(layout.gaps), *(len(label.scored_ids) for label in layout.labels)])
         if (total := len(prompt_ids) + len(suffix_ids) + longest) > self.context:
@@ -50,11 +56,24 @@ class Planner:
         tail_ids = suffix_ids or (card.closing_ids if layout.closed else ())
         mode = self._mode(request, needs_diffusion=bool(layout.fixed or layout.gaps or suffix_ids or extras.read))
         spare = 0 if mode == "ar" else min(card.scheme.spare_positions, self.context - total)
-        steps = self._steps(request, read, len(canvas))
-        # Proofreading takes up to a pass a slot, so by default it yields to a smaller budget.
-        tolerance = card.tolerance if steps >= len(canvas) and not extras.read else 0.0
+        block_size = request.block_size or card.block_size
+        steps, block_steps = self._steps(request, read, len(canvas), block_size)
+        order = request.order if "order" in request.model_fields_set else card.order
+        # Proofreading takes up to a pass a slot and goes from the left, so by default it yields to other wishes.
+        tolerance = card.tolerance if steps >= len(canvas) and order in PROOFREAD_ORDERS and not extras.read else 0.0
         if layout.grammar and tolerance:
             tolerance = 1.0  # a value must not be merely plausible
+        ending = Ending(when_full=False) if read.read_only else self._ending(request, layout, extras)
+        needs_runners_up = (layout.fixed and ending.ids) or ending.padding or order == "margin" or callable(order)
+        grows = request.grow and card.scheme.lookahead == "canvas" and not (layout.fixed or tail_ids or extras.read)
+        # Frame 0 tells every length, so a canvas that was closed for want of one must say so.
+        is_closed_by_default = bool(layout.gaps or (layout.fixed and canvas[-1] is not None))
+        rare = {"closed": layout.closed} if layout.closed != is_closed_by_default else {}
+        rare |= {
+            name: True
+            for name, on in [("grow", grows), ("continue_final_message", request.continue_final_message)]
+            if on
+        }
         return Plan(
             messages=messages,
             prompt_ids=prompt_ids,
@@ -66,16 +85,26 @@ class Planner:
             gaps=layout.gaps,
             mode=mode,
             steps=steps,
-            block_size=request.block_size or card.block_size,
+            block_steps=block_steps,
+            block_size=block_size,
             temperature=request.temperature,
             top_p=request.top_p,
+            top_k=min(max(request.top_k, 0), card.vocabulary),
+            min_p=request.min_p,
+            penalties=steering.penalties(card, request, prompt_ids),
             threshold=card.threshold if request.threshold is None else request.threshold,
             tolerance=tolerance if request.tolerance is None else request.tolerance,
-            order=request.order,
+            order=order,
             cache=request.cache,
-            seed=secrets.randbits(31) if request.seed is None else request.seed,
-            ending=Ending(when_full=False) if read.read_only else self._ending(request, layout, extras),
-            alternatives=max(DETAIL_ALTERNATIVES if request.details or layout.fixed else 0, extras.alternatives or 0),
+            grows=grows,
+            seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
+            rare_settings=steering.in_use(request) | rare,
+            ending=ending,
+            all_but_ends=steering.all_but(ending.ids, card.vocabulary) if ending.least else None,
+            scores_prompt=extras.scores_prompt,
+            alternatives=max(
+                DETAIL_ALTERNATIVES if request.details or needs_runners_up else 0, extras.alternatives or 0
+            ),
             watched_ids=tuple(dict.fromkeys(extras.watched_ids)),
             constrained=read.constrained,
             read=read,
@@ -89,16 +118,19 @@ class Planner:
 
     def _ending(self, request: Request, layout: Layout, extras: Extras) -> Ending:
         card, suffix = self.card, extras.suffix or ""
-        ids = frozenset((*card.end_ids, *extras.stop_token_ids))
+        ids = frozenset((*(() if request.ignore_eos else card.end_ids), *extras.stop_token_ids))
         if layout.grammar or layout.labels:  # nothing may cut or trim it
             return Ending(ids=ids)
         suffix_stop = suffix[:SUFFIX_STOP_CHARACTERS] if suffix.strip() and not layout.gaps else ""
         as_it_is = extras.raw_prompt is not None or layout.gaps
+        trim: Trim = "end" if request.continue_final_message else "tidy" if card.tidy and not layout.fixed else "spaces"
         return Ending(
             ids=ids,
-            markers=() if layout.gaps else card.end_markers,  # their grammars rule those out
+            padding=ids.intersection(card.padding_ids).difference(extras.stop_token_ids),
+            least=request.min_tokens,
+            markers=() if layout.gaps or request.ignore_eos else card.end_markers,  # a gap's grammar rules them out
             stops=tuple(stop for stop in (*request.stop, suffix_stop) if stop),
-            trim="none" if as_it_is else "tidy" if card.tidy and not layout.fixed else "spaces",
+            trim="none" if as_it_is else trim,
             fixed=range(0) if extras.read else layout.fixed,
             gaps=() if extras.read else layout.open_runs,
         )
@@ -111,13 +143,27 @@ class Planner:
             raise RequestError("mode", "A canvas, a suffix or a read needs the mode diffusion.")
         return mode
 
-    def _steps(self, request: Request, read: Read, slots: int) -> int:
+    def _steps(self, request: Request, read: Read, slots: int, block_size: int) -> tuple[int, int]:
+        """The budget in force, and a block's share. Each block gets the same, and at least one."""
         usual = 1 if read.read_only else math.ceil(slots * self.card.steps_per_token)
-        return min(read.max_steps or request.steps or usual, MAX_STEPS)
+        steps, blocks = min(read.max_steps or request.steps or usual, MAX_STEPS), math.ceil(slots / block_size)
+        if steps >= slots:  # a short last block must not take steps from the full ones
+            return steps, block_size
+        share = math.ceil(steps / blocks)
+        return steps if read.read_only or read.max_steps else min(share * blocks, slots - 1), share
 
-    def _prompt_ids(self, messages: tuple[Message, ...], layout: Layout, extras: Extras) -> tuple[int, ...]:
+    def _prompt_ids(
+        self, messages: tuple[Message, ...], layout: Layout, extras: Extras, go_on: bool
+    ) -> tuple[int, ...]:
         limit, raw = self.max_prompt_tokens, extras.raw_prompt
-        if raw is None:
+        if go_on:
+            if not messages or messages[-1].role != "assistant" or layout.gaps:
+                raise RequestError(
+                    "continue_final_message",
+                    "continue_final_message needs a last message of the assistant's, and no gap.",
+                )
+            ids = self.chat.encode(_turns(messages, layout), extras.template_options, go_on=True)
+        elif raw is None:
             ids = self.chat.encode(_turns(messages, layout), extras.template_options)
             # A read lays out the whole turn itself.
             thought = list(self.card.empty_thought_ids)
@@ -126,7 +172,7 @@ class Planner:
             ids += self.tokenizer.encode(layout.lead)
         elif isinstance(raw, str):
             refuse_huge("prompt", len(raw), limit)
-            ids = self.tokenizer.encode(raw, start_token=True)
+            ids = self.tokenizer.encode_raw(raw, extras.start_token)
         else:
             ids = list(raw)
             check_ids(self.card, "prompt", raw)
@@ -142,8 +188,11 @@ def _messages(request: Request, limit: int, default: str) -> tuple[Message, ...]
         raise RequestError("prompt", "Give prompt or messages, not both.")
     given = request.messages or (Message(role="user", content=(request.prompt or "").strip() or default),)
     refuse_huge("prompt", sum(len(message.content.strip()) for message in given), limit)
+    refuse_huge("prompt", len(given[-1].content) * request.continue_final_message, limit)
     field = "prompt" if request.messages is None else "messages"
     messages = tuple(Message(role=message.role, content=cleaned(field, message.content).strip()) for message in given)
+    if request.continue_final_message:  # how it ends tells the model how to go on
+        messages = (*messages[:-1], Message(role=given[-1].role, content=cleaned(field, given[-1].content)))
     if not any(message.content for message in messages):
         raise RequestError(field, "empty prompt")
     return messages

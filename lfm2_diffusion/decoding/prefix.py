@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PREFIX_ROWS = 256  # in one pass, so a long prompt is a frame for each so many tokens
+SCORED_ROWS = 48  # in a pass where each has a vocabulary's worth of logits
 
 
 class Prefix:
@@ -33,6 +34,17 @@ class Prefix:
         """How likely each of `ids` is, if the answer begins with them."""
         sampling = replace(self._canvas.sampling(range(len(ids))), given_ids=ids)
         return (yield _continued((yield from self.lead_up_to(0)), ids[:-1], len(ids), sampling))
+
+    def score_prompt(self) -> Generator[Pass, list[Choice], None]:
+        """How likely each token of the prompt is after those before it."""
+        ids, choices = self._canvas.plan.prompt_ids, []
+        while self.length < len(ids) - 1:
+            wanted = ids[self.length + 1 :][:SCORED_ROWS]
+            sampling = Sampling(
+                alternatives=self._canvas.plan.alternatives, watched_ids=self._canvas.plan.watched_ids, given_ids=wanted
+            )
+            choices += yield replace(self._pass(ids[self.length :][: len(wanted)], len(wanted)), sampling=sampling)
+        self._canvas.prompt_choices = tuple(choices)
 
     def logits_after(self, slot: int, ids: Sequence[int], outputs: int) -> Generator[Pass, Any, "Tensor"]:
         """Of the last rows, when `ids` follow the text before `slot`."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.reveal import reveal_some
+from lfm2_diffusion.decoding.reveal import EvenPace, reveal_some
 from lfm2_diffusion.decoding.scheme import Decoder
 
 
@@ -26,7 +26,7 @@ def read(card: Card, canvas: Canvas, pass_for: Callable[[Sequence[int], Sampling
         free = [slot for slot in canvas.masked(every) if slot not in pinned]
         if not free or len(canvas.masked(every)) == 1:
             break
-        reveal_some(canvas, free, (yield look(free, budget)), budget, card.neighbour_rule)
+        reveal_some(canvas, free, (yield look(free, budget)), EvenPace(budget), card.neighbour_rule)
 
     unread = [slot for slot in every if canvas.ids[slot] is None or canvas.choices[slot] is None]
     for slot, choice in zip(unread, (yield look(unread, 1)), strict=True):

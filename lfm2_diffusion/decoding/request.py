@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic.json_schema import SkipJsonSchema
 
+from lfm2_diffusion.decoding.orders import OrderName, Ranking
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.shapes.gaps import Gap
 from lfm2_diffusion.shapes.spec import ResponseFormat, Shape, StructuredOutputs
@@ -18,9 +20,10 @@ MAX_SALT_LENGTH = 1024
 MAX_STEPS = 4096
 MAX_BLOCK_SIZE = 256
 MAX_TEMPERATURE = 2.0
+MAX_BIASES = 1024
 
 Mode = Literal["diffusion", "ar", "speculative"]
-Order = Literal["confidence", "left_to_right"]
+Order = OrderName | SkipJsonSchema[Ranking]
 CacheUse = Literal["block", "none"]
 
 
@@ -40,7 +43,7 @@ Stops = Annotated[
 
 
 class Message(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     role: Literal["system", "user", "assistant"]
     content: str
@@ -55,6 +58,20 @@ class Options(NullIsDefault):
     block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
     temperature: Number = Field(default=0.0, ge=0, le=MAX_TEMPERATURE, description="0 takes the likeliest token.")
     top_p: Number = Field(default=1.0, ge=0, le=1, description="Sample among the likeliest tokens with this share.")
+    top_k: Integer = Field(default=0, ge=-1, description="Sample among so many likeliest tokens. 0 and -1 are off.")
+    min_p: Number = Field(
+        default=0.0, ge=0, le=1, description="Sample among tokens with this share of the best's chance."
+    )
+    repetition_penalty: Number = Field(
+        default=1.0, ge=0.01, le=100, description="Shrinks the logits of tokens in the prompt or the answer."
+    )
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off a logit, for each use in the answer.")
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off the logit of a token in the answer.")
+    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = Field(
+        default=None, max_length=MAX_BIASES, description="By token id, what is added to its logit."
+    )
+    min_tokens: Integer = Field(default=0, ge=0, description="The answer does not end within so many slots.")
+    ignore_eos: bool = Field(default=False, description="The model's own ways to end do not end the answer.")
     threshold: Number | None = Field(
         default=None, ge=0, le=1, description="Guesses this sure are revealed together. 1 turns that off."
     )
@@ -64,7 +81,7 @@ class Options(NullIsDefault):
         le=1,
         description="A guess with under this share of the best token's probability is corrected: 0 never, 1 as `ar`.",
     )
-    seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64, description="Drawn when left out.")
+    seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64, description="Drawn when left out, or -1.")
     stop: Stops = Field(default=(), description="Text that ends the answer and is left out of it.")
     mode: Mode | None = None
     order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
@@ -78,6 +95,14 @@ class Options(NullIsDefault):
     )
     response_format: ResponseFormat = Field(default=ResponseFormat(), description="JSON, of a schema if one is given.")
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    canvas: tuple[StrictInt | str | Gap | None, ...] | None = Field(
+        default=None,
+        max_length=MAX_CANVAS_ITEMS,
+        fail_fast=True,
+        description="The answer to start from: fixed text and token ids, null for one mask, an object for a gap.",
+    )
+    template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
+    continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
     show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
 
     @classmethod
@@ -98,13 +123,10 @@ class Request(Options):
         default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
     max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
-    canvas: tuple[StrictInt | str | Gap | None, ...] | None = Field(
-        default=None,
-        max_length=MAX_CANVAS_ITEMS,
-        fail_fast=True,
-        description="The answer to start from: fixed text and token ids, null for one mask, an object for a gap.",
+    closed: bool | None = Field(
+        default=None, description="The canvas is the whole answer. By default it is unless `max_tokens` leaves it open."
     )
-    template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
+    grow: bool = Field(default=False, description="A model that sees all its masks is shown only some at a time.")
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
@@ -128,6 +150,8 @@ class Extras:
     """What the OpenAI and vLLM protocols add to a `Request`."""
 
     raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
+    start_token: bool = True  # before a raw prompt that is text, if the tokenizer has one
+    scores_prompt: bool = False
     suffix: str | None = None
     stop_token_ids: tuple[int, ...] = ()
     template_options: Mapping[str, object] = field(default_factory=dict)

@@ -1,43 +1,78 @@
 """Which guesses become part of the answer after a denoise pass."""
 
 import math
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Collection, Sequence
 
 from lfm2_diffusion.backends.passes import Choice
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.request import Order
+from lfm2_diffusion.decoding.orders import RANKINGS, Guess, Ranking
+from lfm2_diffusion.decoding.plan import Plan
+
+LAST_TIME = 0.001
+
+
+class EvenPace:
+    """Spends a block's budget of passes."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = self.left = budget
+
+    def quota(self, masks: int) -> int:
+        """How many this pass must reveal."""
+        self.left -= 1
+        return math.ceil(masks / max(self.left + 1, 1))
+
+
+class TimedPace(EvenPace):
+    """Dream's: masks go as a time falls evenly from 1 to `LAST_TIME`. A step that would reveal none takes no pass."""
+
+    def quota(self, masks: int) -> int:
+        while self.left > 1:
+            self.left -= 1
+            now, then = (LAST_TIME + (1 - LAST_TIME) * left / self.budget for left in (self.left + 1, self.left))
+            if count := int(masks * (1 - then / now)):
+                return count
+        return masks
 
 
 def pick_slots(
-    confidence: Mapping[int, float], budget: int, threshold: float, order: Order, neighbour_rule: bool
+    ranked: Sequence[int], sure: Collection[int], quota: int, neighbour_rule: bool, gapless: bool
 ) -> list[int]:
-    """Enough slots to finish within `budget` passes, so at least one, and any others that reach `threshold`.
+    """The first `quota` of `ranked`, and any others that are `sure` (Fast-dLLM, arXiv 2505.22618).
 
-    The surest go first, as in MaskGIT (arXiv 2202.04200). The threshold is Fast-dLLM's (arXiv 2505.22618).
     Neighbours guessed in one pass do not know of each other and tend to say the same word twice, so the neighbour
-    rule takes both only when the budget forces it.
+    rule takes both only when the quota forces it. A `gapless` pick passes over no slot.
     """
-    quota = math.ceil(len(confidence) / budget)
-    sure = {slot for slot, value in confidence.items() if threshold < 1 and value >= threshold}
-    if order == "left_to_right":
-        slots = sorted(confidence)
-        return slots[: max(quota, next((rank for rank, slot in enumerate(slots) if slot not in sure), len(slots)))]
-
-    ranking = sorted(confidence, key=lambda slot: (-confidence[slot], slot))
     taken: set[int] = set()
-    for slot in ranking:
-        if (slot in sure or len(taken) < quota) and not (neighbour_rule and {slot - 1, slot + 1} & taken):
+    for slot in ranked:
+        is_due = len(taken) < quota
+        is_apart = not (neighbour_rule and {slot - 1, slot + 1} & taken)
+        if ((is_due or slot in sure) and is_apart) or (gapless and is_due):
             taken.add(slot)
-    rest = [slot for slot in ranking if slot not in taken]
+        elif gapless:
+            break
+    rest = [slot for slot in ranked if slot not in taken]
     return sorted([*taken, *rest[: max(quota - len(taken), 0)]])
 
 
-def reveal_some(canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice], budget: int, neighbours: bool) -> None:
+def reveal_some(
+    canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice], pace: EvenPace, neighbours: bool
+) -> None:
     """Notes a guess for each of `slots`, and reveals those that `pick_slots` takes."""
-    for slot, guess in zip(slots, guesses, strict=True):
-        canvas.guess(slot, guess)
-    confidence = {slot: math.exp(noted.logprob) for slot in slots if (noted := canvas.choices[slot])}
-    if canvas.frontier in confidence:  # its guess alone is known to fit
-        confidence[canvas.frontier] = math.inf
-    for slot in pick_slots(confidence, max(budget, 1), canvas.plan.threshold, canvas.plan.order, neighbours):
+    plan, ranking = canvas.plan, _ranking(canvas.plan)
+    noted = [
+        Guess.of(slot, canvas.guess(slot, one), len(plan.watched_ids)) for slot, one in zip(slots, guesses, strict=True)
+    ]
+    # Under a grammar, the frontier's guess alone is known to fit.
+    noted.sort(key=lambda guess: (guess.slot != canvas.frontier, -ranking(guess)))
+    sure = {guess.slot for guess in noted if plan.threshold < 1 and guess.confidence >= plan.threshold}
+    ranked = [guess.slot for guess in noted]
+    for slot in pick_slots(ranked, sure, pace.quota(len(slots)), neighbours, plan.order == "left_to_right"):
         canvas.reveal(slot)
+
+
+def _ranking(plan: Plan) -> Ranking:
+    if plan.order == "random":
+        return lambda guess: random.Random(f"{plan.seed} {guess.slot} order").random()
+    return plan.order if callable(plan.order) else RANKINGS[plan.order]

@@ -114,19 +114,23 @@ class Speculation:
         }
 
     def _sampling(self, tree: Tree, slots: Sequence[int], given: Sequence[int | None]) -> Sampling:
-        allowed: list[bytes | None] = [None] * len(slots)
+        sampling = self._canvas.sampling(slots)
+        allowed, drafted = list(sampling.allowed), [tuple[int, ...]()] * len(slots)
         nodes: list[tuple[Node, Cursor | None]] = [(tree.trunk[0], self._canvas.cursor)]
         for node, cursor in nodes:
             assert cursor, "every draft fits"
-            allowed[node.output] = cursor.allowed
-            nodes += [(child, cursor.after(token)) for token, child in node.children.items()]
-        sampling = replace(self._canvas.sampling(slots), given_ids=given, tolerance=self._tolerance, allowed=allowed)
+            allowed[node.output] = cursor.allowed or allowed[node.output]
+            for token, child in node.children.items():
+                nodes.append((child, cursor.after(token)))
+                drafted[child.output] = (*drafted[node.output], token)
+        penalties = sampling.penalties and sampling.penalties._replace(drafted=drafted)
+        sampling = replace(sampling, given_ids=given, tolerance=self._tolerance, allowed=allowed, penalties=penalties)
         return replace(sampling, alternatives=max(sampling.alternatives, CANDIDATES))
 
     def _listed(self, choice: Choice) -> Choice:
         """With the alternatives that the caller asked for."""
         plan = self._canvas.plan
-        return choice._replace(alternatives=choice.alternatives[: len(plan.watched_ids) or plan.alternatives])
+        return choice._replace(alternatives=choice.alternatives[: len(plan.watched_ids) + plan.alternatives])
 
     def _show(self, first: int, guesses: Sequence[Choice], drafts: Sequence[Sequence[Draft]]) -> None:
         """Guesses show in their masks. In diffusion the sure ones show as tokens, until the next pass checks them."""

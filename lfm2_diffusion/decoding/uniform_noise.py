@@ -17,12 +17,14 @@ from torch.distributions import Categorical
 
 from lfm2_diffusion.backends.choosing import choose
 from lfm2_diffusion.backends.passes import NoisePass, Traits
+from lfm2_diffusion.decoding import steering
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.request import Read, Request
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme
+from lfm2_diffusion.errors import RequestError
 
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution
 
@@ -47,6 +49,10 @@ class UniformNoise(Scheme):
 
     def adjust(self, card: Card, request: Request, read: Read, slots: int) -> Request:
         """A block that the canvas cuts short has as many steps as any."""
+        refused = [*steering.in_use(request, steering.PENALTIES + steering.LENGTHS)]
+        if refused := refused + ["order"] * (request.order not in ("confidence", "entropy", "left_to_right")):
+            raise RequestError(refused[0], f"This model has its own sampler, and cannot honour that {refused[0]}.")
+        request = steering.left_out(request)
         width = read.length or len(read.canvas or ()) or request.block_size or card.block_size
         if read.read_only:
             width = slots
@@ -126,7 +132,7 @@ def _restricted(belief: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
 
 def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
     """Slots drawn in one pass do not know of each other, and the entropy before the last of them bounds the harm."""
-    order = entropy.argsort() if plan.order == "confidence" else torch.arange(len(entropy), device=entropy.device)
+    order = entropy.argsort() if plan.order != "left_to_right" else torch.arange(len(entropy), device=entropy.device)
     ranked = entropy[order]
     kept = (ranked.cumsum(0) - ranked <= bound)[order.argsort()]
     return kept | (logits.softmax(-1).amax(-1) >= plan.threshold) if plan.threshold < 1 else kept

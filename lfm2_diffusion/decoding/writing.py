@@ -78,7 +78,9 @@ def _frame(
         finish_reason=answer.finish_reason,
         cached_tokens=cached_tokens,
         predicted_tokens=canvas.predicted,
-        unused_slots=ids[: answer.completion_tokens].count(canvas.mask_id) if canvas.plan.gaps else 0,
+        unused=frozenset(slot for slot, token in enumerate(ids if canvas.plan.gaps else ()) if token == canvas.mask_id),
         gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
         likelihoods=canvas.likelihoods,
+        seed=canvas.plan.seed,
+        prompt_choices=canvas.prompt_choices,
     )

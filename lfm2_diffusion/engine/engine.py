@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -16,17 +16,19 @@ from lfm2_diffusion.decoding.planner import Planner
 from lfm2_diffusion.decoding.request import Extras, Request
 from lfm2_diffusion.decoding.writing import first_frame
 from lfm2_diffusion.engine.batcher import Answer, Batcher
+from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from lfm2_diffusion.quantization.fidelity import Fidelity
 
 RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold", "tolerance")
+LOOK_AHEAD = 4  # batches' worth of requests, so that one long answer does not leave the others idle
 
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """What `load` returns. Only `generate` and `classify` are public."""
+    """What `load` returns. Only `generate`, `answer`, `answer_all` and `classify` are public."""
 
     planner: Planner
     backend: Backend
@@ -61,7 +63,7 @@ class Engine:
 
         A request that the model cannot serve raises `ValueError` at once.
         """
-        plan = self.plan(Request(prompt=request) if isinstance(request, str) else request)
+        plan = self.plan(_as_request(request))
 
         def all_frames() -> Generator[Frame, None, None]:
             yield self.first_frame(plan)
@@ -69,14 +71,33 @@ class Engine:
 
         return all_frames()
 
+    def answer(self, request: Request | str) -> Frame:
+        """The last frame alone. Raises `ValueError`."""
+        return deque(self.generate(request), maxlen=1).pop()
+
+    def answer_all(self, requests: Iterable[Request | str]) -> Iterator[Frame]:
+        """The last frame of each, in their order. They are written together, and taken only a little ahead.
+
+        A request that the model cannot serve raises `ValueError` in its turn.
+        """
+        if isinstance(requests, str | Request):
+            raise TypeError("answer_all takes several requests. For one, use answer.")
+        return map(_frame_of, self.finish_all(map(self.try_plan, map(_as_request, requests))))
+
     def classify(self, question: str, labels: Sequence[str], texts: Sequence[str]) -> list[Classified]:
         """For each text, its `label` and the `scores` of all. Raises `ValueError`."""
         asked = Classification.model_validate({"question": question, "labels": labels, "texts": texts})
-        return asked.results([deque(self.run(plan), maxlen=1).pop() for plan in asked.plans(self.planner)])
+        return asked.results([*map(_frame_of, self.finish_all(asked.plans(self.planner)))])
 
     def plan(self, request: Request, extras: Extras | None = None) -> Plan:
         """Quick, and safe on any thread. Raises `RequestError`."""
         return self.planner.plan(request, extras or Extras())
+
+    def try_plan(self, request: Request) -> Plan | RequestError:
+        try:
+            return self.plan(request)
+        except RequestError as error:
+            return error
 
     def first_frame(self, plan: Plan) -> Frame:
         """Frame 0. Quick, and safe on any thread."""
@@ -89,13 +110,9 @@ class Engine:
         try:
             while True:
                 while not unread:
-                    with self._turn:
-                        if answer is None and (answer := self.batcher.open(plan)):
-                            self._unread[answer] = unread
-                        for moved, outcome in () if unread else self._step():
-                            self._unread[moved].append(outcome)
-                if isinstance(outcome := unread.popleft(), Exception):
-                    raise outcome
+                    answer = answer or self._open(plan, unread)
+                    self._step_unless(unread)
+                outcome = _frame_of(unread.popleft())
                 yield outcome
                 if outcome.finish_reason:
                     return
@@ -103,16 +120,53 @@ class Engine:
             if answer:  # without the lock: a garbage collection inside a step may get here
                 answer.abandoned = True
 
-    def _step(self) -> list[tuple[Answer, Frame | Exception]]:
-        """Ctrl-C can come between a pass and its record, and then no open answer can be trusted."""
-        answers = list(self.batcher.answers)
+    def finish_all(self, plans: Iterable[Plan | Exception]) -> Generator[Frame | Exception, None, None]:
+        """The last frame of each or what ended it, in their order. An exception in place of a plan keeps its place."""
+        rest, upcoming = iter(plans), None
+        window: deque[tuple[Answer | None, deque[Frame | Exception]]] = deque()
         try:
-            return self.batcher.step()
-        except BaseException:
-            for answer in answers:
-                self.batcher.close(answer, sound=False)
-                self._unread[answer].append(RuntimeError("The step that this answer was in was interrupted."))
-            raise
+            while True:
+                while len(window) < LOOK_AHEAD * self.max_answers and (upcoming := upcoming or next(rest, None)):
+                    latest, answer = deque[Frame | Exception](maxlen=1), None
+                    if isinstance(upcoming, Exception):
+                        latest.append(upcoming)
+                    elif not (answer := self._open(upcoming, latest)):
+                        break
+                    window.append((answer, latest))
+                    upcoming = None
+                if (
+                    window
+                    and (latest := window[0][1])
+                    and (isinstance(latest[0], Exception) or latest[0].finish_reason)
+                ):
+                    yield window.popleft()[1][0]
+                elif window or upcoming:
+                    self._step_unless(())
+                else:
+                    return
+        finally:
+            for answer, _ in window:
+                if answer:
+                    answer.abandoned = True
+
+    def _open(self, plan: Plan, unread: deque[Frame | Exception]) -> Answer | None:
+        with self._turn:
+            if answer := self.batcher.open(plan):
+                self._unread[answer] = unread
+            return answer
+
+    def _step_unless(self, unread: Sequence[object]) -> None:
+        """Another thread may have stepped while this one waited."""
+        with self._turn:
+            answers = list(self.batcher.answers)
+            try:
+                for moved, outcome in () if unread else self.batcher.step():
+                    self._unread[moved].append(outcome)
+            except BaseException:  # Ctrl-C can come between a pass and its record: then no open answer can be trusted
+                for answer in answers:
+                    self.batcher.close(answer, sound=False)
+                    self._unread[answer].append(RuntimeError("The step that this answer was in was interrupted."))
+                raise
 
     def describe(self) -> dict[str, Any]:
         """The model's part of `/api/ready`."""
@@ -138,3 +192,15 @@ class Engine:
             "notice": self.notice,
             "warning": self.fidelity and self.fidelity.warning,
         }
+
+
+def _as_request(request: object) -> Request:
+    if not isinstance(request, str | Request):
+        raise TypeError(f"A request is a str or a Request, not a {type(request).__name__}. For many, use answer_all.")
+    return Request(prompt=request) if isinstance(request, str) else request
+
+
+def _frame_of(outcome: Frame | Exception) -> Frame:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

@@ -4,9 +4,8 @@ import ctypes
 import gc
 import logging
 import math
-from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,12 +18,14 @@ from lfm2_diffusion.backends.int8.layout import Int8Weights
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.planner import Planner
-from lfm2_diffusion.decoding.request import Extras, Request
+from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress, Report, Stage
+from lfm2_diffusion.engine.proof import own_answer, trials
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
 from lfm2_diffusion.models.model import Blueprint, Model, Use
+from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.calibration import calibrate, chats_for
 from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
@@ -33,6 +34,7 @@ from lfm2_diffusion.settings import Settings
 MEGABYTE = 1 << 20
 POOL_SHARE, MOST_POOL_BYTES = 0.25, 2048 * MEGABYTE  # by default
 SHORT_PROMPT_TOKENS = 128
+WEIGHT_BYTES, OTHER_BYTES = {"int8": 1, "float": 4, "cuda": 2}, 500 * MEGABYTE  # the least that a model takes
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ logger = logging.getLogger(__name__)
 def load_engine(settings: Settings, report: Report = lambda _: None) -> Engine:
     """Raises `LoadError`."""
     loader = Loader(settings, report)
-    return loader.engine(loader.model())
+    return loader.engine(loader.model()) if settings.model else loader.default_engine()
 
 
 @dataclass
@@ -66,15 +68,46 @@ class Loader:
 
     def model(self, use: Use | None = None) -> Model:
         """Only a model that nobody named may give way to the fallback."""
-        use = use or ("int8" if self.settings.backend == "int8" else "answers")
         try:
             return self._open(self.settings.model or presets.DEFAULT, use)
         except hub.Unavailable as error:
             if self.settings.model:
                 raise
-            self.notice = (
-                f"{error.cause}, so this is {presets.FALLBACK}: SmolLM2-360M-Instruct with our diffusion adapter."
-            )
+            return self._fallback(error.cause, use)
+
+    def default_engine(self) -> Engine:
+        """Nobody has asked for the default model, so whatever keeps it from answering gives way to the fallback."""
+        try:
+            return self._proven(self._open(presets.DEFAULT))
+        except hub.Unavailable as error:
+            cause = error.cause
+        except LoadError as error:
+            cause = f"The default model did not start ({str(error).removesuffix('.')})"
+        except Exception as error:
+            logger.exception("The default model failed")
+            cause = f"The default model failed with {type(error).__name__}, of which the log has more"
+        _release_memory()
+        return self.engine(self._fallback(cause))
+
+    def _proven(self, model: Model) -> Engine:
+        engine = self.engine(model)
+        is_hurt = bool(engine.fidelity and engine.fidelity.warning)
+        if not is_hurt and any(trial.right for trial in trials(engine)):
+            return engine
+        fault = "int8 hurts it" if is_hurt else f"in {engine.backend_name} it got no simple question right"
+        if "backend" in self.settings.model_fields_set or not isinstance(model, Blueprint):
+            raise LoadError(f"{fault}; `lfm2-diffusion check` shows how.")
+        del engine
+        notice = f"The default model runs in float32, which is slower, as {fault}."
+        plain = Loader(self.settings.model_copy(update={"backend": "float"}), self.report)
+        plain._weigh("In float32 it", sum(linear.inputs * linear.outputs for linear in model.network.linears))
+        engine = plain._proven(model)
+        logger.warning(notice)
+        engine.notice = notice
+        return engine
+
+    def _fallback(self, cause: str, use: Use | None = None) -> Model:
+        self.notice = f"{cause}, so this is {presets.FALLBACK}: SmolLM2-360M-Instruct with our diffusion adapter."
         logger.warning(self.notice)
         return self._open(presets.FALLBACK, use)
 
@@ -114,8 +147,19 @@ class Loader:
     def _warm_cache(self, blueprint: Blueprint) -> WarmCache:
         return WarmCache(self.settings.cache_dir or default_folder(), blueprint)
 
-    def _open(self, model: str, use: Use) -> Model:
-        return presets.open_model(model, lambda fraction: self._tell("downloading", fraction), use)
+    def _open(self, model: str, use: Use | None = None) -> Model:
+        use = use or ("int8" if self.settings.backend == "int8" else "answers")
+        return open_model(model, lambda fraction: self._tell("downloading", fraction), use, self._weigh)
+
+    def _weigh(self, name: str, parameters: float) -> None:
+        backend = self.settings.backend
+        needed = parameters * WEIGHT_BYTES[backend] + OTHER_BYTES
+        memory = torch.cuda.mem_get_info()[1] if backend == "cuda" else memory_budget()
+        if needed > memory:
+            raise LoadError(
+                f"{name} needs at least {needed / 1e9:.1f} GB of memory on the backend {backend}, and there are "
+                f"{memory / 1e9:.1f} GB: choose a smaller model from `lfm2-diffusion models`."
+            )
 
     def _pool(self, card: Card, traits: Traits) -> tuple[int, int]:
         """Its bytes, and the positions that one answer may have. Only a limit that was set refuses any."""
@@ -175,9 +219,7 @@ class Loader:
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
     card = engine.card
-    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=card.context)
-    request = Request(prompt=card.examples[0], max_tokens=card.block_size, steps=2)
-    deque(engine.run(planner.plan(request, Extras())), maxlen=0)
+    own_answer(engine, Request(prompt=card.examples[0], max_tokens=card.block_size, steps=2))
 
 
 def _release_memory() -> None:

@@ -12,10 +12,10 @@ from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.models.chat_template import read_chat_format
+from lfm2_diffusion.models import lora
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
 from lfm2_diffusion.models.model import Family, Model, Use
-from lfm2_diffusion.text.tokenizer import Tokenizer
+from lfm2_diffusion.models.source import Source
 
 OLDEST_TRANSFORMERS = (5, 27)
 # The network knows no mask. Callers mark open slots with this token, and those get noise.
@@ -86,18 +86,22 @@ def vet(folder: Path, use: Use) -> None:
         raise LoadError(f"DiffusionGemma needs a later transformers than {__version__}: {mend}.")
 
 
-def read(folder: Path, name: str) -> Gemma:
+def read(source: Source) -> Gemma:
+    if source.tuning:
+        raise LoadError(f"We cannot apply an adapter to DiffusionGemma: {lora.MEND}.")
+    folder = source.folder
     config = read_config(folder / "config.json", GemmaConfig)
     stated = folder / "generation_config.json"
     generation = read_config(stated, GenerationConfig) if stated.exists() else GenerationConfig()
-    tokenizer = Tokenizer(folder / "tokenizer.json")
+    tokenizer = source.tokenizer()
+    tokenizer.reserve({MASK, TURN_END} & tokenizer.added_ids.keys())
     controls = tokenizer.control_ids
     if {MASK, TURN_END, THOUGHT_START, THOUGHT_END} - controls.keys() or tokenizer.size > config.text_config.vocab_size:
         raise LoadError("tokenizer.json is not DiffusionGemma's: use the one that came with the weights.")
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     block = config.canvas_length
     card = Card(
-        name=name,
+        name=source.name,
         scheme=generation.schedule,
         vocabulary=config.text_config.vocab_size,
         mask_id=controls[MASK],
@@ -116,7 +120,7 @@ def read(folder: Path, name: str) -> Gemma:
     return Gemma(
         card=card,
         tokenizer=tokenizer,
-        chat=read_chat_format(folder, tokenizer),
+        chat=source.chat_format(tokenizer),
         files=(folder / "config.json", folder / "tokenizer.json", *TensorFiles.in_folder(folder).paths),
     )
 

@@ -1,20 +1,23 @@
 """Checkpoints from the Hugging Face Hub. Only data is fetched: code in a model's repository is never run."""
 
 import errno
+import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, snapshot_download
 from tqdm.auto import tqdm
 
 from lfm2_diffusion.errors import LoadError
 
-CONFIG = ["config.json"]
-ALL_FILES = [
-    *CONFIG,
+CONFIGS = ["config.json", "adapter_config.json"]
+USUAL_FILES = [
+    *CONFIGS,
+    "adapter_model.safetensors",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,6 +31,8 @@ ALL_FILES = [
 # The total grows as files begin. Below this it is only that of the small ones, and its share would mislead.
 LEAST_TOTAL_BYTES = 40 << 20
 ABANDONED_SECONDS = 600
+SILENT_SECONDS = 20.0
+CANNOT_SAVE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class Unavailable(LoadError):
@@ -38,12 +43,13 @@ class Unavailable(LoadError):
         self.cause = cause
 
 
-def cached(repo: str, revision: str | None) -> Path | None:
+def cached(repo: str, revision: str | None, files: list[str]) -> Path | None:
     """The checkpoint's folder, if all of it has been fetched. Asks nothing of the network."""
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=ALL_FILES, local_files_only=True))
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=files, local_files_only=True))
         # Another program may have fetched only some of the files.
-        if all(any(folder.glob(pattern)) for pattern in ("config.json", "tokenizer.json", "model*.safetensors")):
+        whole = all(any(folder.glob(pattern)) for pattern in ("config.json", "tokenizer*.json", "model*.safetensors"))
+        if whole or (folder / "adapter_model.safetensors").exists():
             return folder
     return None
 
@@ -63,12 +69,34 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
                 report(min(self.n / self.total, 1.0))
 
     _clear_abandoned(repo)
-    try:
+    with _asking(repo):
         return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
+
+
+def weight_bytes(repo: str, revision: str | None) -> int:
+    with _asking(repo):
+        entries = HfApi().list_repo_tree(repo, revision=revision)
+        return sum(one.size for one in entries if isinstance(one, RepoFile) and fnmatch(one.path, "model*.safetensors"))
+
+
+@contextmanager
+def _asking(repo: str) -> Iterator[None]:
+    """The library's calls to the Hub's API have no timeout, so each request is given one."""
+
+    def limit_wait(request: Any) -> None:
+        waits = request.extensions["timeout"]
+        request.extensions["timeout"] = {phase: wait or SILENT_SECONDS for phase, wait in waits.items()}
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(limit_wait)
+    try:
+        yield
     except errors.HFValidationError as error:
-        raise LoadError(f"{repo!r} is no preset, folder or Hub id: name lfm2, smol, a folder or owner/name.") from error
+        raise LoadError(f"{repo!r} is no preset, folder or Hub id: see `lfm2-diffusion models`.") from error
     except Exception as error:  # the library, its HTTP client and its transfer backend share no base class
         raise _explain(repo, error) from error
+    finally:
+        hooks.remove(limit_wait)
 
 
 def _clear_abandoned(repo: str) -> None:
@@ -80,8 +108,10 @@ def _clear_abandoned(repo: str) -> None:
 
 
 def _explain(repo: str, error: BaseException) -> LoadError:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-        return LoadError(f"{repo} cannot be saved ({error.strerror}): point HF_HOME at a writable folder with room.")
+    # The transfer backend's errors have no errno, only its words.
+    told = " ".join(str(link) for link in (error, error.__cause__, error.__context__))
+    if cause := next((words for words in map(os.strerror, CANNOT_SAVE) if words in told), None):
+        return LoadError(f"{repo} cannot be saved ({cause}): point HF_HOME at a writable folder with room.")
     answer = next((link for link in (error, error.__cause__) if isinstance(link, errors.HfHubHTTPError)), None)
     if answer is None:
         return Unavailable(f"The Hub cannot be reached to fetch {repo}", "check the network, or name a local folder")

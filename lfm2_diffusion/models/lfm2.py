@@ -8,15 +8,16 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
 from lfm2_diffusion.decoding.bidirectional import Bidirectional
 from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
 from lfm2_diffusion.models.model import Blueprint, Family, Use
 from lfm2_diffusion.models.rotary import RotaryConfig
-from lfm2_diffusion.models.weights import CheckpointWeights
+from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 REPO = "LiquidAI/LFM2.5-Encoder-350M-Diffusion"
+START, MARKERS = "<|startoftext|>", ("[/Answer]", "[Question]", "[SYS]")
 TRAINED_CONTEXT = 8192  # the config says 128,000
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
@@ -104,46 +105,61 @@ def _layer(config: Lfm2Config, prefix: str, index: int) -> Layer:
     )
 
 
-def read(folder: Path, name: str) -> Blueprint:
-    config = read_config(folder / "config.json", Lfm2Config)
-    tokenizer = Tokenizer(folder / "tokenizer.json")
-    files = TensorFiles.in_folder(folder)
-    table = "embed_tokens.weight"
-    prefix = next((tensor.removesuffix(table) for tensor in files.shapes if tensor.endswith(table)), "lfm2.")
+def read(source: Source) -> Blueprint:
+    config = read_config(source.folder / "config.json", Lfm2Config)
+    tokenizer = source.tokenizer()
+    table, stored = "embed_tokens.weight", TensorFiles.in_folder(source.folder).shapes
+    prefix = next((tensor.removesuffix(table) for tensor in stored if tensor.endswith(table)), "lfm2.")
     vocabulary = min(tokenizer.size, config.vocab_size)
-    layers = network(config, prefix, vocabulary)
-    files.expect(layers.shapes, tolerated=["lm_head.weight"])
-
     try:
         mask_id, pad_id, end_id, _ = (
             tokenizer.control_ids[f"<|{token}|>"] for token in ("mask", "pad", "im_end", "startoftext")
         )
     except KeyError as error:
         raise LoadError(f"tokenizer.json has no {error.args[0]}: use the one that came with the weights.") from None
+
+    chat, closing = _chat_format(source, tokenizer)
+    closing_ids, is_released = tuple(tokenizer.encode_marked(closing)), closing.strip() == MARKERS[0]
+    turn_end = next((token for token in closing_ids if token in tokenizer.control_ids.values()), None)
+    marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
     card = Card(
-        name=name,
+        name=source.name,
         scheme=Bidirectional(),
         vocabulary=vocabulary,
         mask_id=mask_id,
-        end_ids=(pad_id, end_id),  # the model pads its canvas, so padding must stay allowed
+        # The model pads its canvas, so padding must stay allowed.
+        end_ids=source.end_ids((turn_end, pad_id, end_id), vocabulary),
+        padding_ids=(pad_id, end_id) if marker else (pad_id,) if turn_end not in (None, pad_id) else (),
         banned_ids=(mask_id,),
-        end_markers=("[/Answer]", "[Question]", "[SYS]"),
-        closing_ids=tuple(tokenizer.encode("\n[/Answer]\n\n")),
-        tidy=True,
+        end_markers=MARKERS if is_released else (marker,) if marker else (),
+        closing_ids=closing_ids or (end_id,),
+        tidy=is_released,
         open_ended_tokens=192,
         block_size=16,
         steps_per_token=0.5,
         max_canvas=512,
         context=min(config.max_position_embeddings, TRAINED_CONTEXT),
     )
-    return Blueprint(
-        card=card,
-        tokenizer=tokenizer,
-        chat=ChatFormat(tokenizer, CHAT_TEMPLATE, {"bos_token": "<|startoftext|>"}),
-        network=layers,
-        weights=CheckpointWeights(files),
-        files=(folder / "config.json", folder / "tokenizer.json", *files.paths),
-    )
+    return Blueprint.of(source, card, tokenizer, chat, network(config, prefix, vocabulary))
+
+
+def _chat_format(source: Source, tokenizer: Tokenizer) -> tuple[ChatFormat, str]:
+    """With what it writes after an answer."""
+    template = source.template() or CHAT_TEMPLATE
+    stated = {name: spelling for name, spelling in source.tokenizer_config.spellings.items() if spelling}
+    spellings = {"bos_token": START, "eos_token": "<|im_end|>"} | stated
+    chat = ChatFormat(tokenizer, template, spellings)
+    try:
+        closing, first_ids = chat.closing(), chat.encode([("user", "Hi")], {})[:1]
+    except RequestError as error:
+        raise LoadError(
+            f"The chat template cannot write a question and its answer: mend or delete it. {error}"
+        ) from None
+    if closing.strip().startswith(MARKERS[0]):  # some templates open the next answer unasked
+        closing = closing.partition("[Answer]")[0]
+        if first_ids != [tokenizer.control_ids[START]]:  # the released one leaves that to the tokenizer
+            chat = ChatFormat(tokenizer, "{{ bos_token }}" + template, spellings)
+    return chat, closing
 
 
 class _Architectures(BaseModel):

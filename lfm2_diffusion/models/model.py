@@ -11,6 +11,9 @@ from lfm2_diffusion.backends.cuda import CudaBackend
 from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.models.checkpoint import TensorFiles
+from lfm2_diffusion.models.lora import Lora
+from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.models.weights import CheckpointWeights
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
@@ -26,6 +29,12 @@ class Model(ABC):
     chat: ChatFormat
     files: tuple[Path, ...]  # all that the network's numbers come from
 
+    @property
+    def revision(self) -> str | None:
+        """The commit, if it came from the Hub."""
+        folder = self.files[0].parent
+        return folder.name if folder.parent.name == "snapshots" else None
+
     @abstractmethod
     def unquantized(self, gpu: bool) -> Backend:
         """In float32, or in bfloat16 on a GPU."""
@@ -38,12 +47,41 @@ class Blueprint(Model):
     network: Network
     weights: CheckpointWeights
 
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        card: Card,
+        tokenizer: Tokenizer,
+        chat: ChatFormat,
+        network: Network,
+        adapter: Path | None = None,
+    ) -> "Blueprint":
+        """Checks the weights against the network. `adapter` is the folder of a side path."""
+        files = TensorFiles.in_folder(source.folder)
+        files.expect(network.shapes, tolerated=["lm_head.weight"])  # a tied head may be stored too
+        lora, tuning = (Lora(folder, network) if folder else None for folder in (adapter, source.tuning))
+        tokenizer.reserve(
+            spelling for spelling, token in tokenizer.added_ids.items() if token in (card.mask_id, *card.end_ids)
+        )
+        tokenizer.silence(card.mask_id)
+        texts = [source.file(name) for name in ("tokenizer.json", "vocab.json") if source.file(name).exists()][:1]
+        paths = (
+            source.folder / "config.json",
+            *texts,
+            *files.paths,
+            *(path for one in (lora, tuning) if one for path in one.paths),
+        )
+        weights = CheckpointWeights(files, lora, tuning)
+        return cls(card=card, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths)
+
     def unquantized(self, gpu: bool) -> Backend:
         return (CudaBackend if gpu else TorchBackend)(self.network, self.weights, self.card.banned_ids)
 
 
 @dataclass(frozen=True)
 class Family:
-    read: Callable[[Path, str], Model]  # a folder, under a name
+    read: Callable[[Source], Model]
     # Raises `LoadError` for what will not work. It has only config.json, so that no weights are fetched in vain.
     vet: Callable[[Path, Use], None] = lambda folder, use: None
+    more_files: tuple[str, ...] = ()  # to fetch, beside those that every model has

@@ -81,5 +81,5 @@ function onCanvas(ask, canvas, length, model) {
 	const diffusing = ask.mode === "diffusion" && length && ask.steps && ask.max_tokens;
 	const scaled = diffusing && Math.ceil((length * Number(ask.steps)) / Number(ask.max_tokens));
 	const steps = scaled ? Math.min(scaled, model.limits.steps[1]) : undefined;
-	return { ...ask, mode: "diffusion", template: undefined, canvas, max_tokens: length, steps };
+	return { ...ask, mode: "diffusion", template: undefined, closed: undefined, canvas, max_tokens: length, steps };
 }

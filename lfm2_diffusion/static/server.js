@@ -96,7 +96,7 @@ export async function* exchange(route, build, stop, say) {
 	/** @returns {Promise<Response>} */
 	const post = async () => {
 		const body = JSON.stringify(build(await ready(signal, say)));
-		const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+		const headers = { "Content-Type": "application/json", ...(key && { "X-API-Key": key }) };
 		heard();
 		const response = await fetch(route, { method: "POST", headers, body, signal });
 		if (response.status !== 401) return response;

@@ -58,6 +58,7 @@ export function buildSettings(model) {
 	function apply(change) {
 		Object.assign(settings, change);
 		// Proofreading keeps no smaller budget than a step a slot, so each gives way to the other.
+		if (change.order && !["confidence", "left_to_right"].includes(change.order)) settings.tolerance = 0;
 		if (change.tolerance) settings.steps = stepsFor(1);
 		else if (change.steps && change.steps < settings.max_tokens) settings.tolerance = 0;
 		if (change.steps || change.tolerance) stepsPerToken = settings.steps / settings.max_tokens;
@@ -117,7 +118,13 @@ export function buildSettings(model) {
 		seedFault.textContent = seed.validity.valid ? "" : "That is no whole number from 0 to 10¹⁵, so one is drawn.";
 	});
 
-	const orders = { confidence: "Surest first", left_to_right: "From the left" };
+	const orders = {
+		confidence: "Surest first",
+		left_to_right: "From the left",
+		entropy: "Entropy",
+		margin: "Margin",
+		random: "Random",
+	};
 	const caches = { block: "On", none: "Off" };
 	const fields = [
 		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast accepts less sure guesses."),

@@ -30,6 +30,7 @@ interface Task {
 interface Ask extends Partial<Settings>, Task {
 	messages: Message[];
 	prediction?: string;
+	closed?: boolean;
 	cache_salt?: string;
 }
 

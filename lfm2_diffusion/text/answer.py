@@ -10,12 +10,15 @@ from typing import Literal, cast
 
 from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 
-# spaces: strip the ends. tidy: also drop an echoed "Answer" in front and an ellipsis behind.
-Trim = Literal["none", "spaces", "tidy"]
+# end: strip the end. spaces: also the start, but for an indent.
+# tidy: also drop an echoed "Answer:" in front and an ellipsis behind.
+Trim = Literal["none", "end", "spaces", "tidy"]
 FinishReason = Literal["stop", "length"]
 
-_ECHO = re.compile(r"(?:\[answer\]|answer\b):?\s*", re.IGNORECASE)
+_ECHO = re.compile(r"(?:\[answer\]:?|answer[:\n])\s*", re.IGNORECASE)
 _ECHO_SPELLINGS = ("[answer]:", "answer:")
+_LEAD = re.compile(r"(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|\s*")
+PADDING_RUN = 3  # so many end ids in a row are no stray ones
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,26 @@ class Ending:
     """What ends an answer. It counts only where nothing to its left is masked."""
 
     ids: frozenset[int] = frozenset()
+    padding: frozenset[int] = frozenset()  # those of `ids` that also stray into text, and so count only in a run
     markers: tuple[str, ...] = ()  # the model's own ways to end, as text
     stops: tuple[str, ...] = ()  # the caller's
     when_full: bool = True  # no mask is left
     trim: Trim = "none"
     fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
+    least: int = 0  # slots, within which no text ends the answer
+
+    def first_end(self, ids: Sequence[int | None], slots: range) -> int | None:
+        part = ids[slots.start : slots.stop]
+        if self.ids.isdisjoint(part):
+            return None
+        ends = (slot for slot, token in enumerate(part, slots.start) if token in self.ids)
+        runs = (
+            slot
+            for slot in ends
+            if ids[slot] not in self.padding or self.ids.issuperset(ids[slot : slot + PADDING_RUN])
+        )
+        return next(runs, None)
 
 
 def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | None]:
@@ -57,7 +74,8 @@ def read_answer(tokenizer: Tokenizer, ids: Sequence[int | None], ending: Ending)
     """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
     tokens = slot_texts(tokenizer, ids)
     settled = ids.index(None) if None in ids else len(ids)
-    settled = min(map(ids.index, ending.ids.intersection(ids[:settled])), default=settled)
+    if (end := ending.first_end(ids, range(settled))) is not None:
+        settled = end
     pieces = cast(list[str], tokens[:settled])
     for gap in ending.gaps if ending.markers else ():
         if gap.stop < ending.fixed.stop:
@@ -67,11 +85,12 @@ def read_answer(tokenizer: Tokenizer, ids: Sequence[int | None], ending: Ending)
     raw = "".join(pieces)
     *offsets, _ = bounds = list(accumulate(map(len, pieces), initial=0))
     first_fixed, free = (bounds[min(slot, settled)] for slot in (ending.fixed.start, ending.fixed.stop))
-    tail = raw[free:]
+    open_from = max(free, bounds[min(ending.least, settled)])
+    tail = raw[open_from:]
 
     reason: FinishReason | None
     if (cut := _first_match(tail, ending.markers + ending.stops)) is not None:
-        reason, cut = "stop", free + cut
+        reason, cut = "stop", open_from + cut
     elif settled == len(ids) and ending.when_full:
         begun = _begun_match(tail, ending.markers)
         # The canvas may end inside the model's marker. One character of it is too little to tell.
@@ -106,7 +125,7 @@ def _trimmed(raw: str, trim: Trim, finished: bool) -> tuple[int, int]:
     """The span to keep. Until the end, what might still be trimmed is held back."""
     if trim == "none":
         return 0, len(raw)
-    start = len(raw) - len(raw.lstrip())
+    start = 0 if trim == "end" else len(raw) - len(_LEAD.sub("", raw, count=1))
     body = raw.rstrip()
     if trim == "tidy":
         if not finished and any(echo.startswith(raw[start:].lower()) for echo in _ECHO_SPELLINGS):

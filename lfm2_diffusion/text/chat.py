@@ -8,13 +8,15 @@ from datetime import datetime
 from typing import NoReturn
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.text.tokenizer import CONTROL_SHAPE, REASONING_TAGS, Tokenizer
+from lfm2_diffusion.text.tokenizer import BREAK, REASONING_TAGS, Tokenizer
 
-# Breaks up a typed control token on its way through the template. No valid text holds a lone surrogate.
-_BREAK = "\udfff"
+_HERE = "\udffe"  # finds the end of a turn's content in the rendered text
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
 def clean(text: str) -> str:
@@ -28,6 +30,16 @@ def has_piled_marks(text: str, limit: int) -> bool:
     return bool(marks) and max(map(len, re.findall(f"[{marks}]+", text))) > limit
 
 
+class _Generation(Extension):
+    """`{% generation %}` marks the answers for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
 class ChatFormat:
     def __init__(
         self,
@@ -38,9 +50,10 @@ class ChatFormat:
     ) -> None:
         self._tokenizer = tokenizer
         self._variables = variables or {}
+        tokenizer.reserve(tag for tag in tokenizer.added_ids if tag in template and _TAG.fullmatch(tag))
         self._default_system = default_system
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
         )
         # What templates written for `transformers` expect to find.
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
@@ -50,8 +63,27 @@ class ChatFormat:
         except jinja2.TemplateError as error:
             raise LoadError(f"The chat template is not valid Jinja ({error}): fetch that file again.") from error
 
-    def encode(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object]) -> list[int]:
-        """`turns` are (role, content), and `options` are variables of the template. Raises `RequestError`."""
+    def encode(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], go_on: bool = False) -> list[int]:
+        """`turns` are (role, content), and `options` are variables of the template. Raises `RequestError`.
+
+        With `go_on` the ids end within the last turn, in place of opening another.
+        """
+        return self._tokenizer.encode_marked(
+            self._around_end(turns, options)[0] if go_on else self._render(turns, options, True)
+        )
+
+    def closing(self) -> str:
+        """What the template writes after an answer. Raises `RequestError`."""
+        return self._around_end([("user", "Hi"), ("assistant", "Hello")], {})[1]
+
+    def _around_end(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object]) -> tuple[str, str]:
+        *earlier, (role, content) = turns
+        before, found, after = self._render([*earlier, (role, content + _HERE)], options, False).partition(_HERE)
+        if not found:
+            raise RequestError("messages", "The model's chat template leaves out the last message.")
+        return before, after
+
+    def _render(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], opens_answer: bool) -> str:
         if self._default_system and turns[0][0] != "system":
             turns = [("system", self._default_system), *turns]
         messages = [
@@ -60,36 +92,24 @@ class ChatFormat:
         ]
         variables = {name: self._defuse(value) for name, value in options.items()}
         try:
-            text = self._template.render(
-                {**variables, **self._variables, "messages": messages, "add_generation_prompt": True}
+            return self._template.render(
+                {**variables, **self._variables, "messages": messages, "add_generation_prompt": opens_answer}
             )
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             if isinstance(error, RequestError):
                 raise
             field = "chat_template_kwargs" if options else "messages"
             raise RequestError(field, f"The model's chat template cannot use these {field}.") from error
-        return self._encode_rendered(text)
 
     def _defuse(self, value: object, spared: Sequence[str] = ()) -> object:
         if isinstance(value, dict):
             return {self._defuse(key): self._defuse(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._defuse(item) for item in value]
-        if isinstance(value, str):
-            return CONTROL_SHAPE.sub(lambda m: m[0] if m[0] in spared else m[0][0] + _BREAK + m[0][1:], value)
+        if isinstance(value, str) and (controls := self._tokenizer.controls_in(value)):
+            # By lookahead, as two spellings may overlap.
+            return re.sub(f"(?s)(?=({controls})).", lambda m: m[0] if m[1] in spared else m[0] + BREAK, value)
         return value
-
-    def _encode_rendered(self, text: str) -> list[int]:
-        ids: list[int] = []
-        done = 0
-        for match in CONTROL_SHAPE.finditer(text):
-            if match[0] in self._tokenizer.control_ids:
-                ids += [*self._encode_text(text[done : match.start()]), self._tokenizer.control_ids[match[0]]]
-                done = match.end()
-        return ids + self._encode_text(text[done:])
-
-    def _encode_text(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text.encode(errors="ignore").decode())  # drops the breaks
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,18 +1,13 @@
-"""Text to token ids, and token ids to bytes. Whatever is encoded here is text: it never becomes a control token."""
+"""Text to token ids, and token ids to bytes. `encode` never makes a control token of text."""
 
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 
 import tokenizers
 
-from lfm2_diffusion.errors import LoadError
-
-# The shape of a control token: `<|im_end|>`, `<think>`, `[INST]`.
-CONTROL_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 # Readers need these to tell reasoning from the answer, so they show even where the tokenizer calls them special.
 REASONING_TAGS = ("<think>", "</think>", "<|channel>", "<channel|>")
-PARTIAL = "\udc80"  # no valid text holds a lone surrogate
+PARTIAL, BREAK = "\udc80", "\udfff"  # no valid text holds a lone surrogate
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -34,11 +29,8 @@ class WholeTexts(dict[int | None, str | None]):
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        try:
-            self._library = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises no narrower kind
-            raise LoadError(f"{path.name} is missing, cut short or no tokenizer: fetch that file again.") from error
+    def __init__(self, library: tokenizers.Tokenizer) -> None:
+        self._library = library
         self._library.no_truncation()
         self._library.no_padding()
         added = self._library.get_added_tokens_decoder()
@@ -46,11 +38,14 @@ class Tokenizer:
             token_id: b"" if token.special and token.content not in REASONING_TAGS else token.content.encode()
             for token_id, token in added.items()
         }
-        self.control_ids: dict[str, int] = {
-            token.content: token_id for token_id, token in added.items() if CONTROL_SHAPE.fullmatch(token.content)
-        }
-        # The library spells out special tokens alone, and files do not flag every control token as one.
-        self._library.add_special_tokens(list(self.control_ids))
+        self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.control_ids: dict[str, int] = {}
+        # Files do not flag every control token as special.
+        self.reserve(
+            token.content
+            for token in added.values()
+            if token.special or token.content in REASONING_TAGS or re.fullmatch(r"<\|.+\|>", token.content)
+        )
         self._library.encode_special_tokens = True
         self.size: int = self._library.get_vocab_size()
 
@@ -58,15 +53,53 @@ class Tokenizer:
         self._byte_of_character = _byte_alphabet() if decoder and decoder.decode(["Ġ"]) == " " else None
         self._bytes: dict[int, bytes] = {}
         self.whole_texts = WholeTexts(self.token_bytes)
+        probe = self._library.encode("a")
+        self.start_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]  # of every sequence
 
-    def encode(self, text: str, start_token: bool = False) -> list[int]:
-        """`start_token` lets the tokenizer put in front what it begins a sequence with, if anything."""
+    def reserve(self, spellings: Iterable[str]) -> None:
+        """Makes control tokens of these added ones, while the model is being read."""
+        new = {spelling: self.added_ids[spelling] for spelling in spellings if len(spelling) > 1}
+        self._library.add_special_tokens(list(new))
+        self.control_ids |= new
+
+    def silence(self, token_id: int) -> None:
+        """Likewise: it adds no text, as if it were special."""
+        self._added_bytes[token_id] = self._bytes[token_id] = b""
+
+    def controls_in(self, text: str) -> str | None:
+        """A regex for the control tokens that are spelt in the text, the longest first."""
+        present = sorted((spelling for spelling in self.control_ids if spelling in text), key=len, reverse=True)
+        return "|".join(map(re.escape, present)) or None
+
+    def encode(self, text: str) -> list[int]:
         # Only the batch form releases the GIL.
-        ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=start_token)[0].ids
+        ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    def encode_marked(self, text: str) -> list[int]:
+        """For text whose writer owns its format. A `BREAK` keeps a spelling from counting, and is dropped."""
+        controls = self.controls_in(text)
+        ids: list[int] = []
+        for place, part in enumerate(re.split(f"({controls})", text) if controls else [text]):
+            ids += [self.control_ids[part]] if place % 2 else self.encode(part.replace(BREAK, "")) if part else []
+        return ids
+
+    def encode_raw(self, text: str, start_token: bool) -> list[int]:
+        """A prompt without a template. One that spells the start token does not get a second."""
+        ids = self.encode_marked(text)
+        return self.start_ids + ids if start_token and ids[: len(self.start_ids)] != self.start_ids else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="ignore")
+
+    def spell_out(self, ids: Sequence[int]) -> list[bytes]:
+        """By token, the text that `encode_raw` makes these of."""
+        unwritten = len(self.start_ids) if list(ids[: len(self.start_ids)]) == self.start_ids else 0
+        return [b""] * unwritten + list(map(self.spelling, ids[unwritten:]))
+
+    def spelling(self, token_id: int) -> bytes:
+        """A special token's too."""
+        return self.token_bytes(token_id) or self.piece(token_id).encode()
 
     def piece(self, token_id: int) -> str:
         """A label for one token: its text, a control token's spelling, or `\\xe8` for part of a character."""

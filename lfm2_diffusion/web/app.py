@@ -14,6 +14,7 @@ from lfm2_diffusion.web import classify, errors, ndjson, openapi, probes, teleme
 from lfm2_diffusion.web.body import body_limit
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai import routes as openai
+from lfm2_diffusion.web.openai import tokens
 
 STATIC = Path(__file__).parent.parent / "static"
 # No frame-ancestors and no X-Frame-Options: a Hugging Face Space is a cross-site frame.
@@ -42,6 +43,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app.register_blueprint(ndjson.blueprint(gate))
     app.register_blueprint(classify.blueprint(gate))
     app.register_blueprint(openai.blueprint(gate))
+    app.register_blueprint(tokens.blueprint(gate))
     app.register_blueprint(telemetry.blueprint(service))
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
     app.add_url_rule("/openapi.json", "openapi", openapi.document)

@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 from flask import g, request
 from pydantic import BaseModel, ValidationError
-from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.exceptions import RequestEntityTooLarge, UnsupportedMediaType
 
 from lfm2_diffusion.errors import RequestError
 
+GZIP = b"\x1f\x8b"
 MAX_NESTING = 64
 MAX_FIELD_NAME = 80  # an unknown field's name is quoted back
 
@@ -22,6 +23,8 @@ def body_limit(max_prompt_tokens: int) -> int:
 
 def read_body() -> dict[str, Any]:
     """The current request's JSON object. Its Content-Type is ignored, since `curl -d` sends a wrong one."""
+    if (request.content_encoding or "identity").strip().lower() != "identity":
+        raise UnsupportedMediaType("The body has a Content-Encoding, such as gzip: send it uncompressed.")
     limit = request.max_content_length or 0
     request.max_content_length = limit + 1  # a chunked body is cut at this silently
     if (request.content_length or 0) > limit or len(data := request.get_data(cache=False)) > limit:
@@ -30,21 +33,23 @@ def read_body() -> dict[str, Any]:
     return parse_object(data)
 
 
-def parse_object(data: bytes) -> dict[str, Any]:
-    too_deep = RequestError("", f"The body is nested deeper than the limit of {MAX_NESTING} levels.")
+def parse_object(data: bytes, what: str = "body") -> dict[str, Any]:
+    if data.startswith(GZIP):
+        raise RequestError("", f"The {what} is in gzip: send it uncompressed.")
+    too_deep = RequestError("", f"The {what} is nested deeper than the limit of {MAX_NESTING} levels.")
     try:
         body = json.loads(data)
         json.dumps(body, ensure_ascii=False).encode()  # fails on half a surrogate pair
     except RecursionError:
         raise too_deep from None
     except json.JSONDecodeError as error:
-        raise RequestError("", f"The body is not JSON: see line {error.lineno}, column {error.colno}.") from None
+        raise RequestError("", f"The {what} is not JSON: see line {error.lineno}, column {error.colno}.") from None
     except UnicodeError:
-        raise RequestError("", "The body is not valid Unicode text in UTF-8.") from None
+        raise RequestError("", f"The {what} is not valid Unicode text in UTF-8.") from None
     except ValueError:
-        raise RequestError("", "The body holds a number with too many digits.") from None
+        raise RequestError("", f"The {what} holds a number with too many digits.") from None
     if not isinstance(body, dict):
-        raise RequestError("", "The body must be a JSON object.")
+        raise RequestError("", f"The {what} must be a JSON object.")
 
     level: list[Any] = [body]
     for _ in range(MAX_NESTING):

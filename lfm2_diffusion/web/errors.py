@@ -21,6 +21,7 @@ STATUSES: dict[Code, int] = {
     "deadline": 504,
 }
 HTTP_CODES = {401: "invalid_api_key", 405: "method_not_allowed", 413: "too_large"}
+OPENAI_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/models"
 OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -39,7 +40,11 @@ class Failure:
             case ServiceError():
                 return cls(STATUSES[error.code], error.code, str(error))
             case NotFound():
-                return cls(404, "not_found", "There is no such route: see /openapi.json. OpenAI's begin with /v1.")
+                return cls(
+                    404,
+                    "not_found",
+                    f"This server has no such route. Of OpenAI's, it has {OPENAI_ROUTES}. /openapi.json lists all.",
+                )
             case HTTPException(code=int(status), description=str(message)):
                 return cls(status, HTTP_CODES.get(status, "invalid_request"), message)
         log_failure(error)

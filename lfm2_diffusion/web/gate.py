@@ -35,9 +35,11 @@ class Gate:
         if key is None or request.method == "OPTIONS":  # a browser's preflight carries no key
             return
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.get_secret_value().encode())
-        if not matches or scheme.lower() != "bearer":
-            message = "This server needs its API key, as Authorization: Bearer KEY."
+        # A proxy may want Authorization for itself, as that of a private Space does.
+        offered = (given if scheme.lower() == "bearer" else "", request.headers.get("X-API-Key", ""))
+        wanted = key.get_secret_value().encode()
+        if not any(hmac.compare_digest(one.strip().encode(errors="replace"), wanted) for one in offered):
+            message = "This server needs its API key, as Authorization: Bearer KEY or as X-API-Key: KEY."
             raise Unauthorized(message, www_authenticate=WWWAuthenticate("bearer"))
 
     def engine(self) -> Engine:

@@ -12,7 +12,6 @@ from lfm2_diffusion.decoding.classification import Classified
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.engine.job import Job
 from lfm2_diffusion.text.answer import FinishReason
 
 FORMAT = 1
@@ -163,13 +162,13 @@ def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> Fi
     return cast(FirstLine, line | request.model_dump(include=ECHOED, exclude_defaults=True))
 
 
-def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
-    [plan] = job.plans
+def done_line(frame: Frame, plan: Plan, wait_seconds: float = 0.0) -> DoneLine:
+    assert frame.finish_reason
     written = plan.canvas[: frame.completion_tokens].count(None) - frame.unused_slots
     line = DoneLine(
         done=True,
         text=frame.text,
-        finish_reason=finish_reason,
+        finish_reason=frame.finish_reason,
         usage={
             "prompt_tokens": len(plan.prompt_ids),
             "completion_tokens": frame.completion_tokens - frame.unused_slots,
@@ -178,7 +177,7 @@ def done_line(frame: Frame, finish_reason: FinishReason, job: Job) -> DoneLine:
             **prediction_usage([(plan, frame)]),
         },
         timing=Timing(
-            queue_ms=round(1000 * (job.wait_seconds or 0), 2),
+            queue_ms=round(1000 * wait_seconds, 2),
             total_ms=round(frame.ms, 2),
             tokens_per_second=round(1000 * written / frame.ms, 2) if frame.ms else 0,
         ),

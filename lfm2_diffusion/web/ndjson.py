@@ -49,7 +49,7 @@ def _lines(engine: Engine, request: Request, job: Job) -> Iterator[bytes]:
             line = frame_line(event.frame, request.details, piece)
             yield json_line(delta_line(line, before) if request.delta else line)
             before = line
-            if reason := event.frame.finish_reason:
-                yield json_line(done_line(event.frame, reason, job))
+            if event.frame.finish_reason:
+                yield json_line(done_line(event.frame, plan, job.wait_seconds or 0))
     except Exception as error:
         yield json_line(cut_short(job, error).native())

@@ -9,6 +9,8 @@ from lfm2_diffusion.decoding.classification import Classification
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
+from lfm2_diffusion.web.openai.responses import ResponsesBody
+from lfm2_diffusion.web.openai.tokens import DetokenizeBody, TokenizeBody
 from lfm2_diffusion.web.space_query import OPTIONS
 
 Json = dict[str, Any]
@@ -20,6 +22,9 @@ TYPES = (
     ClassifyReply,
     ChatBody,
     CompletionBody,
+    ResponsesBody,
+    TokenizeBody,
+    DetokenizeBody,
     FirstLine,
     FrameLine,
     DeltaLine,
@@ -40,7 +45,7 @@ REFUSALS = {
     "429": "The queue or the address's allowance is full. See Retry-After.",
     "503": "The model is loading, has failed, or is shutting down.",
 }
-KEY_IF_SET: list[Json] = [{"key": []}, {}]
+KEY_IF_SET: list[Json] = [{"key": []}, {"header": []}, {}]
 
 
 @cache
@@ -54,7 +59,10 @@ def document() -> Json:
         "paths": _native_paths() | _openai_paths(),
         "components": {
             "schemas": definitions["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+            },
         },
     }
 
@@ -63,6 +71,7 @@ def _native_paths() -> Json:
     line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
     stream = _response("One JSON object a line.", {"application/x-ndjson": line})
     classified = _response("One result for each text.", {"application/json": _reference(ClassifyReply)})
+    as_vllm = _response("As vLLM replies.", {"application/json": OBJECT})
     generate: Json = {"security": KEY_IF_SET, "responses": {"200": stream} | _refusals(_reference(ErrorLine))}
     query: list[Json] = [{"name": "prompt", "in": "query", "required": True, "schema": TEXT}]
     for name, option in OPTIONS.items():
@@ -86,6 +95,20 @@ def _native_paths() -> Json:
                 "responses": generate["responses"] | {"200": classified},
             }
         },
+        **{
+            path: {
+                "post": {
+                    "summary": summary,
+                    "requestBody": _body(kind),
+                    **generate,
+                    "responses": generate["responses"] | {"200": as_vllm},
+                }
+            }
+            for path, summary, kind in [
+                ("/tokenize", "Text to ids", TokenizeBody),
+                ("/detokenize", "Ids to text", DetokenizeBody),
+            ]
+        },
         "/api/ready": {
             "get": {"summary": "The model with its defaults and limits, or its progress", "responses": probe}
         },
@@ -107,6 +130,7 @@ def _openai_paths() -> Json:
         "/v1/models/{name}": {"get": operation("The one model, under any name") | {"parameters": [name]}},
         "/v1/chat/completions": {"post": operation("Answer a chat, or read a canvas", ChatBody)},
         "/v1/completions": {"post": operation("Continue text, fill its middle, or read a canvas", CompletionBody)},
+        "/v1/responses": {"post": operation("Answer an input, and store nothing", ResponsesBody)},
     }
 
 

@@ -19,7 +19,7 @@ from lfm2_diffusion.backends import choosing, int8
 from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
 from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights, rotate
 from lfm2_diffusion.backends.network import Attention, Linear, Norm, Rotary, ShortConv
-from lfm2_diffusion.backends.passes import Pass, Sampling
+from lfm2_diffusion.backends.passes import Pass, Penalties, Sampling
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.quantization.calibration import calibrate
 from lfm2_diffusion.quantization.quantize import quantize, quantize_adapter
@@ -240,6 +240,32 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         assert found.id == wanted.id >= 100
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-5)
         assert dict(found.alternatives) == pytest.approx(dict(wanted.alternatives), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "steering",
+    [
+        {"top_k": 1},
+        {"top_k": 7, "top_p": 0.7},
+        {"min_p": 0.4, "top_k": 10**6},
+        {"top_k": 3, "given_ids": range(200, 240), "tolerance": 1e-6},
+        {
+            "penalties": Penalties(
+                [(5, 9.0)], 1.7, 0.6, -0.4, range(300), [5, 5, 400], [[5] * (row % 3) for row in range(40)]
+            )
+        },
+    ],
+)
+def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kernel, steering):
+    blueprint, weights = models["lfm2"]
+    backend = int8_backend(blueprint.network, blueprint.weights, [0], weights, kernel, 2)
+    cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
+    sampling = replace(Sampling(1.3, 1.0, [row / 40 for row in range(40)], entropy=True), **steering)
+    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
+    assert [one.id for one in found] == [one.id for one in expected]
+    for one, other in zip(found, expected, strict=True):
+        assert (one.logprob, one.entropy) == pytest.approx((other.logprob, other.entropy), abs=1e-4)
 
 
 @pytest.mark.parametrize("temperature", [0, 2])

@@ -10,6 +10,7 @@ import pytest
 
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.cli.terminal import animate, print_plain
+from lfm2_diffusion.models.presets import PRESETS
 from tests.checkpoints import TOY
 from tests.decoding.scripted import play
 
@@ -29,12 +30,12 @@ def test_piped_chat_prints_the_answer_alone(capsys, monkeypatch):
 
 
 def test_chat_takes_a_shape(capsys):
-    assert main(["chat", *MODEL, "--json", '{"const": [1, "a"]}', "Hi"]) == 0
+    assert main(["chat", *MODEL, "--schema", '{"const": [1, "a"]}', "Hi"]) == 0
     assert main(["chat", *MODEL, "--regex", "Rome is in (France|Italy)", "Where is Rome?"]) == 0
     assert main(["chat", *MODEL, "--choice", "only this", "Hi"]) == 0
     assert capsys.readouterr().out == '[1, "a"]\nRome is in Italy\nonly this\n'
-    assert main(["chat", *MODEL, "--json", "{", "Hi"]) == 1
-    assert capsys.readouterr().err.startswith("--json: ")
+    assert main(["chat", *MODEL, "--schema", "{", "Hi"]) == 1
+    assert capsys.readouterr().err.startswith("--schema: ")
 
 
 def test_a_cut_off_answer_says_so(capsys):
@@ -105,3 +106,37 @@ def test_prepare_fills_the_cache_that_a_start_then_uses(capsys, tmp_path):
     assert str(file) in capsys.readouterr().out
     assert main(["chat", *MODEL, "--cache-dir", str(tmp_path), "Hi"]) == 0
     assert file.stat().st_ino == made
+
+
+def test_check_gives_known_answers_and_what_a_report_needs(capsys):
+    assert main(["check", *MODEL]) == 0
+    report = capsys.readouterr().out
+    assert "right  What is the capital of France? 'The capital of France is Paris.'" in report
+    assert all(f"\n{name}:" in report for name in ("kernel", "version", "torch", "system"))
+
+
+def test_chat_prints_the_lines_of_the_api(capsys, toy_server):
+    assert main(["chat", *MODEL, "--json", "--order", "margin", "--stop", " in", "--seed", "1", "Where is Rome?"]) == 0
+    first, *frames, done = map(json.loads, capsys.readouterr().out.splitlines())
+    served = toy_server.generate(messages=first["messages"], seed=1, details=True, **first["settings"])
+    assert first == served[0] and done["text"] == served[-1]["text"] == "Rome is"
+    assert [frame["ids"] for frame in frames] == [frame["ids"] for frame in served[1:-1]]
+
+
+def test_models_and_the_version_are_listed_as_the_readme_has_them(capsys):
+    assert main(["models"]) == 0
+    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line.strip()}
+    readme = (TOY.parents[2] / "README.md").read_text(encoding="utf-8")
+    for name, preset in PRESETS.items():
+        assert preset.repo in rows[name] and ("yes" in rows[name]) == (name == "smol") and f"`{name}`" in readme
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert re.fullmatch(r"lfm2-diffusion \d\S+\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["LFM2_API_KEY", "LFM2_CACHE_DIR"])
+def test_a_variable_in_quotes_is_named_but_not_shown(capsys, monkeypatch, name):
+    monkeypatch.setenv(name, '"secret"')
+    assert main(["models"]) == 1
+    error = capsys.readouterr().err
+    assert error.startswith(f"{name} is in quotes") and "secret" not in error

@@ -1,11 +1,13 @@
 """Every decoder, on scripted logits."""
 
+import math
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lfm2_diffusion import Request
 from tests.decoding.scripted import play
 
 WORDS = list(range(400, 600))
@@ -22,7 +24,7 @@ def decode(request, toy_engine, causal_engine):
     def decode(script, strength=lambda slot: 20.0, **fields):
         return play(engine, script, strength, scheme, mode=mode, tolerance=tolerance, **fields)
 
-    decode.card, decode.tokenizer = engine.card, engine.tokenizer
+    decode.card, decode.tokenizer, decode.plan = engine.card, engine.tokenizer, engine.plan
     return decode
 
 
@@ -102,9 +104,9 @@ def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
 
 
 def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
-    frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if slot == 4 else 3.0, steps=64)
-    assert [frame.revealed for frame in frames[1:]] == [(4,), (0,), (1,), (2,), (3,)]
-    assert [len(pass_.ids) for pass_ in passes[1:]] == [5] * 4
+    frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
+    assert [frame.revealed for frame in frames[1:]] == [(4, 6), (5,), (0,), (1,), (2,), (3,)]
+    assert [len(pass_.ids) for pass_ in passes[2:]] == [5] * 4
 
 
 @pytest.mark.parametrize("marker", ["\n[/Answer]\n\n", "[Question]", "[SYS]"])
@@ -118,3 +120,45 @@ def test_fixed_text_stays_and_no_end_comes_before_it(toy_engine, causal_engine):
         frames, _ = play(engine, [], canvas=[450, None, None, 451], max_tokens=8)
         assert frames[0].ids[:4] == (450, None, None, 451)
         assert (frames[-1].ids[0], frames[-1].ids[3], frames[-1].completion_tokens) == (450, 451, 4)
+
+
+@pytest.mark.parametrize("stray", ["<|pad|>", "<|im_end|>"])
+@pytest.mark.parametrize("slot", [0, 3, 15])
+def test_a_stray_end_gives_way_to_a_word_or_at_least_cuts_nothing(toy_engine, stray, slot):
+    script = [*WORDS[:20], *toy_engine.card.closing_ids]
+    script[slot] = {toy_engine.tokenizer.control_ids[stray]: 30.0, WORDS[slot]: 10.0}
+    last = play(toy_engine, script)[0][-1]
+    # The last slot of a block has no guess to its right.
+    kept = [word for word in WORDS[:20] if word != WORDS[slot] or slot != 15]
+    assert (last.text, last.finish_reason) == (toy_engine.tokenizer.decode(kept).strip(), "stop")
+
+
+def test_a_growing_canvas_shows_the_model_64_slots_at_a_time(toy_engine):
+    frames, passes = play(toy_engine, WORDS[:150], max_tokens=512, grow=True)
+    prompt = len(toy_engine.plan(Request(prompt="Hi")).prompt_ids)
+    assert list(dict.fromkeys(pass_.sees[0] - prompt for pass_ in passes)) == [64, 128, 192]
+    assert list(frames[-1].ids[:150]) == WORDS[:150] and frames[-1].finish_reason == "stop"
+    assert {pass_.sees[0] - prompt for pass_ in play(toy_engine, WORDS[:5], max_tokens=192)[1]} == {192}
+
+
+@pytest.mark.parametrize(
+    ("order", "first"),
+    [("confidence", 0), ("margin", 1), ("entropy", 2), (lambda guess: guess.slot + guess.entropy / 9, 3)],
+)
+def test_each_order_has_its_own_first(toy_engine, order, first):
+    shares = [[0.6, 0.3, 0.1], [0.55, *[0.05] * 9], [0.5, 0.5], [0.25] * 4]
+    script = [{WORDS[rank]: 30 + math.log(share) for rank, share in enumerate(slot)} for slot in shares]
+    assert play(toy_engine, script, max_tokens=4, steps=4, order=order)[0][1].revealed == (first,)
+
+
+def test_a_random_order_follows_the_seed(toy_engine):
+    def order(seed):
+        frames, _ = play(toy_engine, WORDS, max_tokens=8, steps=8, threshold=1, order="random", seed=seed)
+        return [frame.revealed for frame in frames]
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_the_settings_say_what_a_budget_became(decode):
+    plan = decode.plan(Request(prompt="Hi", max_tokens=64, steps=3, block_size=8))
+    assert (plan.settings["steps"], plan.block_steps) == (8, 1)

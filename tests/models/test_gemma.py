@@ -297,7 +297,7 @@ def test_what_cannot_run_is_refused_before_the_weights_are_fetched(
         monkeypatch.setitem(sys.modules, "transformers", None)
     assert main([*command, "--model", "test/gemma"]) == 1
     assert sentence in capsys.readouterr().err.splitlines()[-1]
-    assert fetched == ["config.json"]
+    assert fetched == ["config.json", "adapter_config.json"]
 
 
 def test_prepare_needs_no_gpu(folder, monkeypatch, capsys):

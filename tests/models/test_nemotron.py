@@ -13,7 +13,8 @@ from lfm2_diffusion import load
 from lfm2_diffusion.backends.torch_operations import rotary_table
 from lfm2_diffusion.decoding.request import Extras, Read, Request
 from lfm2_diffusion.models import llama
-from lfm2_diffusion.models.weights import Lora
+from lfm2_diffusion.models.causal import NemotronConfig
+from lfm2_diffusion.models.lora import Lora
 from tests.checkpoints import read, small_nemotron
 from tests.passes import both_ways, causal, float_backend, run, some_ids
 
@@ -88,7 +89,7 @@ def test_the_draft_adapter_matches_peft_and_leaves_nothing_behind(causal_folder,
 
 @pytest.mark.parametrize("size", ["3b", "8b", "14b"])
 def test_a_released_config_asks_for_exactly_the_released_tensors(size, tmp_path):
-    config = llama.NemotronConfig.model_validate(released_config(f"nemotron-{size}"))
+    config = NemotronConfig.model_validate(released_config(f"nemotron-{size}"))
     network = llama.network(config, "encoder.", "diffusion_head.weight", config.vocab_size)
     listed = json.loads((RELEASED / f"nemotron-{size}.tensors.json").read_text())
     assert {name: list(shape) for name, shape in network.shapes.items()} == listed
@@ -98,14 +99,14 @@ def test_a_released_config_asks_for_exactly_the_released_tensors(size, tmp_path)
     save_file(zeros, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"r": 128, "lora_alpha": 512, "target_modules": ["o_proj"]}')
     lora = Lora(tmp_path, network)
-    assert (lora.scale, len(lora.targets)) == (4, config.num_hidden_layers)
+    assert list(lora.scales.values()) == [4] * config.num_hidden_layers
 
 
 @pytest.mark.parametrize(("size", "factor"), [("3b", 16.0), ("14b", 16.0), ("3b", 0.25)])
 def test_yarn_at_the_released_sizes(size, factor):
     config = released_config(f"nemotron-{size}")
     config["rope_parameters"]["factor"] = factor
-    rotary = llama.NemotronConfig.model_validate(config).rotary(128)
+    rotary = NemotronConfig.model_validate(config).rotary(128)
     expected = Ministral3RotaryEmbedding(ministral_config(config)).inv_freq
     torch.testing.assert_close(torch.tensor(rotary.frequencies), expected, atol=0, rtol=1e-5)
     assert rotary.amplitude == 1.0

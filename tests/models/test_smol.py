@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.request import Extras
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models.llama import SMOL_ADAPTER, SMOL_SYSTEM
+from lfm2_diffusion.models.causal import SMOL_ADAPTER, SMOL_SYSTEM
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings

@@ -39,7 +39,7 @@ def test_a_tight_step_budget_is_flagged_before_and_after(visitor):
     visitor.set(Steps=8)
     expect(visitor.page.locator("#preset")).to_have_text("tight step budget")
     visitor.ask("Describe a harbour")
-    expect(visitor.turn).to_contain_text("Tight step budget: 8 for 192 slots")
+    expect(visitor.turn).to_contain_text("Tight step budget: 12 for 192 slots")
 
 
 def test_the_modes_are_the_models(visit, causal_server):

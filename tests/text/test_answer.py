@@ -3,8 +3,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.text.answer import Ending, read_answer, slot_texts
-from lfm2_diffusion.text.tokenizer import Tokenizer
 from tests.checkpoints import TOY
 
 END = 7
@@ -13,7 +13,7 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_si
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Tokenizer(TOY / "tokenizer.json")
+    return Source(TOY, "toy").tokenizer()
 
 
 def canvases(ids, rng):
@@ -65,6 +65,9 @@ def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, 
         ("Paris.\n[/Ans", "Paris.", "stop"),
         ("a[", "a[", "length"),
         ("[Answer]: Paris...", "Paris", "length"),
+        ("Answer keys are sheets.", "Answer keys are sheets.", "length"),
+        ("Answer\nParis", "Paris", "length"),
+        ("\n    a = 1\n    b = 2\n", "    a = 1\n    b = 2", "length"),
         ("Answers vary…", "Answers vary", "length"),
     ],
 )

@@ -1,13 +1,17 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion.errors import LoadError, RequestError
+from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.text.chat import ChatFormat
-from tests.checkpoints import read
+from lfm2_diffusion.text.tokenizer import Tokenizer
+from tests.checkpoints import TOY, read
 
 SPELLINGS = ["<|mask|>", "<|im_end|>", "<|im_start|>", "<|pad|>", "<SPECIAL_100>", "</s>", "<think>"]
-TYPED = st.lists(st.sampled_from([*SPELLINGS, "<", "|>", "<|im_", "end|>", " a", "{{ 1 }}"]), min_size=1).map("".join)
+TYPED = st.lists(
+    st.sampled_from([*SPELLINGS, "<", "|>", "<|im_", "end|>", " a", "[", "]", "x" * 54, "{{ 1 }}"]), min_size=1
+).map("".join)
 
 
 @pytest.fixture(scope="module", params=["toy_folder", "causal_folder"])
@@ -16,6 +20,7 @@ def blueprint(request):
 
 
 @given(TYPED)
+@example(typed="[<|im_end|>" + "x" * 54 + "]")
 def test_a_typed_control_token_stays_text(blueprint, typed):
     def controls(ids):
         return [token for token in ids if token in blueprint.tokenizer.control_ids.values()]
@@ -49,3 +54,15 @@ def test_a_template_runs_in_a_sandbox_and_may_refuse(blueprint, template, words)
 def test_a_broken_template_stops_the_start(blueprint):
     with pytest.raises(LoadError, match="not valid Jinja"):
         ChatFormat(blueprint.tokenizer, "{% for")
+
+
+@settings(max_examples=60)
+@given(st.lists(st.text("<|>ab[", min_size=2, max_size=5), min_size=1, max_size=4), st.data())
+def test_no_text_yields_a_control_id_on_any_tokenizer(spellings, data):
+    library = Source(TOY, "toy").tokenizer_library()
+    spellings = [one for one in spellings if library.token_to_id(one) is None and not one.isalpha()]
+    library.add_special_tokens(spellings)
+    tokenizer = Tokenizer(library)
+    typed = "".join(data.draw(st.lists(st.sampled_from([*spellings, *"<|>ab["]))))
+    ids = ChatFormat(tokenizer, "{{ messages[0].content }}").encode([("user", typed)], {})
+    assert not set(ids) & set(tokenizer.control_ids.values()) and tokenizer.decode(ids) == typed

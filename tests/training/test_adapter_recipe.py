@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from lfm2_diffusion.models.llama import read_smol
+from lfm2_diffusion.models.causal import read_smol
+from lfm2_diffusion.models.source import Source
 from tests.passes import both_ways, causal, float_backend, run
 from training import evaluate, self_chat, train_adapter
 from training.chat_scripts import Scripts
@@ -159,7 +160,7 @@ def test_training_and_the_server_compute_what_peft_does(base, chats, adapter, sl
     losses = torch.nn.functional.cross_entropy(expected, noisy.target[1, slots], reduction="none")
     torch.testing.assert_close(trainer.forward(tokens, noisy)[0][1, slots], losses, atol=1e-3, rtol=0)
 
-    backend = float_backend(read_smol(base, "smol", adapter))
+    backend = float_backend(read_smol(Source(base, "smol"), adapter))
     found = run(backend, causal(prefix.tolist()), both_ways(block.tolist(), len(prefix), adapter=True))
     torch.testing.assert_close(found[len(prefix) :], expected, atol=1e-3, rtol=0)
 
@@ -182,7 +183,7 @@ def test_an_answer_is_judged_as_transformers_would(base, adapter):
     logprobs = LlamaForCausalLM.from_pretrained(base)(torch.tensor([prompt + ids])).logits[0, 2:-1].log_softmax(-1)
     given = logprobs[range(len(ids)), ids]
     slips = int(((given - logprobs.amax(-1)).exp() < 0.01).sum())
-    found = evaluate.judge(float_backend(read_smol(base, "smol", adapter)), prompt, ids)
+    found = evaluate.judge(float_backend(read_smol(Source(base, "smol"), adapter)), prompt, ids)
     assert found == (pytest.approx(-given.sum().item(), abs=1e-2), slips) and 0 < slips < len(ids)
 
 

@@ -86,6 +86,11 @@ class Bytes:
     def encode(self, text, start_token=False):
         return list(text.encode())
 
+    encode_raw = encode
+
+    def spell_out(self, ids):
+        return list(map(self.token_bytes, ids))
+
     def token_bytes(self, token):
         return bytes([token]) if token < MASK else b""
 

@@ -105,7 +105,7 @@ def test_a_body_is_read_as_editors_save_it_and_curl_sends_it(scripted, encoding)
 
 def test_a_wrong_path_or_method_is_json_too(scripted):
     assert scripted.get("/v1/embeddings").json()["error"]["code"] == "not_found"
-    assert "begin with /v1" in scripted.post("/chat/completions").json()["error"]
+    assert "it has /v1/chat/completions" in scripted.post("/chat/completions").json()["error"]
     assert scripted.post("/v1/completions/", {"prompt": "a"}, allow_redirects=False).status_code == 200
     wrong = scripted.get("/v1/completions")
     assert (wrong.status_code, "POST" in wrong.headers["Allow"]) == (405, True)

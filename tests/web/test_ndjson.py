@@ -78,8 +78,11 @@ def test_a_canvas_without_masks_takes_no_pass(toy_server):
         ({}, (64, 32, 16, 0, 0.9)),
         ({"mnt": "inf", "steps": "nan", "blk": "", "temp": "warm", "tau": "-inf"}, (64, 32, 16, 0, 0.9)),
         ({"mnt": "1", "steps": "-5", "blk": "0", "temp": "-1", "tau": "0"}, (16, 8, 8, 0, 0.5)),
-        ({"mnt": "1e9", "steps": "999", "blk": "65", "temp": "101", "tau": "101"}, (192, 128, 64, 1, 1)),
-        ({"mnt": "50.9", "steps": " 9 ", "temp": "70", "tau": "85"}, (50, 9, 16, 0.7, 0.85)),
+        (
+            {"mnt": "1e9", "steps": "999", "blk": "65", "temp": "101", "tau": "101"},
+            (192, 129, 64, 1, 1),
+        ),  # 128 steps, in three equal blocks
+        ({"mnt": "50.9", "steps": " 9 ", "temp": "70", "tau": "85"}, (50, 12, 16, 0.7, 0.85)),  # 9, in four
     ],
 )
 def test_the_spaces_query_has_its_defaults_and_clamps(toy_server, query, expected):

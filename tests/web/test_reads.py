@@ -71,14 +71,15 @@ def test_a_row_lists_the_emitted_token_and_then_every_label(gateway):
         assert row.top_logprobs[0].logprob == row.logprob
 
 
-def test_a_read_after_token_ids_equals_the_read_after_the_same_chat(gateway):
+def test_a_read_after_token_ids_equals_the_read_after_the_same_chat(causal_server, gateway):
     create = gateway.client.completions.create
     logprobs = (
         create(model="", prompt=gateway.prompt_ids(), logprobs=20, extra_body=gateway.fields()).choices[0].logprobs
     )
     rows = [{number(name): value for name, value in row.items()} for row in logprobs.top_logprobs]
     assert rows == gateway.rows(gateway.fields())
-    assert logprobs.text_offset[:2] == [0, len(logprobs.tokens[0])]
+    first = causal_server.post("/detokenize", {"tokens": [number(logprobs.tokens[0])]}).json()["prompt"]
+    assert logprobs.text_offset[:2] == [0, len(first)]
 
 
 def test_a_constrained_read_is_the_plain_one_renormalised(gateway):

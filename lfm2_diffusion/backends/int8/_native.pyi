@@ -16,6 +16,7 @@ class Matrix:
         weights: NDArray[np.uint8],
         scales: Floats,
         multipliers: Floats,
+        bias: Sequence[float],
         inputs: int,
         outputs: int,
         norm_eps: float | None,
@@ -27,6 +28,19 @@ class Adapter:
 
 class Cache: ...
 
+class Penalties:
+    def __init__(
+        self,
+        bias: Sequence[tuple[int, float]],
+        repetition: float,
+        frequency: float,
+        presence: float,
+        prompt_ids: Sequence[int],
+        answer_ids: Sequence[int],
+        drafted: Sequence[Sequence[int]],
+        /,
+    ) -> None: ...
+
 class Sampling:
     def __init__(
         self,
@@ -37,6 +51,10 @@ class Sampling:
         given: Sequence[int],
         tolerance: float,
         allowed: Sequence[bytes],
+        top_k: int,
+        min_p: float,
+        entropy: bool,
+        penalties: Penalties | None,
         /,
     ) -> None: ...
 

@@ -74,6 +74,7 @@ class _Recorder:
             weights=matrix.weights.numpy(),
             scales=matrix.scales.numpy(),
             multipliers=multipliers,
+            bias=[value for bias in linear.biases for value in self.weights.tensor(bias).tolist()],
             inputs=linear.inputs,
             outputs=linear.outputs,
             norm_eps=linear.norm.eps if linear.norm else None,
@@ -146,9 +147,14 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
         given,
         sampling.tolerance,
         allowed,
+        sampling.top_k,
+        sampling.min_p,
+        sampling.entropy,
+        sampling.penalties and _native.Penalties(*sampling.penalties),
     )
 
 
 def _choices(found: list[tuple[int, float]], outputs: int) -> list[Choice]:
     each = len(found) // outputs if outputs else 1
-    return [Choice(*found[at], tuple(found[at + 1 : at + each])) for at in range(0, len(found), each)]
+    rows = (found[at : at + each] for at in range(0, len(found), each))
+    return [Choice(*row[0], tuple(row[1:-1]), row[-1][1]) for row in rows]

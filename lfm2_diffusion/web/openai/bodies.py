@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator
 
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import MAX_MESSAGES, Extras, Integer, Message, Options, Request
+from lfm2_diffusion.decoding.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
@@ -55,7 +55,8 @@ class StreamOptions(Lenient):
 
 class Body(Options):
     model: str = Field("", description="Any name. The reply names the model that answered.")
-    max_tokens: Integer | None = Field(None, ge=1, description="Capped at the model's canvas.")
+    max_tokens: Integer | None = Field(None, ge=0, description="Capped at the model's canvas. 0 needs `echo`.")
+    repeat_penalty: Number | None = Field(None, ge=0.01, le=100, description="llama.cpp's `repetition_penalty`.")
     max_completion_tokens: Integer | None = Field(None, ge=1, description="Wins over `max_tokens`.")
     n: Integer = Field(1, ge=1, le=MAX_CHOICES, description="Choice i of a prompt uses seed + i.")
     stop_token_ids: Integers = Field((), max_length=MAX_TOKEN_IDS)
@@ -85,6 +86,10 @@ class Body(Options):
         return False
 
     @property
+    def echoes(self) -> bool:
+        return False
+
+    @property
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
@@ -102,31 +107,44 @@ class Body(Options):
         if self.n not in (1, self.samples):
             raise RequestError("n", "Give n or diffusion_samples, not both.")
 
+        if self.length == 0 and not self.echoes:
+            raise RequestError("max_tokens", "max_tokens may be 0 only with echo, on /v1/completions.")
+
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
         usual = card.max_tokens if self.steps or self.fills_a_middle else card.open_ended_tokens
-        length = self.length or max(usual, len(read.canvas or ()) if read else 0)
+        length = max(usual, len(read.canvas or ()) if read else 0) if self.length is None else max(self.length, 1)
+        is_laid_out = self.length is None and (self.canvas or self.template)
+        fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty} | self.model_dump(
+            include=set(Options.model_fields), exclude_unset=True
+        )
         options = Request(
-            max_tokens=min(length, card.max_canvas),
+            max_tokens=None if is_laid_out else min(length, card.max_canvas),
             prediction="".join(part.text for part in self.prediction.content),
-            **self.model_dump(include=set(Options.model_fields)),
+            grow=True,
+            **fields,
         )
         extras = Extras(
             stop_token_ids=self.stop_token_ids,
             alternatives=self.alternatives,
             watched_ids=self.logprob_token_ids,
             read=read,
+            scores_prompt=self.echoes and self.alternatives is not None,
         )
         prompts = self.prompts(options, extras)
         if len(prompts) * self.samples > MAX_CHOICES:
             raise RequestError("n", f"That makes {len(prompts) * self.samples} choices; the limit is {MAX_CHOICES}.")
         plans = [_plan_within_context(engine, *prompt) for prompt in prompts]
         if self.alternatives is not None:
-            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=lambda plan: len(plan.canvas)))
+            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=_scored_slots), self.alternatives)
         return [replace(plan, seed=plan.seed + sample) for plan in plans for sample in range(self.samples)]
 
 
-def _refuse_many_logprobs(choices: int, plan: Plan) -> None:
-    slots, each = len(plan.canvas), 1 + (len(plan.watched_ids) or plan.alternatives)
+def _scored_slots(plan: Plan) -> int:
+    return len(plan.canvas) + len(plan.prompt_ids) * plan.scores_prompt
+
+
+def _refuse_many_logprobs(choices: int, plan: Plan, alternatives: int) -> None:
+    slots, each = _scored_slots(plan), 1 + (len(plan.watched_ids) or alternatives)
     if (total := choices * slots * each) > MAX_LOGPROBS:
         message = f"{choices} choices of {slots} slots with {each} logprobs each make {total}"
         raise RequestError("logprobs", f"{message}; the limit is {MAX_LOGPROBS}.")
@@ -193,6 +211,10 @@ class CompletionBody(Body):
     prompt: Prompts = Field(description="Text or token ids, or a list of either.")
     suffix: str | None = Field(None, description="The text after the completion, which then fills the middle.")
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = Field(False, description="The text, and any logprobs, begin with the prompt's.")
+    add_special_tokens: bool = Field(
+        True, description="Puts the tokenizer's start token, if it has one, before a text."
+    )
 
     @field_validator("prompt", mode="before", json_schema_input_type=str | list[StrictInt] | Prompts)
     @classmethod
@@ -208,5 +230,14 @@ class CompletionBody(Body):
     def fills_a_middle(self) -> bool:
         return bool(self.suffix)
 
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
     def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
-        return [(request, replace(extras, raw_prompt=prompt, suffix=self.suffix)) for prompt in self.prompt]
+        if self.echo and (
+            rival := "suffix" if self.suffix else "diffusing" if self.diffusing else extras.read and "a read"
+        ):
+            raise RequestError("echo", f"Give echo or {rival}, not both.")
+        extras = replace(extras, suffix=self.suffix, start_token=self.add_special_tokens)
+        return [(request, replace(extras, raw_prompt=prompt)) for prompt in self.prompt]

@@ -1,5 +1,7 @@
 """The logprobs of a frame's slots, in the shapes of the two routes."""
 
+import codecs
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -23,27 +25,32 @@ class Logprobs:
         content = [
             self._entry(choice.id, choice.logprob)
             | {"top_logprobs": [self._entry(*pair) for pair in self._listed(choice, own_first).items()]}
-            for choice in _choices(frame, slots)
+            for choice in _choices(frame, slots.stop)[slots.start :]
         ]
         return {"content": content, "refusal": None}
 
-    def completion(self, frame: Frame, slots: range) -> dict[str, Any]:
-        choices = _choices(frame, range(slots.stop))
-        names = [self._name(choice.id) for choice in choices]
-        offsets = list(accumulate(map(len, names), initial=0))
+    def completion(self, frame: Frame, places: range, echoed: Sequence[int]) -> dict[str, Any]:
+        """`places` count the `echoed` prompt's tokens, and then slots. Nothing comes before the first to score it."""
+        written = _choices(frame, places.stop - len(echoed))
+        ids = [*echoed, *(choice.id for choice in written)]
+        choices = [*[None] * bool(echoed), *frame.prompt_choices, *written][places.start :]
+        pieces = [*self.tokenizer.spell_out(echoed), *(self.tokenizer.token_bytes(choice.id) for choice in written)]
+        # A token that holds part of a character has that character's offset.
+        offsets = accumulate(map(len, map(codecs.getincrementaldecoder("utf-8")("ignore").decode, pieces)), initial=0)
         return {
-            "tokens": names[slots.start :],
-            "token_logprobs": [_floored(choice.logprob) for choice in choices[slots.start :]],
+            "tokens": [self._name(token) for token in ids[places.start :]],
+            "token_logprobs": [choice and _floored(choice.logprob) for choice in choices],
             "top_logprobs": [
-                {self._name(token): _floored(logprob) for token, logprob in self._listed(choice, True).items()}
-                for choice in choices[slots.start :]
+                choice
+                and {self._name(token): _floored(logprob) for token, logprob in self._listed(choice, True).items()}
+                for choice in choices
             ],
-            "text_offset": offsets[slots.start : slots.stop],
+            "text_offset": list(offsets)[places.start : places.stop],
         }
 
     def _listed(self, choice: Choice, own_first: bool) -> dict[int, float]:
-        listed = choice.alternatives if self.body.logprob_token_ids else choice.alternatives[: self.body.alternatives]
-        return ({choice.id: choice.logprob} if own_first else {}) | dict(listed)
+        count = len(set(self.body.logprob_token_ids)) or self.body.alternatives
+        return ({choice.id: choice.logprob} if own_first else {}) | dict(choice.alternatives[:count])
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": _floored(logprob), "bytes": [*self.tokenizer.token_bytes(token)]}
@@ -54,9 +61,10 @@ class Logprobs:
         return self.tokenizer.piece(token)
 
 
-def _choices(frame: Frame, slots: range) -> list[Choice]:
-    """A slot that was given, and never scored, is certain."""
-    return [frame.choices[slot] or Choice(frame.ids[slot] or 0, 0.0) for slot in slots]
+def _choices(frame: Frame, count: int) -> list[Choice]:
+    """Of the first slots that are in use. One that was given, and never scored, is certain."""
+    choices = [choice or Choice(token or 0, 0.0) for token, choice in zip(frame.ids, frame.choices, strict=True)]
+    return [choice for slot, choice in enumerate(choices) if slot not in frame.unused][:count]
 
 
 def _floored(logprob: float) -> float:

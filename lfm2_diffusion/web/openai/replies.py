@@ -32,12 +32,12 @@ class Reply:
         """Each choice is encoded as it ends: as objects, logprobs take ten times the memory."""
         choices, last_frames = {}, {}
         for index, frame in steps:
-            text, slots = self._settled(frame)
+            text, slots = self._shown(index, frame)
             message = (
                 {"content": None, "tool_calls": [self._calls[index].whole(text)]} if self._calls else {"content": text}
             )
             content = {"message": {"role": "assistant"} | message} if self._chat else {"text": text}
-            choice = self._choice(index, content, self._logprobs(frame, range(slots))) | self._ending(frame)
+            choice = self._choice(index, content, self._logprobs(index, frame, range(slots))) | self._ending(frame)
             choices[index], last_frames[index] = json_line(choice).rstrip(), frame
         before, _, after = json_line(self._envelope([]) | {"usage": self._usage(last_frames)}).rpartition(b"[]")
         return b"".join([before, b"[", b",".join(choices[index] for index in sorted(choices)), b"]", after])
@@ -55,12 +55,12 @@ class Reply:
                 index, frame = event
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
-                elif (settled := self._settled(frame)) != sent.get(index):
+                elif (settled := self._shown(index, frame)) != sent.get(index):
                     if self._chat and index not in sent:
                         # Alone, as OpenAI sends it: its client counts the logprobs of a first chunk twice.
                         yield _event(self._delta(index, "", None, with_role=True))
                     text, slots = sent.get(index, ("", 0))
-                    logprobs = self._logprobs(frame, range(slots, settled[1])) if settled[1] > slots else None
+                    logprobs = self._logprobs(index, frame, range(slots, settled[1])) if settled[1] > slots else None
                     if settled[0] != text or logprobs:
                         yield _event(self._delta(index, settled[0], logprobs, with_role=False, sent=text))
                     sent[index] = settled
@@ -75,10 +75,22 @@ class Reply:
             yield _event(cut_short(job, error).openai())
         yield b"data: [DONE]\n\n"
 
+    def _echoed(self, index: int) -> Sequence[int]:
+        return self._plans[index].prompt_ids if self._body.echoes else ()
+
+    def _shown(self, index: int, frame: Frame) -> tuple[str, int]:
+        """What is settled, after any echo of the prompt. That waits until it is scored."""
+        (text, slots), echoed = self._settled(frame), self._echoed(index)
+        if self._plans[index].scores_prompt and len(frame.prompt_choices) < len(echoed) - 1:
+            return "", 0
+        return b"".join(self._tokenizer.spell_out(echoed)).decode(errors="ignore") + text, len(echoed) + slots
+
     def _settled(self, frame: Frame) -> tuple[str, int]:
         """The text that will not change, and the slots that it comes from."""
+        if self._body.length == 0:
+            return "", 0
         if not self._plans[0].read.read_only:
-            return frame.text, frame.completion_tokens - frame.unused_slots  # with a suffix, those come last
+            return frame.text, frame.completion_tokens - frame.unused_slots
         if not frame.finish_reason:
             return "", 0
         slots = min(self._body.length or len(frame.ids), len(frame.ids))
@@ -86,8 +98,8 @@ class Reply:
 
     def _diffusing(self, index: int, frame: Frame) -> dict[str, Any]:
         if frame.finish_reason:
-            text, slots = self._settled(frame)
-            chunk = self._delta(index, text, self._logprobs(frame, range(slots)), with_role=True)
+            text, slots = self._shown(index, frame)
+            chunk = self._delta(index, text, self._logprobs(index, frame, range(slots)), with_role=True)
         else:
             chunk = self._delta(index, self._draft(frame, self._plans[index]), None, with_role=True)
         # A full canvas may still need a pass, so only the last frame reaches 1.
@@ -124,13 +136,14 @@ class Reply:
 
     def _ending(self, frame: Frame) -> dict[str, Any]:
         reason = "tool_calls" if self._calls and frame.finish_reason == "stop" else frame.finish_reason
+        reason = "length" if self._body.length == 0 else reason
         return {"finish_reason": reason} | ({"scores": frame.scores} if frame.scores else {})
 
-    def _logprobs(self, frame: Frame, slots: range) -> dict[str, Any] | None:
+    def _logprobs(self, index: int, frame: Frame, slots: range) -> dict[str, Any] | None:
         if self._body.alternatives is None:
             return None
         logprobs = Logprobs(self._body, self._tokenizer)
-        return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots)
+        return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots, self._echoed(index))
 
     def _usage(self, last_frames: Mapping[int, Frame]) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""

@@ -5,11 +5,13 @@ from typing import Any
 
 from flask import Blueprint, Response
 
+from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.replies import Reply
+from lfm2_diffusion.web.openai.responses import RENAMED, ResponseReply, ResponsesBody
 from lfm2_diffusion.web.openai.unsupported import refuse_unsupported
 
 
@@ -25,11 +27,14 @@ def blueprint(gate: Gate) -> Blueprint:
     @routes.get("/models/<path:name>")
     def model(name: str = "") -> dict[str, Any]:
         """Any name finds the one model."""
+        engine = gate.engine()
         return {
-            "id": gate.engine().card.name,
+            "id": engine.card.name,
             "object": "model",
             "created": started,
             "owned_by": "lfm2-diffusion",
+            "root": engine.card.name,
+            "max_model_len": engine.planner.context,
         }
 
     @routes.post("/chat/completions")
@@ -40,10 +45,25 @@ def blueprint(gate: Gate) -> Blueprint:
     def completions() -> Response:
         return complete(read_completion(CompletionBody, read_body()))
 
+    @routes.post("/responses")
+    def responses() -> Response:
+        asked, engine = validate(ResponsesBody, read_body()), gate.engine()
+        try:
+            body = read_completion(ChatBody, asked.as_chat())
+            plans = gate.plan(lambda: body.plans(engine))
+        except RequestError as error:
+            error.field = (
+                error.field if error.field in (asked.model_extra or ()) else RENAMED.get(error.field, error.field)
+            )
+            raise
+        return respond(body, plans, ResponseReply(engine.card.name, asked, plans[0]))
+
     def complete(body: Body) -> Response:
         engine = gate.engine()
         plans = gate.plan(lambda: body.plans(engine))
-        reply = Reply(engine, body, plans)
+        return respond(body, plans, Reply(engine, body, plans))
+
+    def respond(body: Body, plans: list[Plan], reply: Reply | ResponseReply) -> Response:
         if body.stream:
             return gate.stream(plans, reply.stream, "text/event-stream")
         return Response(gate.finish(plans, reply.whole), mimetype="application/json")

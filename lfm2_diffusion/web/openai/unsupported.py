@@ -7,11 +7,6 @@ from lfm2_diffusion.errors import RequestError
 
 # By field, the values that change nothing. null always does.
 HARMLESS: dict[str, tuple[object, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
-    "logit_bias": ({},),
     "bad_words": ([],),
     "allowed_token_ids": (),
     "guided_json": (),
@@ -24,24 +19,24 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
     "modalities": (["text"], []),
     "audio": (),
-    "echo": (False,),
     "prompt_logprobs": (),
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
-    "min_tokens": (0,),
-    "ignore_eos": (False,),
     "include_stop_str_in_output": (False,),
     "chat_template": (),
     "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
 }
 # These cannot change a greedy answer.
-HARMLESS_WHEN_SAMPLING: dict[str, tuple[object, ...]] = {"top_k": (0, -1), "min_p": (0,), "typical_p": (1,)}
+HARMLESS_WHEN_SAMPLING: dict[str, tuple[object, ...]] = {"typical_p": (1,)}
 
 
 def refuse_unsupported(fields: Mapping[str, Any], *, sampling: bool, choices: int) -> None:
     harmless = HARMLESS | (HARMLESS_WHEN_SAMPLING | {"best_of": (1, choices)} if sampling else {})
+    if fields.get("continue_final_message"):
+        del harmless["add_generation_prompt"]
+    if "messages" in fields:
+        harmless["echo"] = (False,)
     for name, values in harmless.items():
         if fields.get(name) is not None and fields[name] not in values:
             raise RequestError(name, f"This server cannot honour {name}. Leave it out.")

@@ -33,15 +33,18 @@ std::vector<const Kernels*> usable_kernels() {
 }
 
 std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
-                                    const Array<float>& multipliers, int inputs, int outputs,
+                                    const Array<float>& multipliers, std::vector<float> bias, int inputs, int outputs,
                                     std::optional<float> norm_eps, bool gated) {
   require(inputs > 0 && outputs > 0 && !(gated && outputs % 2), "a matrix needs inputs, and outputs for each gate");
   const int depth = round_up(inputs, kGroup), panels = ceil_div(outputs, kPanel);
   require(weights.size() == int64_t{panels} * kPanel * depth, "the weights are not whole panels of whole groups");
   require(scales.size() == panels * kPanel, "each output needs a scale");
   require(multipliers.size() == depth, "each input needs a multiplier");
-  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), inputs, outputs, depth,
-                                         panels, norm_eps.value_or(-1), gated});
+  require(bias.empty() || (bias.size() == size_t(outputs) && !gated),
+          "a bias needs a value for each output, and no gate");
+  if (!bias.empty()) bias.resize(panels * kPanel);
+  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), std::move(bias), inputs,
+                                         outputs, depth, panels, norm_eps.value_or(-1), gated});
 }
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
@@ -105,14 +108,17 @@ PYBIND11_MODULE(_native, module) {
   // A matrix points into its first two arrays, an adapter into both of its, a pass into its cache and its logits, and a
   // program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
-      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "inputs"_a,
-           "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
+      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "bias"_a,
+           "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
       .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),
            py::keep_alive<1, 3>());
+  py::class_<Penalties>(module, "Penalties")
+      .def(py::init<std::vector<std::pair<int, float>>, float, float, float, Ints, Ints, std::vector<Ints>>());
   py::class_<Sampling>(module, "Sampling")
-      .def(py::init<float, float, std::vector<double>, int, Ints, float, std::vector<std::string>>());
+      .def(py::init<float, float, std::vector<double>, int, Ints, float, std::vector<std::string>, int, float, bool,
+                    std::optional<Penalties>>());
   py::class_<Pass>(module, "Pass")
       .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());

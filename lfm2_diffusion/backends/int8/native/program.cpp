@@ -7,6 +7,7 @@
 #include <limits>
 #include <set>
 #include <stdexcept>
+#include <unordered_map>
 
 namespace lfm2 {
 namespace {
@@ -22,6 +23,26 @@ void rule_out(const std::string& allowed, float* logits, int vocabulary) {
       if (!(bits >> bit & 1)) logits[first + bit] = -std::numeric_limits<float>::infinity();
     }
   }
+}
+
+void penalize(const Penalties& penalties, size_t output, float* logits) {
+  for (const auto& [id, change] : penalties.bias) logits[id] += change;
+  std::unordered_map<int, int> counts;  // in the answer
+  for (const int id : penalties.prompt_ids) counts[id];
+  for (const int id : penalties.answer_ids) ++counts[id];
+  for (const int id : penalties.drafted[output]) ++counts[id];
+  for (const auto& [id, count] : counts) {
+    logits[id] = logits[id] > 0 ? logits[id] / penalties.repetition : logits[id] * penalties.repetition;
+    if (count) logits[id] -= penalties.frequency * count + penalties.presence;
+  }
+}
+
+void check_penalties(const Penalties& penalties, size_t outputs, int vocabulary) {
+  require(penalties.drafted.size() == outputs, "drafts must be given for each output");
+  bool within = all_within(penalties.prompt_ids, 0, vocabulary) && all_within(penalties.answer_ids, 0, vocabulary);
+  for (const auto& ids : penalties.drafted) within &= all_within(ids, 0, vocabulary);
+  for (const auto& bias : penalties.bias) within &= 0 <= bias.first && bias.first < vocabulary;
+  require(within, "a penalised id is outside the vocabulary");
 }
 
 }  // namespace
@@ -152,6 +173,7 @@ void Program::check(const Pass& pass) const {
   for (const std::string& bits : sampling.allowed) {
     require(bits.empty() || bits.size() * 8 >= size_t(vocabulary()), "the allowed ids must cover the vocabulary");
   }
+  if (sampling.penalties) check_penalties(*sampling.penalties, pass.outputs.size(), vocabulary());
 }
 
 void Program::embed(const std::vector<int>& ids, int first) const {
@@ -245,6 +267,9 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (pass.adapted.empty()) pass.adapted.resize(pass.ids.size());
     if (pass.sampling.given.empty()) pass.sampling.given.resize(pass.outputs.size(), -1);
     if (pass.sampling.allowed.empty()) pass.sampling.allowed.resize(pass.outputs.size());
+    if (auto& penalties = pass.sampling.penalties; penalties && penalties->drafted.empty()) {
+      penalties->drafted.resize(pass.outputs.size());
+    }
     check(pass);
     require(caches.insert(pass.cache).second, "each pass of a batch must have a cache of its own");
   }
@@ -255,17 +280,20 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   std::vector<Draw> draws;
   for (size_t index = 0; index < passes.size(); ++index) {
     const Pass& pass = passes[index];
-    const auto& [temperature, top_p, uniforms, alternatives, given, tolerance, allowed] = pass.sampling;
-    if (!pass.logits) chosen[index].resize(pass.outputs.size() * (1 + alternatives));
+    const Sampling& sampling = pass.sampling;
+    const size_t each = sampling.alternatives + 2;
+    if (!pass.logits) chosen[index].resize(pass.outputs.size() * each);
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
       for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
-      rule_out(allowed[output], logits, vocabulary());
+      if (sampling.penalties) penalize(*sampling.penalties, output, logits);
+      rule_out(sampling.allowed[output], logits, vocabulary());
       if (pass.logits) {
         std::copy_n(logits, vocabulary(), pass.logits + output * vocabulary());
       } else {
-        draws.push_back({logits, temperature, top_p, temperature > 0 ? uniforms[output] : 0, given[output], tolerance,
-                         alternatives, &chosen[index][output * (1 + alternatives)]});
+        draws.push_back({logits, sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.entropy,
+                         sampling.temperature > 0 ? sampling.uniforms[output] : 0, sampling.given[output],
+                         sampling.tolerance, sampling.alternatives, &chosen[index][output * each]});
       }
     }
   }

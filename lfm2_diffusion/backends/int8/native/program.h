@@ -6,6 +6,7 @@
 #include <array>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <variant>
 #include <string>
 #include <vector>
@@ -34,6 +35,13 @@ struct Cache {
   Buffer<float> states;  // the layers' one after another. As one large block, it goes back to the system when freed.
 };
 
+struct Penalties {
+  std::vector<std::pair<int, float>> bias;
+  float repetition, frequency, presence;
+  std::vector<int> prompt_ids, answer_ids;
+  std::vector<std::vector<int>> drafted;  // by output, or none at all: ids that count as in the answer too
+};
+
 struct Sampling {
   float temperature, top_p;
   std::vector<double> uniforms;  // one per output, unless the temperature is 0
@@ -41,6 +49,10 @@ struct Sampling {
   std::vector<int> given;  // one per output, or none at all
   float tolerance;
   std::vector<std::string> allowed;  // by output, a bit for each id that is possible; empty for all
+  int top_k;
+  float min_p;
+  bool entropy;
+  std::optional<Penalties> penalties;
 };
 
 struct Pass {
@@ -70,7 +82,8 @@ class Program {
   Cache new_cache(int positions, std::vector<float> rotary) const;
   void copy_cache(const Cache& source, Cache& target, int length) const;
   size_t bytes_per_position() const { return cached_per_position_ * sizeof(float); }
-  // The passes share the matrix products. By pass, and in it by output: the token, then its alternatives.
+  // The passes share the matrix products. By pass, and in it by output: the token, its alternatives, and
+  // an entry whose number is the entropy.
   std::vector<std::vector<Candidate>> run(std::vector<Pass> passes);
 
  private:

@@ -32,6 +32,7 @@ struct Matrix {
   const uint8_t* weights;          // [panels][depth / 4][kPanel][4], each 128 too high
   const float* scales;             // [panels][kPanel]
   std::vector<float> multipliers;  // [depth]: the norm's gain and the smoothing, applied before the rotation
+  std::vector<float> bias;         // [panels][kPanel], or empty
   int inputs, outputs;
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels
   float norm_eps;     // negative where the input is not normalised
@@ -116,12 +117,14 @@ struct Candidate {
 // How one row of logits becomes a token.
 struct Draw {
   float* logits;
-  float temperature, top_p;
+  float temperature, top_p, min_p;
+  int top_k;  // 0 is off
+  bool entropy;
   double uniform;
   int given;        // reported in place of the choice, or -1
   float tolerance;  // unless it has less than this share of the likeliest token's probability
   int alternatives;
-  Candidate* out;  // the token, then the `alternatives` likeliest
+  Candidate* out;  // the token, the `alternatives` likeliest, and one for the entropy
 };
 
 // An input that is multiplied apart from its neighbours.

@@ -42,24 +42,50 @@ double mass_from(const float* weights, int count, float least) {
   return mass;
 }
 
-// The smallest weight among the likeliest tokens that hold `top_p` of the mass. Positive floats are ordered as their
-// bits are, so this finds it bit by bit, without sorting.
-float nucleus_edge(const float* weights, int vocabulary, float top_p) {
-  const double wanted = top_p * mass_from(weights, vocabulary, 0);
+// The largest weight that leaves `enough` of them from it up. Positive floats are ordered as their bits are, so this
+// finds it bit by bit, without sorting.
+template <typename Enough>
+float edge_where(const Enough& enough) {
   uint32_t bits = 0;
   float edge = 0;
   for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
     const uint32_t trial_bits = bits | bit;
     float trial;
     std::memcpy(&trial, &trial_bits, sizeof trial);
-    if (trial <= 1 && mass_from(weights, vocabulary, trial) >= wanted) bits = trial_bits, edge = trial;
+    if (trial <= 1 && enough(trial)) bits = trial_bits, edge = trial;
   }
   return edge;
 }
 
+// Zeroes the weights that `top_k` and `min_p` rule out. Ties at an edge stay.
+void narrow_weights(const Draw& draw, int vocabulary, float* weights) {
+  const auto has_top_k = [&](float least) {
+    Floats count = splat(0);
+    for (int at = 0; at < vocabulary; at += kLanes)
+      count += zero_where_below(splat(1), load(weights + at), splat(least));
+    return sum_of(count) >= draw.top_k;
+  };
+  const Floats edge = splat(std::max(draw.min_p, draw.top_k > 0 ? edge_where(has_top_k) : 0));
+  for (int at = 0; at < vocabulary; at += kLanes) {
+    const Floats weight = load(weights + at);
+    store(weights + at, zero_where_below(weight, weight, edge));
+  }
+}
+
+// `weights` are at temperature 1, and add up to `sum`.
+float entropy_of(const float* logits, const float* weights, int vocabulary, float most, float sum) {
+  Floats surprise = splat(0);
+  for (int at = 0; at < vocabulary; at += kLanes) {
+    surprise = fma(load(weights + at), min(splat(most) - load(logits + at), splat(100)), surprise);
+  }
+  return sum_of(surprise) / sum + std::log(sum);
+}
+
 // Cuts the cumulative distribution, in the order of ids, at `uniform`. Returns -1 if rounding leaves the cut beyond it.
 int cut_distribution(const float* weights, int vocabulary, float top_p, double uniform) {
-  const float edge = top_p < 1 ? nucleus_edge(weights, vocabulary, top_p) : 0;
+  const double wanted = top_p < 1 ? top_p * mass_from(weights, vocabulary, 0) : 0;
+  const float edge =
+      top_p < 1 ? edge_where([&](float least) { return mass_from(weights, vocabulary, least) >= wanted; }) : 0;
   double left = uniform * mass_from(weights, vocabulary, edge);
   for (int id = 0; id < vocabulary; ++id) {
     if (weights[id] >= edge && (left -= weights[id]) < 0) return id;
@@ -74,11 +100,17 @@ void choose_one(const Draw& draw, int vocabulary, float* weights) {
   pad_with_minus_infinity(draw.logits, vocabulary);
   find_likeliest(logits, vocabulary, best, std::max(draw.alternatives, 1));
   *chosen = *best;
-  const float most = best->logprob, log_sum = std::log(weigh(logits, vocabulary, most, 1, weights));
-  if (draw.given >= 0 && logits[draw.given] - most >= std::log(draw.tolerance)) {
+  const float most = best->logprob, sum = weigh(logits, vocabulary, most, 1, weights), log_sum = std::log(sum);
+  chosen[1 + draw.alternatives] = {-1, draw.entropy ? entropy_of(logits, weights, vocabulary, most, sum) : 0};
+  if (draw.temperature > 0) {
+    weigh(logits, vocabulary, most, draw.temperature, weights);
+    if (draw.top_k > 0 || draw.min_p > 0) narrow_weights(draw, vocabulary, weights);
+  }
+  // What could not be drawn is not tolerated.
+  if (draw.given >= 0 &&
+      (draw.tolerance == 0 || (weights[draw.given] > 0 && logits[draw.given] - most >= std::log(draw.tolerance)))) {
     *chosen = {draw.given, logits[draw.given]};
   } else if (draw.temperature > 0) {
-    weigh(logits, vocabulary, most, draw.temperature, weights);
     const int id = cut_distribution(weights, vocabulary, draw.top_p, draw.uniform);
     if (id >= 0) *chosen = {id, logits[id]};
   }

@@ -104,7 +104,8 @@ Block quantize_block(const Matrix& matrix, const Rows& x, int first, int count, 
   work.pool.for_each(count, [&](int row, int thread) {
     int8_t* bytes = work.quantized.data() + row * kGroup;
     const float scale = quantize_row(matrix, x[first + row], work.scratch[thread], bytes, group_stride);
-    work.rows.data()[row] = offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
+    work.rows.data()[row] =
+        offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
   });
   return {first, count, work.quantized.data(), group_stride, work.rows.data()};
 }
@@ -134,6 +135,10 @@ void multiply_panel(const Product& product, int panel, const Block& block, const
       LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Floats sum = to_floats(load_ints(sums[row - start] + v * kLanes));
         outputs[v] = sum * load(scales + v * kLanes) * splat(block.rows[row].scale);
+      }
+      if (!matrix.bias.empty()) {
+        LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) outputs[v] +=
+            load(&matrix.bias[panel * kPanel + v * kLanes]);
       }
       const int at = block.first + row;
       if (adapter && product.adapted[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);

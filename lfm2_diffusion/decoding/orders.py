@@ -1,0 +1,33 @@
+"""The orders in which a block's masks can be revealed."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from lfm2_diffusion.backends.passes import Choice
+
+
+class Guess(NamedTuple):
+    """What a pass would put in a masked slot. An order is a function of this: the highest is revealed first."""
+
+    slot: int
+    id: int
+    confidence: float  # its probability
+    margin: float  # between the two likeliest tokens' probabilities
+    entropy: float  # of the slot's distribution, in nats
+
+    @classmethod
+    def of(cls, slot: int, choice: Choice, watched: int) -> "Guess":
+        best, second, *_ = *(math.exp(logprob) for _, logprob in choice.alternatives[watched:][:2]), 0.0, 0.0
+        return cls(slot, choice.id, math.exp(choice.logprob), best - second, choice.entropy)
+
+
+OrderName = Literal["confidence", "left_to_right", "entropy", "margin", "random"]
+Ranking = Callable[[Guess], float]
+
+RANKINGS: dict[str, Ranking] = {
+    "confidence": lambda guess: guess.confidence,  # MaskGIT, arXiv 2202.04200
+    "left_to_right": lambda guess: -guess.slot,
+    "entropy": lambda guess: -guess.entropy,  # Dream, arXiv 2508.15487
+    "margin": lambda guess: guess.margin,  # arXiv 2502.06768
+}

@@ -1,0 +1,38 @@
+"""The fields of a request that push the model towards or away from tokens."""
+
+from collections.abc import Collection, Sequence
+
+from lfm2_diffusion.backends.passes import Penalties
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.decoding.texts import check_ids
+
+PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
+LENGTHS = ("min_tokens", "ignore_eos")
+FIELDS = (*PENALTIES, *LENGTHS, "top_k", "min_p")
+
+
+def in_use(request: Request, names: Sequence[str] = FIELDS) -> dict[str, object]:
+    return {
+        name: value for name, value in request.model_dump(include=set(names), exclude_defaults=True).items() if value
+    }
+
+
+def left_out(request: Request) -> Request:
+    return request.model_copy(update={name: Request.model_fields[name].default for name in FIELDS})
+
+
+def penalties(card: Card, request: Request, prompt_ids: Sequence[int]) -> Penalties | None:
+    """Raises `RequestError`."""
+    if not in_use(request, PENALTIES):
+        return None
+    check_ids(card, "logit_bias", bias := request.logit_bias or {})
+    repeated = sorted(set(prompt_ids)) if request.repetition_penalty != 1 else ()
+    return Penalties(
+        [*bias.items()], request.repetition_penalty, request.frequency_penalty, request.presence_penalty, repeated
+    )
+
+
+def all_but(ids: Collection[int], vocabulary: int) -> bytes:
+    """A bit for each id, the lowest first."""
+    return ((1 << vocabulary) - 1 - sum(1 << token for token in ids)).to_bytes(-(-vocabulary // 8), "little")

@@ -1,0 +1,36 @@
+"""Questions that any working chat model answers: what tells a checkpoint that runs from one that writes junk."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.request import Extras, Request
+from lfm2_diffusion.engine.engine import Engine
+
+KNOWN = {
+    "What is the capital of France?": "paris",
+    "What colour is grass?": "green",
+    "What is the opposite of hot?": "cold|cool",
+    "What is 2 + 3?": "5|five",
+}
+
+
+class Trial(NamedTuple):
+    question: str
+    answer: str
+    right: bool
+
+
+def trials(engine: Engine) -> Iterator[Trial]:
+    for question, known in KNOWN.items():
+        answer = own_answer(engine, Request(prompt=question)).text
+        yield Trial(question, answer, bool(re.search(rf"\b({known})\b", answer, re.IGNORECASE)))
+
+
+def own_answer(engine: Engine, request: Request) -> Frame:
+    """By diffusion, whatever the settings ask of visitors."""
+    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=engine.card.context)
+    return deque(engine.run(planner.plan(request, Extras())), maxlen=1).pop()

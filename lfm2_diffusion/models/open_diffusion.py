@@ -1,0 +1,162 @@
+"""The open diffusion models on Llama's network: dllm's, SDAR, Fast-dLLM v2, Dream and LLaDA.
+
+The defaults are their makers' own, but for blocks of 32 under full attention, which a CPU needs for the cache.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from lfm2_diffusion.decoding.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.block_causal import BlockCausal
+from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models import qwen_tokenizer
+from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.models.llama import LlamaConfig, network
+from lfm2_diffusion.models.model import Blueprint, Family
+from lfm2_diffusion.models.source import Ends, Source
+
+MASKS = ("<|mask|>", "<|MASK|>", "|<MASK>|", "<|mdm_mask|>")
+ENDS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")
+EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
+HELPFUL = "You are a helpful assistant."
+DREAM_CONTEXT = 2048  # its config says 131,072
+CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+class Qwen2Config(LlamaConfig, Ends):
+    qkv_bias = True
+
+    rms_norm_eps: PositiveFloat = 1e-6
+    sliding_window: Any = None  # stated even where it is off
+    use_sliding_window: Literal[False] = False
+    mask_token_id: NonNegativeInt | None = None
+    bd_size: PositiveInt | None = None  # the block, where it is stated
+    diffusion_scheme: Literal["mdlm", "bd3lm"] | None = None  # ours: dllm's configs do not tell
+
+
+class Qwen3Config(Qwen2Config):
+    qkv_bias, qk_norm = False, True
+
+    attention_bias: Literal[False] = False
+
+
+class LladaConfig(Qwen2Config):
+    qkv_bias = False
+    renamed: ClassVar[Mapping[str, str]] = {
+        **{"embed_tokens": "wte", "norm": "ln_f", "layers": "blocks"},
+        **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ff_norm", "self_attn.o_proj": "attn_out"},
+        **{f"self_attn.{part}_proj": f"{part}_proj" for part in "qkv"},
+        **{"mlp.gate_proj": "ff_proj", "mlp.up_proj": "up_proj", "mlp.down_proj": "ff_out"},
+    }
+
+    vocab_size: PositiveInt = Field(validation_alias="embedding_size")
+    hidden_size: PositiveInt = Field(validation_alias="d_model")
+    intermediate_size: PositiveInt = Field(validation_alias="mlp_hidden_size")
+    num_hidden_layers: PositiveInt = Field(validation_alias="n_layers")
+    num_attention_heads: PositiveInt = Field(validation_alias="n_heads")
+    num_key_value_heads: PositiveInt = Field(validation_alias="n_kv_heads")
+    max_position_embeddings: PositiveInt = Field(validation_alias="max_sequence_length")
+    tie_word_embeddings: bool = Field(default=False, validation_alias="weight_tying")
+    rms_norm_eps: PositiveFloat = 1e-5
+    block_type: Literal["llama"]
+    include_bias: Literal[False] = False
+    include_qkv_bias: Literal[False] = False
+    attention_layer_norm: Literal[False] = False
+    input_emb_norm: Literal[False] = False
+    scale_logits: Literal[False] = False
+    alibi: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_many_key_heads(cls, fields: Any) -> Any:
+        return fields | {"n_kv_heads": fields.get("n_kv_heads") or fields.get("n_heads")}
+
+
+def read_dllm(kind: type[Qwen2Config], source: Source) -> Blueprint:
+    config = read_config(source.folder / "config.json", kind)
+    named = re.findall("mdlm|bd3lm", str(source.folder.absolute()).lower())
+    if not (scheme := config.diffusion_scheme or "".join(named[-1:])):
+        raise LoadError(
+            "dllm's two kinds of model have the same files: put mdlm or bd3lm in the folder's name, "
+            'or as "diffusion_scheme" in its config.json.'
+        )
+    blueprint = _read(source, config, Bidirectional(whole_refresh=True) if scheme == "mdlm" else BlockCausal(grid=32))
+    thought = blueprint.tokenizer.encode_marked(EMPTY_THOUGHT) if config.qk_norm else ()
+    return replace(blueprint, card=replace(blueprint.card, empty_thought_ids=tuple(thought)))
+
+
+def read_sdar(source: Source) -> Blueprint:
+    config = read_config(source.folder / "config.json", Qwen3Config)
+    named = re.findall(r"-b(8|16|32|64)\b", str(source.folder.absolute()))
+    grid = config.bd_size or int(named[-1] if named else 4)
+    return _read(source, config, BlockCausal(grid=grid), block_size=grid, threshold=0.85)
+
+
+def read_fast(source: Source) -> Blueprint:
+    config = read_config(source.folder / "config.json", Qwen2Config)
+    return _read(
+        source, config, BlockCausal(grid=config.bd_size or 32, shifted=True), HELPFUL, block_size=8, threshold=0.9
+    )
+
+
+def read_dream(source: Source) -> Blueprint:
+    config = read_config(source.folder / "config.json", Qwen2Config)
+    scheme = Bidirectional(whole_refresh=True, shifted=True, timed=True)
+    context = min(config.max_position_embeddings, DREAM_CONTEXT)
+    return _read(source, config, scheme, HELPFUL, order="entropy", context=context)
+
+
+def read_llada(source: Source) -> Blueprint:
+    return _read(source, read_config(source.folder / "config.json", LladaConfig), Bidirectional(whole_refresh=True))
+
+
+def _read(source: Source, config: Qwen2Config, scheme: Scheme, system: str | None = None, **changes: Any) -> Blueprint:
+    """`changes` are to the usual card."""
+    tokenizer = qwen_tokenizer.read(source)
+    added, vocabulary = tokenizer.added_ids, min(tokenizer.size, config.vocab_size)
+    mask_id = config.mask_token_id or next((added[mask] for mask in MASKS if mask in added), vocabulary)
+    end_ids = source.end_ids((*map(added.get, ENDS), *config.end_ids), vocabulary)
+    if mask_id >= vocabulary or not end_ids:
+        raise LoadError("The tokenizer has no mask or no end token: use the files that came with the weights.")
+    card = Card(
+        name=source.name,
+        scheme=scheme,
+        vocabulary=vocabulary,
+        mask_id=mask_id,
+        end_ids=end_ids,
+        banned_ids=(mask_id,),
+        closing_ids=end_ids[:1],
+        neighbour_rule=False,
+        max_tokens=128,
+        open_ended_tokens=512,
+        block_size=32,
+        steps_per_token=1.0,
+        threshold=1.0,
+        max_canvas=1024,
+        context=config.max_position_embeddings,
+    )
+    prefix, head = ("model.transformer.", "model.transformer.ff_out") if config.renamed else ("model.", "lm_head")
+    chat = source.chat_format(tokenizer, system, CHATML if "<|im_start|>" in added else "")
+    layers = network(config, prefix, f"{head}.weight", vocabulary)
+    return Blueprint.of(source, replace(card, **changes), tokenizer, chat, layers)
+
+
+READERS: dict[str, Callable[[Source], Blueprint]] = {
+    "a2d-qwen3": partial(read_dllm, Qwen3Config),
+    "a2d-qwen2": partial(read_dllm, Qwen2Config),
+    "sdar": read_sdar,
+    "Fast_dLLM_Qwen": read_fast,
+    "Dream": read_dream,
+    "llada": read_llada,
+}
+FAMILIES = {kind: Family(read, more_files=qwen_tokenizer.FILES) for kind, read in READERS.items()}

@@ -1,0 +1,91 @@
+"""A checkpoint's folder, and what every family reads from it alike: tokenizer, chat template and end ids."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from pydantic import NonNegativeInt
+
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+
+class Token(NullIsDefault):
+    content: str
+    special: bool = False
+
+
+class _NamedTemplate(NullIsDefault):
+    name: str
+    template: str
+
+
+class TokenizerConfig(NullIsDefault):
+    chat_template: str | list[_NamedTemplate] = ""
+    bos_token: str | Token = ""
+    eos_token: str | Token = ""
+    pad_token: str | Token = ""
+    added_tokens_decoder: dict[int, Token] = {}  # noqa: RUF012
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, "pad_token": self.pad_token}
+        return {name: token.content if isinstance(token, Token) else token for name, token in tokens.items()}
+
+
+class Ends(NullIsDefault):
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] = []  # noqa: RUF012
+
+    @property
+    def end_ids(self) -> list[int]:
+        return self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path  # of the config and the weights
+    name: str
+    tuning: Path | None = None  # of a PEFT adapter that belongs to the model; it may be `folder`
+
+    def file(self, name: str) -> Path:
+        """An adapter may bring its own tokenizer and template."""
+        return self.tuning / name if self.tuning and (self.tuning / name).exists() else self.folder / name
+
+    @cached_property
+    def tokenizer_config(self) -> TokenizerConfig:
+        path = self.file("tokenizer_config.json")
+        return read_config(path, TokenizerConfig) if path.exists() else TokenizerConfig()
+
+    def tokenizer_library(self) -> tokenizers.Tokenizer:
+        try:
+            return tokenizers.Tokenizer.from_str(self.file("tokenizer.json").read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises no narrower kind
+            raise LoadError("tokenizer.json is missing, cut short or no tokenizer: fetch that file again.") from error
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.tokenizer_library())
+
+    def template(self) -> str:
+        """From either place where `transformers` looks. Empty if there is none."""
+        template, own_file = self.tokenizer_config.chat_template, self.file("chat_template.jinja")
+        if own_file.exists():
+            return own_file.read_text(encoding="utf-8-sig", errors="replace")
+        if isinstance(template, list):
+            return next((named.template for named in template if named.name == "default"), "")
+        return template
+
+    def chat_format(self, tokenizer: Tokenizer, default_system: str | None = None, fallback: str = "") -> ChatFormat:
+        if not (template := self.template() or fallback):
+            raise LoadError("The model has no chat template: fetch its chat_template.jinja or tokenizer_config.json.")
+        return ChatFormat(tokenizer, template, self.tokenizer_config.spellings, default_system)
+
+    def end_ids(self, known: Collection[int | None], vocabulary: int) -> tuple[int, ...]:
+        """`known`, and then those of generation_config.json."""
+        path = self.file("generation_config.json")
+        stated = read_config(path, Ends).end_ids if path.exists() else []
+        return tuple(dict.fromkeys(token for token in (*known, *stated) if token is not None and token < vocabulary))

@@ -1,0 +1,210 @@
+"""OpenAI's Responses API, without its stored state: a chat completion in other words."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.request import MAX_MESSAGES, Integer, Options
+from lfm2_diffusion.engine.job import Job, Place, Step
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.web.encoding import json_line
+from lfm2_diffusion.web.errors import cut_short
+from lfm2_diffusion.web.openai.bodies import Lenient
+from lfm2_diffusion.web.openai.tools import Call
+
+Json = dict[str, Any]
+
+STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+# A chat completion's field, and where a request for a response has it.
+RENAMED = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_items(given: object) -> object:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class Part(Lenient):
+    type: Literal["input_text", "output_text", "text", "reasoning_text"]
+    text: str
+
+
+Parts = Annotated[list[Part], Field(fail_fast=True)]
+Content = Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)]
+
+
+class Item(Lenient):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Content = Field(default=[])
+    output: Content = Field(default=[])
+    name: str = ""
+    arguments: str = "{}"
+
+
+class TextOptions(Lenient):
+    format: Json = Field(default={"type": "text"})
+
+
+Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class ResponsesBody(Lenient):
+    """OpenAI's request for a response. It also takes the options of `/api/generate`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    input: Annotated[Items, BeforeValidator(_as_items, json_schema_input_type=str | Items)]
+    instructions: str | None = None
+    max_output_tokens: Integer | None = Field(default=None, ge=1)
+    text: TextOptions = TextOptions()
+    tools: list[Json] = Field(default=[], description="Used only with a named or required `tool_choice`.")
+    tool_choice: str | Json = "auto"
+    metadata: dict[str, str] = Field(default={})
+    stream: bool = False
+
+    def as_chat(self) -> Json:
+        """The fields of the chat completion that asks the same. Raises `RequestError`."""
+        others: Json = self.model_extra or {}
+        if name := next((name for name in STATEFUL if others.get(name)), None):
+            raise RequestError(name, f"This server stores nothing, so it has no {name}: send the whole input.")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        form, choice = self.text.format, self.tool_choice
+        return {name: value for name, value in others.items() if name in Options.model_fields} | {
+            "messages": system + [_message(item) for item in self.input if item.type != "reasoning"],
+            "max_tokens": self.max_output_tokens,
+            "response_format": {"type": form.get("type")} | ({"json_schema": form} if "schema" in form else {}),
+            "tools": [{"function": tool} for tool in self.tools if tool.get("type") == "function"],
+            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
+            "stream": self.stream,
+        }
+
+
+def _message(item: Item) -> Json:
+    if item.type == "function_call":
+        return {"role": "assistant", "tool_calls": [{"function": {"name": item.name, "arguments": item.arguments}}]}
+    role, parts = ("tool", item.output) if item.type == "function_call_output" else (item.role, item.content)
+    return {"role": role, "content": "\n".join(part.text for part in parts)}
+
+
+class ResponseReply:
+    def __init__(self, model: str, body: ResponsesBody, plan: Plan) -> None:
+        self._plan, self._call = plan, Call() if body.tool_choice not in ("auto", "none") else None
+        self._item_id = ("fc_" if self._call else "msg_") + secrets.token_hex(12)
+        self._numbers = count()
+        self._begun: Json = {
+            "id": "resp_" + secrets.token_hex(12),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **body.model_dump(
+                include={"instructions", "max_output_tokens", "text", "tools", "tool_choice", "metadata"}
+            ),
+            "temperature": plan.temperature,
+            "top_p": plan.top_p,
+            "parallel_tool_calls": False,
+            "store": False,
+        }
+
+    def whole(self, steps: Iterable[Step]) -> bytes:
+        [(_, frame)] = steps
+        return json_line(self._ended(frame))
+
+    def stream(self, job: Job) -> Iterator[bytes]:
+        """Server-sent events."""
+        yield self._event("response.created", response=self._begun)
+        yield self._event("response.in_progress", response=self._begun)
+        sent = None
+        try:
+            for event in job.events():
+                if isinstance(event, Place):
+                    yield b": queue %d\n\n" % event.ahead
+                    continue
+                text, finished = event.frame.text, event.frame.finish_reason
+                if self._call and " " not in text and not finished:  # its name is not whole
+                    continue
+                if sent is None:
+                    yield from self._opening(text)
+                if news := self._body_of(text)[len(sent or "") :]:
+                    yield self._about_text("delta", delta=news)
+                sent = self._body_of(text)
+                if finished:
+                    yield from self._closing(event.frame)
+        except Exception as error:
+            failure = cut_short(job, error)
+            fault = {"code": "server_error", "message": failure.message}
+            yield self._event("error", code=failure.code, message=failure.message, param=None, error=fault)
+
+    def _opening(self, text: str) -> Iterator[bytes]:
+        empty: Json = {"arguments": ""} if self._call else {"content": []}
+        yield self._event("response.output_item.added", output_index=0, item=self._item(text, "in_progress") | empty)
+        if not self._call:
+            yield self._in_item("response.content_part.added", content_index=0, part=_part(""))
+
+    def _closing(self, frame: Frame) -> Iterator[bytes]:
+        response = self._ended(frame)
+        [item] = response["output"]
+        if self._call:
+            yield self._about_text("done", name=item["name"], arguments=item["arguments"])
+        else:
+            yield self._about_text("done", text=frame.text)
+            yield self._in_item("response.content_part.done", content_index=0, part=_part(frame.text))
+        yield self._event("response.output_item.done", output_index=0, item=item)
+        yield self._event(f"response.{response['status']}", response=response)
+
+    def _body_of(self, text: str) -> str:
+        return text.partition(" ")[2] if self._call else text
+
+    def _item(self, text: str, status: str) -> Json:
+        item = {"id": self._item_id, "status": status}
+        if self._call:
+            return item | {"type": "function_call", "call_id": self._call.id, **self._call.whole(text)["function"]}
+        return item | {"type": "message", "role": "assistant", "content": [_part(text)]}
+
+    def _ended(self, frame: Frame) -> Json:
+        is_cut, read, written = (
+            frame.finish_reason == "length",
+            len(self._plan.prompt_ids),
+            frame.completion_tokens - frame.unused_slots,
+        )
+        status = "incomplete" if is_cut else "completed"
+        return self._begun | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(frame.text, status)],
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": frame.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": read + written,
+            },
+        }
+
+    def _about_text(self, kind: str, **fields: object) -> bytes:
+        if self._call:
+            return self._in_item(f"response.function_call_arguments.{kind}", **fields)
+        return self._in_item(f"response.output_text.{kind}", content_index=0, logprobs=[], **fields)
+
+    def _in_item(self, kind: str, **fields: object) -> bytes:
+        return self._event(kind, item_id=self._item_id, output_index=0, **fields)
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        data = json_line({"type": kind, "sequence_number": next(self._numbers), **fields})
+        return b"event: %s\ndata: %s\n" % (kind.encode(), data)
+
+
+def _part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
