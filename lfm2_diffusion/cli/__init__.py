@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "source", metavar="IN", type=Path, help="JSONL of requests (.jsonl), CSV (.csv, .tsv), or a prompt a line"
     )
     batch.add_argument("target", metavar="OUT", type=Path, help="JSONL: a line for each row, in their order")
-    batch.add_argument("--column", help="the prompts of a CSV (default: its only column, or else `prompt`)")
+    batch.add_argument("--column", help="the prompts of a CSV (default: prompt)")
     for writing in (chat, batch):
         _add_request_options(writing)
 

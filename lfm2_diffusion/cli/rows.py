@@ -10,6 +10,7 @@ from lfm2_diffusion.web.body import parse_object
 
 MAX_FIELD_CHARACTERS = 1 << 24
 DELIMITERS = ",;\t"
+JSONL = (".jsonl", ".ndjson", ".json")
 PROMPT, ID = "prompt", "id"
 
 
@@ -24,18 +25,16 @@ def read_rows(path: Path, column: str | None) -> Iterator[Row]:
     is_table = kind in (".csv", ".tsv") or column is not None
     # Bytes that are not UTF-8 spoil their own row alone.
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="" if is_table else None) as file:
-        if "\0" in file.read(4096):
+        if (start := file.read(4096)).lstrip().startswith("[") and kind in JSONL:
+            raise RequestError("", f"{path.name} is a JSON array: give one object a line, as `jq -c '.[]'` writes it.")
+        if "\0" in start:
             raise RequestError("", f"{path.name} is not text in UTF-8: save it in that encoding.")
         file.seek(0)
         lines = filter(str.strip, file)
         if is_table:
             rows: Iterator[dict[str, Any] | RequestError] = _table(file, path.name, column)
         else:
-            rows = (
-                map(_request, lines)
-                if kind in (".jsonl", ".ndjson", ".json")
-                else ({PROMPT: line.strip()} for line in lines)
-            )
+            rows = map(_request, lines) if kind in JSONL else ({PROMPT: line.strip()} for line in lines)
         for number, fields in enumerate(rows, 1):
             if isinstance(fields, RequestError):
                 yield Row(number, fields)
@@ -65,9 +64,10 @@ def _table(file: TextIO, name: str, column: str | None) -> Iterator[dict[str, An
     names = [
         cell.strip().casefold() for cell in next(csv.reader([heading], delimiter=delimiter, skipinitialspace=True), [])
     ]
-    wanted = (column or (names[0] if len(names) == 1 else PROMPT)).strip().casefold()
-    if wanted not in names:
-        raise RequestError("", f"{name} has no column {wanted!r}, only {names}: name one with --column.")
+    wanted = (column or PROMPT).strip().casefold()
+    if names and wanted not in names:
+        mend = "the heading must come first, and --column names another"
+        raise RequestError("", f"The first row of {name} has no {wanted!r}, only {names}: {mend}.")
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         try:

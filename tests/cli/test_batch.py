@@ -36,7 +36,7 @@ def batch(tmp_path):
         ),
         ("in.CSV", f'\ufeff\nID; Prompt ;note\r\n007;"{ROME}";"a\r\nb, c"\r\n;;\r\n8; {OSLO}\r\n', ["007", "8"]),
         ("in.tsv", f"id\tprompt\nx\t{ROME}\ny\t{OSLO}\n", ["x", "y"]),
-        ("in.csv", f"question\r{ROME}\r{OSLO}\r", [1, 2]),
+        ("in.csv", f"prompt\r{ROME}\r{OSLO}\r", [1, 2]),
     ],
 )
 def test_each_kind_of_file_gives_its_answers_in_order(batch, name, content, ids):
@@ -57,7 +57,13 @@ def test_a_bad_row_gets_its_own_line_and_a_rows_fields_win(batch, capsys):
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("in.csv", "a,b\n1,2\n", "--column"), ("in.txt", "Hi".encode("utf-16"), "UTF-8"), ("in.txt", "\n", "no prompts")],
+    [
+        ("in.csv", "a,b\n1,2\n", "--column"),
+        ("in.txt", "Hi".encode("utf-16"), "UTF-8"),
+        ("in.csv", "\n", "no prompts"),
+        ("in.csv", "A title\nprompt\nHi", "heading must come first"),
+        ("in.json", "[{}]", "JSON array"),
+    ],
 )
 def test_a_fault_of_the_whole_file_writes_nothing(batch, capsys, name, content, cause):
     assert batch(name, content) == (1, None)
