@@ -26,7 +26,7 @@ RUN --mount=type=bind,source=requirements.txt,target=/tmp/requirements.txt \
 # The package installs without its kernels if they fail to compile. An image must not.
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/tmp/wheel \
     pip install --no-cache-dir --no-deps /tmp/wheel/*.whl \
-    && if [ "$(uname -m)" = x86_64 ]; then python -c "import lfm2_diffusion.backends.int8._native"; fi
+    && python -c "import lfm2_diffusion.backends.int8._native"
 
 USER 1000
 WORKDIR /home/app

@@ -19,7 +19,7 @@ test: .venv/dev node_modules/.package-lock.json
 
 # No download, no browser and no Node.js.
 quick: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) --ignore tests/backends/test_other_cpus.py $(ARGS)
 
 lint: .venv/dev node_modules/.package-lock.json
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""Builds the int8 kernels. Without a compiler, or off x86-64, the package installs without them and runs on torch."""
+"""Builds the int8 kernels. Without GCC or clang, on x86-64 or 64-bit Arm, the package installs without them."""
 
 import platform
 from pathlib import Path
@@ -7,10 +7,11 @@ from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
 SOURCE = Path("lfm2_diffusion/backends/int8/native")
+FOLDER = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(platform.machine())
 
 kernels = Pybind11Extension(
     "lfm2_diffusion.backends.int8._native",
-    sources=sorted(map(str, SOURCE.glob("*.cpp"))),
+    sources=sorted(map(str, [*SOURCE.glob("*.cpp"), *SOURCE.glob(f"{FOLDER}/*.cpp")])),
     depends=sorted(map(str, SOURCE.rglob("*.h"))),
     cxx_std=17,
     # A compiler that fuses multiplies and adds as it likes could round one row differently in two tile sizes.
@@ -20,4 +21,4 @@ kernels = Pybind11Extension(
     optional=True,
 )
 ParallelCompile().install()
-setup(ext_modules=[kernels] if platform.machine() == "x86_64" else [])
+setup(ext_modules=[kernels] if FOLDER else [])

@@ -1,7 +1,10 @@
 """A server's memory and time to start, and how a request grows with its prompt. Linux only."""
 
 import re
+import secrets
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -10,10 +13,11 @@ from pathlib import Path
 from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.network import Network
+from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.timing import Figures, medians
 from tests.serving import Server
 
-PROMPTS = (200, 2000)
+PROMPTS = (400, 4000)
 FLOAT_COST = 4  # a vector holds four times as many int8 as float32
 
 
@@ -31,13 +35,15 @@ def measure_start(subject: Subject) -> Figures:
                 return {"seconds": seconds, "peak_bytes": peak, "serving_bytes": _bytes(server, "VmRSS")}
 
         first, later = start(), [start() for _ in range(subject.long_rounds)]
-    return {"first": first, "second": {name: statistics.median(one[name] for one in later) for name in first}}
+    second = {name: statistics.median(one[name] for one in later) for name in first}
+    importing = {"seconds": partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True)}
+    return {"first": first, "second": second, "`import torch` alone": medians(importing, subject.long_rounds)}
 
 
 def start_table(figures: Figures) -> list[list[str]]:
     rows = [["Start", "Seconds to ready", "Peak while loading, GB", "Resident after a request, GB"]]
     for name, one in figures.items():
-        sizes = (f"{one[size] / 1e9:.2f}" for size in ("peak_bytes", "serving_bytes"))
+        sizes = (f"{one[size] / 1e9:.2f}" if size in one else "" for size in ("peak_bytes", "serving_bytes"))
         rows.append([name, f"{one['seconds']:.1f}", *sizes])
     return rows
 
@@ -50,9 +56,9 @@ def measure_prompts(subject: Subject) -> Figures:
     for tokens, request in requests.items():
         for process in _processes(server):
             (process / "clear_refs").write_text("5")  # resets the peak
-        ask(server, request)
+        _ask_anew(server, request)
         peaks[tokens] = _bytes(server, "VmHWM")
-    calls = {tokens: partial(ask, server, request) for tokens, request in requests.items()}
+    calls = {tokens: partial(_ask_anew, server, request) for tokens, request in requests.items()}
     seconds = medians(calls, subject.long_rounds)
     counts = [arithmetic_of(subject, request) for request in requests.values()]
     return {
@@ -62,6 +68,10 @@ def measure_prompts(subject: Subject) -> Figures:
         "peak_bytes": list(peaks.values()),
         "needed_bytes": [tokens * _bytes_per_position(subject.blueprint.network) for tokens in PROMPTS],
     }
+
+
+def _ask_anew(server: Server, request: Request) -> None:
+    ask(server, request.model_copy(update={"cache_salt": secrets.token_hex()}))
 
 
 def prompts_table(figures: Figures) -> list[list[str]]:

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
-Kernel = Literal["auto", "avx512_vnni", "avx512", "avx2", "torch"]
+Kernel = Literal["auto", "avx512_vnni", "avx_vnni", "avx512", "avx2", "neon_i8mm", "neon", "neon_plain", "torch"]
 
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 

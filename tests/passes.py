@@ -31,7 +31,7 @@ def both_ways(ids, start=0, adapter=False):
 
 def logits_of(backend, cache, pass_):
     [logits] = backend.run([(cache, replace(pass_, sampling=None))])
-    return logits
+    return torch.as_tensor(logits)
 
 
 def run(backend, *passes):

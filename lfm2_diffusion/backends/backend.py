@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from numpy.typing import NDArray
+
 from lfm2_diffusion.backends.network import Linear
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
 
@@ -14,6 +16,9 @@ if TYPE_CHECKING:
 class Weights(Protocol):
     def tensor(self, name: str) -> "Tensor":
         """Mapped from its file, in the file's type."""
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Likewise, without torch. bfloat16 comes as uint16."""
 
     def matrix(self, linear: Linear, dtype: "torch.dtype") -> "Tensor":
         """[outputs, inputs]"""

@@ -1,8 +1,11 @@
 """How much CPU and memory this process may use."""
 
+import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 ROOT = Path("/")
@@ -23,6 +26,13 @@ def memory_budget(root: Path = ROOT) -> int:
     files = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = (_number(_read(group / name)) for group in _groups(root, "memory") for name in files)
     return int(min([installed, *filter(None, limits)]))
+
+
+def release_memory() -> None:
+    """glibc keeps freed memory for reuse unless asked."""
+    gc.collect()
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def thread_count(budget: float) -> int:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 T = TypeVar("T")
 
 
@@ -46,6 +49,13 @@ class Rotary:
     amplitude: float = 1.0
     query_beta: float = 0.0  # Llama 4: queries grow by 1 + beta * ln(1 + floor(position / period))
     query_period: int = 1
+
+    def table(self, positions: int) -> NDArray[np.float32]:
+        """[positions, head_dim + 1]: cosines, sines, and the factor on queries."""
+        position = np.arange(positions, dtype=np.float32)[:, None]
+        angles = (position * np.array(self.frequencies, np.float32)).astype(float)  # rounded as in training
+        growth = 1 + self.query_beta * np.log1p(position // self.query_period)
+        return np.hstack([np.cos(angles) * self.amplitude, np.sin(angles) * self.amplitude, growth], dtype=np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 
@@ -18,8 +20,10 @@ class Choice(NamedTuple):
     entropy: float = 0.0  # of the whole distribution, in nats, if it was asked for
 
 
-# A choice for each output, or float32 logits [outputs, vocabulary] with banned ids at minus infinity.
-Result: TypeAlias = Union[list[Choice], "Tensor"]
+# Float32 [outputs, vocabulary], with banned ids at minus infinity. The native kernels give an array.
+Logits: TypeAlias = Union["Tensor", "NDArray[np.float32]"]
+# A choice for each output, or the logits.
+Result: TypeAlias = Union[list[Choice], "Logits"]
 
 
 class Penalties(NamedTuple):

@@ -8,19 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lfm2_diffusion.backends.network import Attention, Linear, Mixer, Network, Norm, Rotary, ShortConv
+from lfm2_diffusion.backends.network import Attention, Linear, Mixer, Network, Norm, ShortConv
 from lfm2_diffusion.backends.passes import Pass
 
 Product = Callable[[Tensor, Linear], Tensor]  # [rows, inputs] to [rows, outputs]
 LowRank = Mapping[Linear, Sequence[Tensor]]  # an adapter's `up` and `down`
-
-
-def rotary_table(rotary: Rotary, positions: int) -> Tensor:
-    """[positions, head_dim + 1]: cosines, sines, and the factor on queries."""
-    position = torch.arange(positions, dtype=torch.float32)[:, None]
-    angles = position * torch.tensor(rotary.frequencies)
-    growth = 1 + rotary.query_beta * torch.log1p(torch.floor(position / rotary.query_period))
-    return torch.cat([angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude, growth], dim=1)
 
 
 class TorchCache:
@@ -31,7 +23,7 @@ class TorchCache:
             return (positions + 2, mixer.channels)  # position p is row p + 1
 
         self.states = {mixer: torch.zeros(shape(mixer), dtype=dtype, device=device) for mixer in network.mixers}
-        self.rotary = rotary_table(network.rotary, positions).to(device, dtype)
+        self.rotary = torch.from_numpy(network.rotary.table(positions)).to(device, dtype)
 
 
 @dataclass(frozen=True)

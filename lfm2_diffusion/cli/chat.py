@@ -15,7 +15,6 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.web.lines import done_line, first_line, frame_line
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
@@ -65,6 +64,8 @@ def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> st
 
 def _print_lines(engine: Engine, request: Request) -> Frame:
     """In ASCII, so that no character of the model's reaches a terminal."""
+    from lfm2_diffusion.web.lines import done_line, first_line, frame_line  # brings Flask with it
+
     plan, piece = engine.plan(request), engine.tokenizer.piece
     print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.card.name, request, plan)))
     with closing(engine.run(plan)) as frames:

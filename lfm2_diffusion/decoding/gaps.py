@@ -12,10 +12,10 @@ from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
 
-from lfm2_diffusion.backends.choosing import choose
 from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.distributions import Distributions
 from lfm2_diffusion.decoding.plan import PlannedGap
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.scheme import Decoder
@@ -66,18 +66,16 @@ def by_likelihood(canvas: Canvas, prefix: Prefix, denoiser: Denoiser, gap: Plann
             continue
         _show(canvas, gap, tried)
         ids = [*(choice.id for choice in tried), *following[:-1]]
-        logits = yield from prefix.logits_after(gap.slots.start, ids, max(len(following), 1))
+        odds = Distributions((yield from prefix.logits_after(gap.slots.start, ids, max(len(following), 1))))
         going_on = cursor.going_on if len(tried) < len(gap.slots) else None
         if _may_end(gap, cursor, len(tried)):
-            rest = choose(logits[: len(following)], Sampling(given_ids=following))
-            found.append((likelihood + sum(choice.logprob for choice in rest), Filling(tried, is_whole=True)))
+            found.append((likelihood + odds.of_text(following), Filling(tried, is_whole=True)))
         if len(tried) > len(longest.choices):
             longest = Filling(tried, is_whole=False)
         if going_on:
-            [best] = choose(logits[:1], Sampling(alternatives=1 if tried else FIRST_TOKENS, allowed=[going_on]))
-            nexts = [*dict.fromkeys(([] if tried else proposed) + _possible(best))][::-1]
-            listed = replace(canvas.sampling(()), temperature=0.0, given_ids=nexts)
-            candidates += [([*tried, one], cursor.after(one.id)) for one in choose(logits[[0] * len(nexts)], listed)]
+            best = odds.likeliest(1 if tried else FIRST_TOKENS, going_on)
+            nexts = [*dict.fromkeys(([] if tried else proposed) + best)][::-1]
+            candidates += [([*tried, one], cursor.after(one.id)) for one in odds.choices(nexts, plan)]
 
     rng = random.Random(f"{plan.seed} {gap.slots.start}")
     # With Gumbel noise, the best is a draw from the tempered likelihoods.

@@ -2,13 +2,10 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.backends.passes import Choice, Logits, Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 PREFIX_ROWS = 256  # in one pass, so a long prompt is a frame for each so many tokens
 SCORED_ROWS = 48  # in a pass where each has a vocabulary's worth of logits
@@ -46,9 +43,9 @@ class Prefix:
             choices += yield replace(self._pass(ids[self.length :][: len(wanted)], len(wanted)), sampling=sampling)
         self._canvas.prompt_choices = tuple(choices)
 
-    def logits_after(self, slot: int, ids: Sequence[int], outputs: int) -> Generator[Pass, Any, "Tensor"]:
+    def logits_after(self, slot: int, ids: Sequence[int], outputs: int) -> Generator[Pass, Any, Logits]:
         """Of the last rows, when `ids` follow the text before `slot`."""
-        logits: Tensor = yield _continued((yield from self.lead_up_to(slot)), ids, outputs, None)
+        logits: Logits = yield _continued((yield from self.lead_up_to(slot)), ids, outputs, None)
         return logits
 
     def lead_up_to(self, slot: int) -> Generator[Pass, list[Choice], Pass]:

@@ -1,18 +1,16 @@
-"""From settings to an engine that is ready: fetch, read, calibrate or map, warm up."""
+"""From settings to an engine that is ready: fetch, read, calibrate or map, warm up.
 
-import ctypes
-import gc
+With a warm cache and a native kernel, nothing here imports torch: that would take most of the time, and 0.2 GB.
+"""
+
 import logging
 import math
-from contextlib import suppress
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from lfm2_diffusion.backends import cuda
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.backends.budget import cpu_budget, memory_budget, thread_count
+from lfm2_diffusion.backends.budget import cpu_budget, memory_budget, release_memory, thread_count
 from lfm2_diffusion.backends.int8.kernels import int8_backend, pick_kernel
 from lfm2_diffusion.backends.int8.layout import Int8Weights
 from lfm2_diffusion.backends.passes import Traits
@@ -26,8 +24,8 @@ from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
 from lfm2_diffusion.models.model import Blueprint, Model, Use
 from lfm2_diffusion.models.opening import open_model
-from lfm2_diffusion.quantization.calibration import calibrate, chats_for
 from lfm2_diffusion.quantization.fidelity import Fidelity
+from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.settings import Settings
 
@@ -54,11 +52,17 @@ class Loader:
     def __post_init__(self) -> None:
         self.cpus: float = self.settings.threads or cpu_budget()
         self.threads = thread_count(self.cpus)
-        torch.set_num_threads(self.threads)
         # What this machine cannot do is refused before anything is fetched.
         self.kernel = pick_kernel(self.settings.kernel)
+        if self.settings.backend != "int8" or self.kernel == "torch" or sys.modules.get("torch"):
+            self._start_torch()
         if self.settings.backend == "cuda":
-            cuda.require_gpu()
+            _gpu_memory()
+
+    def _start_torch(self) -> None:
+        import torch
+
+        torch.set_num_threads(self.threads)
 
     def blueprint(self, use: Use) -> Blueprint:
         """A family whose network is not ours refuses these uses."""
@@ -86,7 +90,7 @@ class Loader:
         except Exception as error:
             logger.exception("The default model failed")
             cause = f"The default model failed with {type(error).__name__}, of which the log has more"
-        _release_memory()
+        release_memory()
         return self.engine(self._fallback(cause))
 
     def _proven(self, model: Model) -> Engine:
@@ -129,7 +133,7 @@ class Loader:
         )
         self._tell("warming")
         _warm_up(engine)
-        _release_memory()
+        release_memory()
         return engine
 
     def prepare(self, blueprint: Blueprint) -> Path:
@@ -154,7 +158,7 @@ class Loader:
     def _weigh(self, name: str, parameters: float) -> None:
         backend = self.settings.backend
         needed = parameters * WEIGHT_BYTES[backend] + OTHER_BYTES
-        memory = torch.cuda.mem_get_info()[1] if backend == "cuda" else memory_budget()
+        memory = _gpu_memory()[1] if backend == "cuda" else memory_budget()
         if needed > memory:
             raise LoadError(
                 f"{name} needs at least {needed / 1e9:.1f} GB of memory on the backend {backend}, and there are "
@@ -164,7 +168,7 @@ class Loader:
     def _pool(self, card: Card, traits: Traits) -> tuple[int, int]:
         """Its bytes, and the positions that one answer may have. Only a limit that was set refuses any."""
         if not (megabytes := self.settings.pool_megabytes):
-            memory = torch.cuda.mem_get_info()[0] if self.settings.backend == "cuda" else memory_budget()
+            memory = _gpu_memory()[0] if self.settings.backend == "cuda" else memory_budget()
             return min(int(memory * POOL_SHARE), MOST_POOL_BYTES), card.context
         step = traits.cache_step
         positions = megabytes * MEGABYTE // traits.bytes_per_position // step * step - len(card.closing_ids)
@@ -181,7 +185,7 @@ class Loader:
         assert isinstance(blueprint, Blueprint)
         if self.kernel == "torch" and self.settings.kernel == "auto":
             logger.warning(
-                "The native kernels are not built or need AVX2, so int8 runs on torch, which is much slower."
+                "The native kernels are not built, or this CPU has none, so int8 runs on torch, which is much slower."
             )
         stored = self._stored(blueprint)
         if stored.fidelity.warning:
@@ -201,11 +205,14 @@ class Loader:
 
     def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:
         self._tell("calibrating", 0.0)
+        self._start_torch()
+        from lfm2_diffusion.quantization.calibration import calibrate
+
         calibration = calibrate(blueprint, chats, lambda fraction: self._tell("calibrating", fraction))
         self._tell("checking")
         stored = Stored(calibration.weights, calibration.check(self._int8(blueprint, calibration.weights)))
         del calibration
-        _release_memory()
+        release_memory()
         return stored
 
     def _int8(self, blueprint: Blueprint, weights: Int8Weights) -> Backend:
@@ -216,14 +223,17 @@ class Loader:
         self.report(Progress(stage, fraction, self.notice))
 
 
+def _gpu_memory() -> tuple[int, int]:
+    """Free, and in all. Raises `LoadError` if there is no GPU."""
+    import torch
+
+    from lfm2_diffusion.backends import cuda
+
+    cuda.require_gpu()
+    return torch.cuda.mem_get_info()
+
+
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
     card = engine.card
     own_answer(engine, Request(prompt=card.examples[0], max_tokens=card.block_size, steps=2))
-
-
-def _release_memory() -> None:
-    """glibc keeps freed memory for reuse unless asked, and calibration frees far more than serving will need."""
-    gc.collect()
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -99,6 +99,14 @@ class Pool:
         if not sound or self.bytes > self.limit_bytes:
             self._drop(context)
 
+    def shrink(self, limit_bytes: int) -> None:
+        """Keeps the idle caches that were used last, as far as they fit."""
+        for context in self._idle[::-1]:
+            if self._size(context.capacity) > limit_bytes:
+                self._drop(context)
+            else:
+                limit_bytes -= self._size(context.capacity)
+
     def _best_for(self, plan: Plan) -> tuple[Context | None, int]:
         """Of equally good ones, the idle one that was used last."""
         shares = {one: common_prompt(plan, one.plan, one.ids) for one in reversed(self._busy + self._idle)}

@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lfm2_diffusion.backends.budget import release_memory
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.batcher import Answer, Batcher, Outcome
 from lfm2_diffusion.engine.job import Job, ServiceError, Step
 from lfm2_diffusion.settings import Settings
 
+IDLE_SECONDS, IDLE_POOL_BYTES = 120.0, 64 << 20  # after so long without work, only so much stays for reuse
 FAILED = ServiceError("internal", "The model failed on this request.")
 
 log = logging.getLogger(__name__)
@@ -102,7 +104,7 @@ class Scheduler:
     def serve(self, batcher: Batcher) -> None:
         """Runs jobs until drained."""
         try:
-            while self._wait_for_work():
+            while self._wait_for_work(batcher):
                 self._step_began = time.monotonic()
                 self._admit(batcher)
                 self._deliver(batcher, batcher.step())
@@ -114,10 +116,15 @@ class Scheduler:
                     job.send(self._closed)
                 self._line.clear()
 
-    def _wait_for_work(self) -> bool:
+    def _wait_for_work(self, batcher: Batcher) -> bool:
         with self._changed:
             if not self._line:
                 self._step_began = None
+            is_idle = not self._changed.wait_for(lambda: self._line or self._closed, IDLE_SECONDS)
+        if is_idle:
+            batcher.pool.shrink(IDLE_POOL_BYTES)
+            release_memory()
+        with self._changed:
             self._changed.wait_for(lambda: self._line or self._closed)
             return bool(self._line)
 

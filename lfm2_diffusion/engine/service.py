@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def load_engine(settings: Settings, report: Report) -> Engine:
-    """Imports torch only now: on the model's thread, after any fork, while the page is already served."""
+    """Imports the backends only now: on the model's thread, after any fork, while the page is already served."""
     from lfm2_diffusion.engine import loading
 
     return loading.load_engine(settings, report)

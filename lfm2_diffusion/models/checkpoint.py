@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.safetensors_map import map_arrays
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Config = TypeVar("Config", bound=BaseModel)
 FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -41,6 +46,7 @@ class TensorFiles:
         self.paths = paths
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._path_of: dict[str, Path] = {}
+        self._mapped = cache(map_arrays)
         for path in paths:
             if not path.is_file():
                 raise LoadError(f"The model has no {path.name}: fetch that file, as other formats are not read.")
@@ -60,7 +66,7 @@ class TensorFiles:
         return cls([folder / Path(shard).name for shard in shards])
 
     def _list(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             for name in file.offset_keys():
                 stored = file.get_slice(name)
                 if stored.get_dtype() not in FLOAT_TYPES:
@@ -77,8 +83,11 @@ class TensorFiles:
         if extra := sorted(self.shapes.keys() - shapes.keys() - set(tolerated)):
             raise LoadError(f"The tensor {extra[0]} has no place in the network: {mend}.")
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> "Tensor":
         """Each tensor gets a mapping of its own, so its pages leave memory when it is dropped."""
         with safe_open(self._path_of[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
             return tensor
+
+    def array(self, name: str) -> NDArray[Any]:
+        return self._mapped(self._path_of[name])[0][name]

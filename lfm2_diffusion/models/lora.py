@@ -2,15 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict
-from torch import Tensor
 
 from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
@@ -69,7 +71,7 @@ class Lora:
             raise LoadError(f"The adapter has {foreign[0]}, which we cannot apply: {MEND}.")
         self._files.expect(shapes)
 
-    def factors(self, part: str) -> tuple[Tensor, Tensor]:
+    def factors(self, part: str) -> tuple["Tensor", "Tensor"]:
         """In float32: `up` with its scale, and `down`."""
         up, down = (self._files.tensor(f"{self._stems[part]}{letter}.weight").float() for letter in "BA")
         return up * self.scales[part], down

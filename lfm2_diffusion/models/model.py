@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.backends.cuda import CudaBackend
 from lfm2_diffusion.backends.network import Network
-from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.models.checkpoint import TensorFiles
 from lfm2_diffusion.models.lora import Lora
@@ -76,6 +74,9 @@ class Blueprint(Model):
         return cls(card=card, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths)
 
     def unquantized(self, gpu: bool) -> Backend:
+        from lfm2_diffusion.backends.cuda import CudaBackend
+        from lfm2_diffusion.backends.torch_backend import TorchBackend
+
         return (CudaBackend if gpu else TorchBackend)(self.network, self.weights, self.card.banned_ids)
 
 

@@ -10,7 +10,7 @@ from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, lora
 from lfm2_diffusion.models.checkpoint import read_config
 from lfm2_diffusion.models.model import Family, Model, Use
-from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, FAMILIES, PRESETS, Preset
+from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
 from lfm2_diffusion.models.source import Source
 
 # Given a model's name and about how many parameters it has, raises `LoadError` if it is not worth fetching.
@@ -90,9 +90,9 @@ class _Finder:
 
     def _family(self, folder: Path) -> Family:
         kind = read_config(folder / "config.json", _Kind).model_type
-        if kind not in FAMILIES:
+        if not (family := family_of(kind)):
             raise LoadError(
                 f"A model of type {kind!r} is no diffusion model that we run: choose one from docs/models.md."
             )
-        FAMILIES[kind].vet(folder, self.use)
-        return FAMILIES[kind]
+        family.vet(folder, self.use)
+        return family

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 
-from lfm2_diffusion.models import causal, gemma, lfm2, open_diffusion
+from lfm2_diffusion.models import causal, lfm2, open_diffusion
 from lfm2_diffusion.models.model import Family
 
 DEFAULT, FALLBACK = "lfm2", "smol"
 
-FAMILIES = {
-    "lfm2": lfm2.FAMILY,
-    "nemotron_labs_diffusion": causal.NEMOTRON,
-    "diffusion_gemma": gemma.FAMILY,
-    **open_diffusion.FAMILIES,
-}
+FAMILIES = {"lfm2": lfm2.FAMILY, "nemotron_labs_diffusion": causal.NEMOTRON, **open_diffusion.FAMILIES}
+
+
+def family_of(model_type: str) -> Family | None:
+    if model_type == "diffusion_gemma":
+        from lfm2_diffusion.models import gemma  # its decoder needs torch
+
+        return gemma.FAMILY
+    return FAMILIES.get(model_type)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
-"""A network's weights, read from the checkpoint when asked for."""
+"""A network's weights, read from the checkpoint when asked for. Only what gives tensors needs torch."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.network import Linear
 from lfm2_diffusion.models.checkpoint import TensorFiles
 from lfm2_diffusion.models.lora import Lora
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -16,10 +20,15 @@ class CheckpointWeights:
     lora: Lora | None = None  # a side path, which each row takes or leaves
     tuning: Lora | None = None  # part of the model, so it is merged in
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> "Tensor":
         return self.files.tensor(name)
 
-    def matrix(self, linear: Linear, dtype: torch.dtype) -> Tensor:
+    def array(self, name: str) -> NDArray[Any]:
+        return self.files.array(name)
+
+    def matrix(self, linear: Linear, dtype: "torch.dtype") -> "Tensor":
+        import torch
+
         stacked = torch.empty(linear.outputs, linear.inputs, dtype=dtype)
         for part, rows in zip(linear.parts, stacked.split(list(linear.parts.values())), strict=True):
             stored = self.tensor(part)
@@ -31,7 +40,9 @@ class CheckpointWeights:
     def adapts(self, linear: Linear) -> bool:
         return self.lora is not None and not self.lora.scales.keys().isdisjoint(linear.parts)
 
-    def low_rank(self, linear: Linear) -> tuple[Tensor, Tensor]:
+    def low_rank(self, linear: Linear) -> tuple["Tensor", "Tensor"]:
+        import torch
+
         assert self.lora is not None
         ups, downs = [], []
         for part, outputs in linear.parts.items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,13 +12,12 @@ from lfm2_diffusion.backends.int8.layout import Int8Weights
 from lfm2_diffusion.backends.network import Linear
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.model import Blueprint
-from lfm2_diffusion.quantization.fidelity import Comparison, Fidelity
+from lfm2_diffusion.quantization.comparison import Comparison
+from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.quantization.float_sweep import float_logits
 from lfm2_diffusion.quantization.quantize import column_norms, quantize, quantize_adapter
 from lfm2_diffusion.quantization.samples import Sample, read_chats, sample
 
-CHATS_PER_CPU = 4
-FEWEST_CHATS, MOST_CHATS = 2, 8
 CHATS_PER_SWEEP = 8  # in a full check; bounds the logits held
 
 
@@ -31,11 +31,6 @@ class Calibration:
         comparison = Comparison(backend)
         comparison.add(self.held_out, self.held_out_logits)
         return comparison.result()
-
-
-def chats_for(cpus: float) -> int:
-    """How many chats a CPU budget can afford to calibrate on."""
-    return min(max(int(cpus * CHATS_PER_CPU), FEWEST_CHATS), MOST_CHATS)
 
 
 def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], None]) -> Calibration:
@@ -52,7 +47,7 @@ def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], N
 
     def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
         rounded = quantized.matrices[linear.name] = quantize(matrix, column_norms(x[observed]), linear)
-        if not rounded.scales.isfinite().all():
+        if not np.isfinite(rounded.scales).all():
             raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
         if blueprint.weights.adapts(linear):
             quantized.adapters[linear.name] = quantize_adapter(*blueprint.weights.low_rank(linear), rounded, linear)

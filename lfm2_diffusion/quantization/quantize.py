@@ -6,11 +6,14 @@ size into the weights (SmoothQuant, arXiv 2211.10438). The rotation spreads what
 smoothing balances.
 """
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from lfm2_diffusion.backends.int8.layout import GROUP, PANEL, ZERO, Int8Adapter, Int8Matrix, rotate, stored_order
+from lfm2_diffusion.backends.int8.layout import GROUP, PANEL, ZERO, Int8Adapter, Int8Matrix
+from lfm2_diffusion.backends.int8.rotation import rotate, stored_order
 from lfm2_diffusion.backends.network import Linear
 
 CHUNK = 32 * PANEL  # outputs quantised at a time, which bounds the memory taken
@@ -22,7 +25,7 @@ def quantize(matrix: Tensor, input_norms: Tensor, linear: Linear) -> Int8Matrix:
     """`matrix` is [outputs, inputs], and `input_norms` the L2 norm of what was seen at each input."""
     smoothing = (_floored(input_norms) / _floored(column_norms(matrix))).sqrt()
     multipliers = functional.pad(1 / smoothing, (0, -linear.inputs % GROUP))
-    return Int8Matrix(*_rounded(matrix, smoothing, linear), multipliers)
+    return Int8Matrix(*_rounded(matrix, smoothing, linear), multipliers.numpy())
 
 
 def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Linear) -> Int8Adapter:
@@ -35,13 +38,15 @@ def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Line
     firsts = firsts.clamp(max=ranks - window)
     windows = halves.take_along_dim(firsts[:, None, None] + torch.arange(window), dim=2)
     return Int8Adapter(
-        *_rounded(down, 1 / adapted.multipliers[: linear.inputs], Linear({"down": ranks}, linear.inputs)),
-        windows.view(-1, PANEL, window).mT.bfloat16().contiguous(),
-        functional.pad(firsts.int(), (0, -len(firsts) % 16)),
+        *_rounded(
+            down, 1 / torch.from_numpy(adapted.multipliers[: linear.inputs]), Linear({"down": ranks}, linear.inputs)
+        ),
+        windows.view(-1, PANEL, window).mT.bfloat16().contiguous().view(torch.uint16).numpy(),
+        functional.pad(firsts.int(), (0, -len(firsts) % 16)).numpy(),
     )
 
 
-def _rounded(matrix: Tensor, smoothing: Tensor, linear: Linear) -> tuple[Tensor, Tensor]:
+def _rounded(matrix: Tensor, smoothing: Tensor, linear: Linear) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """The weights and their scales."""
     order = stored_order(linear)
     depth = -(-linear.inputs // GROUP) * GROUP
@@ -56,7 +61,7 @@ def _rounded(matrix: Tensor, smoothing: Tensor, linear: Linear) -> tuple[Tensor,
         scales[start : start + CHUNK] = scale
         fours = rows.to(torch.uint8).view(torch.int32).unflatten(0, (-1, PANEL))  # four inputs move as one word
         weights.view(torch.int32)[start // PANEL : (start + CHUNK) // PANEL, ..., 0] = fours.transpose(1, 2)
-    return weights, scales
+    return weights.numpy(), scales.numpy()
 
 
 def column_norms(matrix: Tensor) -> Tensor:

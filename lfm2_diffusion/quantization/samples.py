@@ -12,6 +12,8 @@ from lfm2_diffusion.models.model import Blueprint
 
 CHATS = Path(__file__).with_name("chats.json")
 MAX_ANSWER_TOKENS = 96
+CHATS_PER_CPU = 4
+FEWEST_CHATS, MOST_CHATS = 2, 8
 
 Sample = list[Pass]  # they share a cache, in this order
 
@@ -25,6 +27,11 @@ class Chats(BaseModel):
     source: str
     calibration: list[Chat]
     held_out: list[Chat]
+
+
+def chats_for(cpus: float) -> int:
+    """How many chats a CPU budget can afford to calibrate on."""
+    return min(max(int(cpus * CHATS_PER_CPU), FEWEST_CHATS), MOST_CHATS)
 
 
 def read_chats() -> Chats:

@@ -12,22 +12,24 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from lfm2_diffusion.backends.int8.layout import GROUP, PANEL, Int8Adapter, Int8Matrix, Int8Weights
 from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.safetensors_map import TYPES, map_arrays
 from lfm2_diffusion.quantization.fidelity import Fidelity
 
-FORMAT = 4  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 5  # raise it with any change to the quantisation or to this file's contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600
 
-_TYPE_NAMES = {torch.uint8: "U8", torch.int32: "I32", torch.bfloat16: "BF16", torch.float32: "F32"}
+_TYPE_NAMES = {np.dtype(kind): name for name, kind in TYPES.items()}
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +64,11 @@ class WarmCache:
     def load(self, chats: int) -> Stored | None:
         """None unless the file is whole, is this model's, and was calibrated on at least `chats` chats."""
         try:
-            with safe_open(self.path, "pt") as file:
-                label = _Label.model_validate_json((file.metadata() or {})["label"])
-                if label.key != self._key or label.chats < chats:
-                    return None
-                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            tensors, metadata = map_arrays(self.path)
+            label = _Label.model_validate_json(metadata["label"])
         except (OSError, SafetensorError, KeyError, ValueError):
+            return None
+        if label.key != self._key or label.chats < chats:
             return None
         if _checksum(tensors) != label.checksum:
             logger.warning("The stored int8 weights are damaged, and will be made again.")
@@ -102,7 +103,7 @@ class WarmCache:
             Path(scratch, "weights").replace(self.path)
 
 
-def _write_aligned(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def _write_aligned(path: Path, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
     """A safetensors file whose tensors begin on cache lines. The library aligns to 8 bytes, which splits every load."""
     header: dict[str, object] = {"__metadata__": metadata}
     offset = 0
@@ -113,17 +114,13 @@ def _write_aligned(path: Path, tensors: dict[str, Tensor], metadata: dict[str, s
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(_bytes(tensor) for tensor in tensors.values())
+        file.writelines(tensor.data for tensor in tensors.values())
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.view(torch.uint8).numpy().data
-
-
-def _checksum(tensors: dict[str, Tensor]) -> int:
+def _checksum(tensors: dict[str, NDArray[Any]]) -> int:
     checksum = 0
     for name, tensor in tensors.items():
-        checksum = zlib.crc32(_bytes(tensor), zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum))
+        checksum = zlib.crc32(tensor.data, zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum))
     return checksum
 
 

@@ -1,7 +1,9 @@
 """Runs the app under gunicorn."""
 
+import json
 import os
 import socket
+import subprocess
 import sys
 from typing import Any
 
@@ -30,7 +32,19 @@ def gunicorn_options(settings: Settings) -> dict[str, Any]:
         "limit_request_line": 8190,  # the most it allows
         "worker_tmp_dir": "/dev/shm" if os.access("/dev/shm", os.W_OK) else None,
         "control_socket_disable": True,
+        "on_starting": lambda _: spare_workers_the_proxy_lookup(),
     }
+
+
+def spare_workers_the_proxy_lookup() -> None:
+    """On macOS, asking the system for its proxies can crash a forked process. So a fresh one asks, for all."""
+    if sys.platform == "darwin":
+        asking = "import json, urllib.request; print(json.dumps(urllib.request.getproxies()))"
+        proxies = json.loads(subprocess.check_output([sys.executable, "-I", "-c", asking]))
+        # With any such variable set, Python does not ask. The Hub's Xet client would all the same.
+        for scheme, address in ({"no": "localhost"} | proxies).items():
+            os.environ[f"{scheme}_proxy"] = address
+        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
 
 
 def serve(settings: Settings, load: Load = load_engine) -> None:

@@ -17,7 +17,8 @@ from benchmarks.random_checkpoint import random_tensors
 from lfm2_diffusion import LoadError, load
 from lfm2_diffusion.backends import choosing, int8
 from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
-from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights, rotate
+from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights
+from lfm2_diffusion.backends.int8.rotation import rotate
 from lfm2_diffusion.backends.network import Attention, Linear, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass, Penalties, Sampling
 from lfm2_diffusion.backends.torch_backend import TorchBackend
@@ -35,7 +36,7 @@ SHAPES = {
 }
 
 
-@pytest.fixture(scope="module", params=["avx512_vnni", "avx512", "avx2"])
+@pytest.fixture(scope="module", params=get_args(Kernel)[1:-1])
 def kernel(request):
     if request.param not in usable_kernels():
         pytest.skip(f"this CPU cannot run {request.param}")
@@ -54,6 +55,10 @@ def network_of(forward, rotary, **rest):
     )
 
 
+def weights_of(tensors):
+    return SimpleNamespace(tensor=tensors.get, array=lambda name: tensors[name].numpy(), adapts=None)
+
+
 def product(kernel, x, weights):
     """`x @ weights.T` on a kernel, for integers from -127 to 127 that reach it as they are."""
     linear = Linear({"weights": len(weights)}, x.shape[1])
@@ -63,8 +68,8 @@ def product(kernel, x, weights):
 
     graph = network_of(forward, Rotary((1.0,)))
     stored = (weights + ZERO).byte().view(-1, PANEL, x.shape[1] // 4, 4).transpose(1, 2).contiguous()
-    matrix = Int8Matrix(stored, torch.ones(len(weights)), torch.ones(x.shape[1]))
-    table = SimpleNamespace(tensor=lambda _: rotate(x.float()))  # the kernel's rotation undoes this one
+    matrix = Int8Matrix(stored.numpy(), torch.ones(len(weights)).numpy(), torch.ones(x.shape[1]).numpy())
+    table = weights_of({"x": rotate(x.float())})  # the kernel's rotation undoes this one
     return run(int8_backend(graph, table, (), Int8Weights({"weights": matrix}, {}), kernel, 2), causal(range(len(x))))
 
 
@@ -109,7 +114,7 @@ def test_the_float_operations_equal_the_float_backend(kernel, mixer, width):
     tensors = random_tensors({"taps": (75, 1, 3), "query": (64,), "key": (64,)})
     graph = network_of(forward, rotary, mixers=[mixer], linears=[], vectors=tensors)
     table = torch.randn(600, width, generator=torch.Generator().manual_seed(0))
-    weights = SimpleNamespace(tensor=(tensors | {"x": table}).get, adapts=None)
+    weights = weights_of(tensors | {"x": table})
     found = run(int8_backend(graph, weights, (), Int8Weights({}, {}), kernel, 2), *mixed_passes())
     torch.testing.assert_close(found, run(TorchBackend(graph, weights, ()), *mixed_passes()), atol=2e-5, rtol=1e-5)
 
@@ -165,7 +170,7 @@ def test_a_pass_gives_the_same_in_any_batch(backend_of, shape):
     batches = zip(*([replace(pass_, sampling=None) for pass_ in script] for script in scripts), strict=True)
     together = zip(*(backend.run(list(zip(caches, batch, strict=True))) for batch in batches), strict=True)
     for script, logits in zip(scripts, together, strict=True):
-        same(torch.cat(logits), run(backend, *script))
+        same(torch.cat([*map(torch.as_tensor, logits)]), run(backend, *script))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -209,7 +214,7 @@ def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
     def forward(operations, rows):
         return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
 
-    table = SimpleNamespace(tensor=lambda _: x)
+    table = weights_of({"x": x})
     backend = int8_backend(network_of(forward, Rotary((1.0,))), table, (), quantized, kernel, 2)
     added = run(backend, replace(causal(range(20)), adapted=[False, True] * 10)) - run(backend, causal(range(20)))
     assert not added[::2].any()
@@ -246,6 +251,8 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
     "steering",
     [
         {"top_k": 1},
+        {"watched_ids": [9, 0, 300], "alternatives": 2},
+        {"watched_ids": [9, 0, 300], "constrained": True},
         {"top_k": 7, "top_p": 0.7},
         {"min_p": 0.4, "top_k": 10**6},
         {"top_k": 3, "given_ids": range(200, 240), "tolerance": 1e-6},
@@ -266,6 +273,7 @@ def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kerne
     assert [one.id for one in found] == [one.id for one in expected]
     for one, other in zip(found, expected, strict=True):
         assert (one.logprob, one.entropy) == pytest.approx((other.logprob, other.entropy), abs=1e-4)
+        assert dict(one.alternatives) == pytest.approx(dict(other.alternatives), abs=1e-4)
 
 
 @pytest.mark.parametrize("temperature", [0, 2])

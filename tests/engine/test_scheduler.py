@@ -188,3 +188,17 @@ def test_draining_refuses_new_jobs_and_ends_those_that_outlast_it():
         submit(scheduler, "z")
     assert [failure(job) for job in jobs] == ["shutdown", "shutdown"]
     eventually(lambda: not thread.is_alive())
+
+
+def test_an_idle_server_gives_back_its_large_caches(monkeypatch):
+    scheduler = make()
+    pool, small = scheduler.batcher.pool, 64 * ENGINE.backend.traits.bytes_per_position
+    jobs = [submit(scheduler, "short"), submit(scheduler, "long " * 100)]
+    monkeypatch.setattr("lfm2_diffusion.engine.scheduler.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("lfm2_diffusion.engine.scheduler.IDLE_POOL_BYTES", 2 * small)
+    thread = threading.Thread(target=scheduler.serve, args=(scheduler.batcher,))
+    thread.start()
+    assert all(map(texts, jobs))
+    eventually(lambda: pool.bytes <= small)
+    scheduler.drain(0)
+    thread.join()

@@ -10,7 +10,6 @@ from transformers.models.ministral3.modeling_ministral3 import Ministral3RotaryE
 
 from benchmarks.random_checkpoint import RELEASED, released_config
 from lfm2_diffusion import load
-from lfm2_diffusion.backends.torch_operations import rotary_table
 from lfm2_diffusion.decoding.request import Extras, Read, Request
 from lfm2_diffusion.models import llama
 from lfm2_diffusion.models.causal import NemotronConfig
@@ -110,7 +109,7 @@ def test_yarn_at_the_released_sizes(size, factor):
     expected = Ministral3RotaryEmbedding(ministral_config(config)).inv_freq
     torch.testing.assert_close(torch.tensor(rotary.frequencies), expected, atol=0, rtol=1e-5)
     assert rotary.amplitude == 1.0
-    assert rotary_table(rotary, 16385)[-2:, -1].tolist() == pytest.approx([1, 1.0693], abs=1e-4)
+    assert rotary.table(16385)[-2:, -1].tolist() == pytest.approx([1, 1.0693], abs=1e-4)
 
 
 def test_shards_match_ministral_too(tmp_path):

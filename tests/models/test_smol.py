@@ -105,7 +105,11 @@ def test_a_gap_is_filled_to_suit_the_text_after_it(engine):
 
 
 def test_gaps_find_their_length_and_read_what_follows(engine):
-    assert last_frame(engine, template="___ wrote Hamlet, and 2 + 2 = ___.").gaps == ("William Shakespeare", "4")
+    assert last_frame(engine, template="___ wrote Hamlet.").gaps == ("William Shakespeare",)
+    assert last_frame(engine, template="The city of ___ is the capital of Japan, and 2 + 2 = ___.").gaps == (
+        "Tokyo",
+        "4",
+    )
     plan = engine.plan(Request(max_tokens=8), Extras(raw_prompt="The city of", suffix=" is the capital of Japan."))
     assert [*engine.run(plan)][-1].text == " Tokyo"
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.quantization import fidelity, warm_cache
-from lfm2_diffusion.quantization.calibration import chats_for
+from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.settings import Settings
 
 

@@ -55,6 +55,8 @@ class Sampling:
         min_p: float,
         entropy: bool,
         penalties: Penalties | None,
+        watched: Sequence[int],
+        constrained: bool,
         /,
     ) -> None: ...
 

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from lfm2_diffusion.backends.backend import Backend, Weights
 from lfm2_diffusion.backends.int8.layout import Int8Weights
-from lfm2_diffusion.backends.int8.portable import PortableProduct
 from lfm2_diffusion.backends.network import Network
-from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.errors import LoadError
 
 
@@ -14,7 +12,7 @@ def usable_kernels() -> list[str]:
     """The fastest first."""
     try:
         from lfm2_diffusion.backends.int8 import _native
-    except ImportError:  # not built: there was no compiler, or the CPU is not x86-64
+    except ImportError:  # not built: there was no compiler, or the CPU is neither x86-64 nor Arm
         return ["torch"]
     return [*_native.kernels(), "torch"]
 
@@ -30,6 +28,9 @@ def int8_backend(
     network: Network, weights: Weights, banned_ids: Sequence[int], quantized: Int8Weights, kernel: str, threads: int
 ) -> Backend:
     if kernel == "torch":
+        from lfm2_diffusion.backends.int8.portable import PortableProduct
+        from lfm2_diffusion.backends.torch_backend import TorchBackend
+
         return TorchBackend(network, weights, banned_ids, PortableProduct(network, quantized))
     from lfm2_diffusion.backends.int8.native_backend import NativeBackend
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.backend import Weights
-from lfm2_diffusion.backends.choosing import result_of
 from lfm2_diffusion.backends.int8 import _native
 from lfm2_diffusion.backends.int8.layout import Int8Matrix, Int8Weights
 from lfm2_diffusion.backends.network import Attention, Linear, Network, Norm, ShortConv
 from lfm2_diffusion.backends.passes import Choice, Pass, Result, Sampling, Traits
-from lfm2_diffusion.backends.torch_operations import rotary_table
 
 RESIDUAL, PROJECTED, MIXED, HIDDEN, LOGITS = range(5)  # the program's registers
 
@@ -47,7 +45,7 @@ class _Recorder:
         return MIXED
 
     def short_conv(self, bcx: int, conv: ShortConv) -> int:
-        self.program.short_conv(bcx, MIXED, self.weights.tensor(conv.taps)[:, 0].T.float().contiguous().numpy())
+        self.program.short_conv(bcx, MIXED, _floats(self.weights.array(conv.taps))[:, 0].T.copy())
         return MIXED
 
     def narrow(self, residual: int, x: int, margin: int) -> tuple[int, int]:
@@ -60,21 +58,21 @@ class _Recorder:
             ranks = Linear({"ranks": len(stored.down_scales)}, linear.inputs)
             adapter = _native.Adapter(
                 self._matrix(Int8Matrix(stored.down_weights, stored.down_scales, matrix.multipliers), ranks),
-                stored.up.view(torch.uint16).numpy(),
+                stored.up,
                 stored.firsts[: 2 * len(stored.up)].tolist(),
             )
         self.program.linear(source, target, self._matrix(matrix, linear), adapter, add)
         return target
 
     def _matrix(self, matrix: Int8Matrix, linear: Linear) -> _native.Matrix:
-        multipliers = matrix.multipliers.numpy().copy()
+        multipliers = matrix.multipliers.copy()
         if linear.norm:
             multipliers[: linear.inputs] *= self._gain(linear.norm)
         return _native.Matrix(
-            weights=matrix.weights.numpy(),
-            scales=matrix.scales.numpy(),
+            weights=matrix.weights,
+            scales=matrix.scales,
             multipliers=multipliers,
-            bias=[value for bias in linear.biases for value in self.weights.tensor(bias).tolist()],
+            bias=[value for bias in linear.biases for value in _floats(self.weights.array(bias)).tolist()],
             inputs=linear.inputs,
             outputs=linear.outputs,
             norm_eps=linear.norm.eps if linear.norm else None,
@@ -82,7 +80,7 @@ class _Recorder:
         )
 
     def _gain(self, norm: Norm | None) -> NDArray[np.float32]:
-        return self.weights.tensor(norm.gain).float().numpy() if norm else np.empty(0, np.float32)
+        return _floats(self.weights.array(norm.gain)) if norm else np.empty(0, np.float32)
 
 
 class NativeBackend:
@@ -97,9 +95,9 @@ class NativeBackend:
     ) -> None:
         self.kernel, self._rotary = kernel, network.rotary
         # The table stays mapped from the checkpoint, so only the rows that are used take memory.
-        table = weights.tensor(network.embedding)
-        table = table.view(torch.uint16) if table.dtype == torch.bfloat16 else table.float()
-        self._program = _native.Program(kernel, threads, table.numpy(), 2 * len(network.rotary.frequencies))
+        table = weights.array(network.embedding)
+        table = np.require(table, np.uint16 if table.dtype == np.uint16 else np.float32, "A")
+        self._program = _native.Program(kernel, threads, table, 2 * len(network.rotary.frequencies))
         self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), banned_ids)
         self.traits = Traits(
             free_rows=self._program.free_rows(),
@@ -111,7 +109,7 @@ class NativeBackend:
 
     def new_cache(self, positions: int) -> _native.Cache:
         positions += -positions % _native.KEY_BLOCK
-        return self._program.new_cache(positions, rotary_table(self._rotary, positions).numpy())
+        return self._program.new_cache(positions, self._rotary.table(positions))
 
     def copy_cache(self, source: _native.Cache, target: _native.Cache, length: int) -> None:
         self._program.copy_cache(source, target, length)
@@ -128,14 +126,17 @@ class NativeBackend:
             passes.append(_native.Pass(cache, *rows, sampling, logits))
             all_logits.append(logits)
         return [
-            _choices(found, len(pass_.outputs)) if logits is None else result_of(pass_, torch.from_numpy(logits))
+            _choices(found, len(pass_.outputs)) if logits is None else logits
             for (_, pass_), found, logits in zip(batch, self._program.run(passes), all_logits, strict=True)
         ]
 
 
+def _floats(array: NDArray[Any]) -> NDArray[np.float32]:
+    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array.astype(np.float32)
+
+
 def _fused(sampling: Sampling | None) -> _native.Sampling | None:
-    """None for what the kernels leave to Python."""
-    if sampling is None or sampling.watched_ids:
+    if sampling is None:
         return None
     given = [-1 if token is None else token for token in sampling.given_ids]
     allowed = [bits or b"" for bits in sampling.allowed]
@@ -151,6 +152,8 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
         sampling.min_p,
         sampling.entropy,
         sampling.penalties and _native.Penalties(*sampling.penalties),
+        sampling.watched_ids,
+        sampling.constrained,
     )
 
 

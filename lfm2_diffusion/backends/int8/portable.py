@@ -6,7 +6,8 @@ It saves the memory but not the time. Activations stay in float, as nothing here
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.int8.layout import ZERO, Int8Matrix, Int8Weights, rotate, stored_order
+from lfm2_diffusion.backends.int8.layout import ZERO, Int8Matrix, Int8Weights
+from lfm2_diffusion.backends.int8.rotation import rotate, stored_order
 from lfm2_diffusion.backends.network import Linear, Network
 
 CHUNK_WEIGHTS = 1 << 19  # widened at a time, so that they stay in the CPU's cache
@@ -26,9 +27,10 @@ class PortableProduct:
 def _unpack(matrix: Int8Matrix, linear: Linear) -> tuple[Tensor, Tensor, Tensor]:
     """Weights as [outputs, padded inputs], their scales, and the inputs' multipliers."""
     places = stored_order(linear).argsort()[-linear.outputs :]
-    rows = matrix.weights.view(torch.int32)[..., 0].transpose(1, 2).flatten(0, 1)[places].contiguous()
+    weights, scales, multipliers = map(torch.as_tensor, matrix)
+    rows = weights.view(torch.int32)[..., 0].transpose(1, 2).flatten(0, 1)[places].contiguous()
     return (
         rows.view(torch.uint8).sub_(ZERO).view(torch.int8),
-        matrix.scales[places],
-        matrix.multipliers[: linear.inputs].clone(),
+        scales[places],
+        multipliers[: linear.inputs].clone(),
     )

@@ -21,17 +21,6 @@ using Ints = std::vector<int>;
 
 std::vector<float> copy_of(const Array<float>& array) { return {array.data(), array.data() + array.size()}; }
 
-// The fastest first.
-std::vector<const Kernels*> usable_kernels() {
-  std::vector<const Kernels*> kernels;
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) kernels.push_back(&kAvx512Vnni);
-    kernels.push_back(&kAvx512);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(&kAvx2);
-  return kernels;
-}
-
 std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
                                     const Array<float>& multipliers, std::vector<float> bias, int inputs, int outputs,
                                     std::optional<float> norm_eps, bool gated) {
@@ -118,7 +107,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<std::vector<std::pair<int, float>>, float, float, float, Ints, Ints, std::vector<Ints>>());
   py::class_<Sampling>(module, "Sampling")
       .def(py::init<float, float, std::vector<double>, int, Ints, float, std::vector<std::string>, int, float, bool,
-                    std::optional<Penalties>>());
+                    std::optional<Penalties>, Ints, bool>());
   py::class_<Pass>(module, "Pass")
       .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());

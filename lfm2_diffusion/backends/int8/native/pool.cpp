@@ -1,7 +1,5 @@
 #include "pool.h"
 
-#include <immintrin.h>
-
 #include <chrono>
 
 namespace lfm2 {
@@ -11,6 +9,14 @@ namespace {
 constexpr auto kPatience = std::chrono::milliseconds(1);
 constexpr int kSpinsPerYield = 256;
 
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");  // `yield` takes no time on most cores
+#endif
+}
+
 // False if `ready` has not come true within kPatience.
 template <typename Ready>
 bool spin_until(const Ready& ready) {
@@ -18,7 +24,7 @@ bool spin_until(const Ready& ready) {
   do {
     for (int spin = 0; spin < kSpinsPerYield; ++spin) {
       if (ready()) return true;
-      _mm_pause();
+      relax();
     }
     std::this_thread::yield();
   } while (std::chrono::steady_clock::now() < deadline);

@@ -25,6 +25,14 @@ void rule_out(const std::string& allowed, float* logits, int vocabulary) {
   }
 }
 
+// Even a banned one stays possible, so that there is a distribution.
+void keep_only(const std::vector<int>& ids, float* logits, int vocabulary) {
+  std::vector<float> kept;
+  for (const int id : ids) kept.push_back(std::max(logits[id], -1e30f));
+  std::fill_n(logits, vocabulary, -std::numeric_limits<float>::infinity());
+  for (size_t at = 0; at < ids.size(); ++at) logits[ids[at]] = kept[at];
+}
+
 void penalize(const Penalties& penalties, size_t output, float* logits) {
   for (const auto& [id, change] : penalties.bias) logits[id] += change;
   std::unordered_map<int, int> counts;  // in the answer
@@ -173,6 +181,7 @@ void Program::check(const Pass& pass) const {
   for (const std::string& bits : sampling.allowed) {
     require(bits.empty() || bits.size() * 8 >= size_t(vocabulary()), "the allowed ids must cover the vocabulary");
   }
+  require(all_within(sampling.watched, 0, vocabulary()), "a watched id is outside the vocabulary");
   if (sampling.penalties) check_penalties(*sampling.penalties, pass.outputs.size(), vocabulary());
 }
 
@@ -281,19 +290,20 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   for (size_t index = 0; index < passes.size(); ++index) {
     const Pass& pass = passes[index];
     const Sampling& sampling = pass.sampling;
-    const size_t each = sampling.alternatives + 2;
+    const size_t each = sampling.watched.size() + sampling.alternatives + 2;
     if (!pass.logits) chosen[index].resize(pass.outputs.size() * each);
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
       for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
       if (sampling.penalties) penalize(*sampling.penalties, output, logits);
+      if (sampling.constrained) keep_only(sampling.watched, logits, vocabulary());
       rule_out(sampling.allowed[output], logits, vocabulary());
       if (pass.logits) {
         std::copy_n(logits, vocabulary(), pass.logits + output * vocabulary());
       } else {
         draws.push_back({logits, sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.entropy,
                          sampling.temperature > 0 ? sampling.uniforms[output] : 0, sampling.given[output],
-                         sampling.tolerance, sampling.alternatives, &chosen[index][output * each]});
+                         sampling.tolerance, &sampling.watched, sampling.alternatives, &chosen[index][output * each]});
       }
     }
   }

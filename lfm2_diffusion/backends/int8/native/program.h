@@ -53,6 +53,8 @@ struct Sampling {
   float min_p;
   bool entropy;
   std::optional<Penalties> penalties;
+  std::vector<int> watched;  // listed before the alternatives
+  bool constrained;          // only they are possible
 };
 
 struct Pass {
@@ -82,8 +84,8 @@ class Program {
   Cache new_cache(int positions, std::vector<float> rotary) const;
   void copy_cache(const Cache& source, Cache& target, int length) const;
   size_t bytes_per_position() const { return cached_per_position_ * sizeof(float); }
-  // The passes share the matrix products. By pass, and in it by output: the token, its alternatives, and
-  // an entry whose number is the entropy.
+  // The passes share the matrix products. By pass, and in it by output: the token, the watched ids, the
+  // alternatives, and an entry whose number is the entropy.
   std::vector<std::vector<Candidate>> run(std::vector<Pass> passes);
 
  private:

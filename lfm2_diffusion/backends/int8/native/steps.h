@@ -123,8 +123,9 @@ struct Draw {
   double uniform;
   int given;        // reported in place of the choice, or -1
   float tolerance;  // unless it has less than this share of the likeliest token's probability
+  const std::vector<int>* watched;
   int alternatives;
-  Candidate* out;  // the token, the `alternatives` likeliest, and one for the entropy
+  Candidate* out;  // the token, the watched ones, the `alternatives` likeliest, and one for the entropy
 };
 
 // An input that is multiplied apart from its neighbours.
@@ -161,6 +162,7 @@ struct Kernels {
   void (*choose)(const std::vector<Draw>&, int vocabulary, Workspace&);
 };
 
-extern const Kernels kAvx2, kAvx512, kAvx512Vnni;
+// Those that this CPU can run, the fastest first.
+std::vector<const Kernels*> usable_kernels();
 
 }  // namespace lfm2

@@ -96,12 +96,14 @@ int cut_distribution(const float* weights, int vocabulary, float top_p, double u
 // `weights` is room for a row.
 void choose_one(const Draw& draw, int vocabulary, float* weights) {
   const float* logits = draw.logits;
-  Candidate *chosen = draw.out, *best = draw.alternatives ? chosen + 1 : chosen;
+  Candidate *chosen = draw.out, *listed = chosen + 1;
+  for (const int id : *draw.watched) *listed++ = {id, logits[id]};
+  Candidate *best = draw.alternatives ? listed : chosen, *last = listed + draw.alternatives;
   pad_with_minus_infinity(draw.logits, vocabulary);
   find_likeliest(logits, vocabulary, best, std::max(draw.alternatives, 1));
   *chosen = *best;
   const float most = best->logprob, sum = weigh(logits, vocabulary, most, 1, weights), log_sum = std::log(sum);
-  chosen[1 + draw.alternatives] = {-1, draw.entropy ? entropy_of(logits, weights, vocabulary, most, sum) : 0};
+  *last = {-1, draw.entropy ? entropy_of(logits, weights, vocabulary, most, sum) : 0};
   if (draw.temperature > 0) {
     weigh(logits, vocabulary, most, draw.temperature, weights);
     if (draw.top_k > 0 || draw.min_p > 0) narrow_weights(draw, vocabulary, weights);
@@ -114,7 +116,7 @@ void choose_one(const Draw& draw, int vocabulary, float* weights) {
     const int id = cut_distribution(weights, vocabulary, draw.top_p, draw.uniform);
     if (id >= 0) *chosen = {id, logits[id]};
   }
-  for (int i = 0; i <= draw.alternatives; ++i) chosen[i].logprob = chosen[i].logprob - most - log_sum;
+  for (Candidate* one = chosen; one < last; ++one) one->logprob = one->logprob - most - log_sum;
 }
 
 void choose(const std::vector<Draw>& draws, int vocabulary, Workspace& work) {

@@ -11,12 +11,6 @@ struct Tile {
   size_t prefetch_step;
 };
 
-Ints splat_four(const int8_t* bytes) {
-  int32_t word;
-  std::memcpy(&word, bytes, sizeof word);
-  return splat_int(word);
-}
-
 // Two vectors of outputs at a time, which is the panel or half of it.
 template <int kRows>
 void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
@@ -33,11 +27,11 @@ void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
       LFM2_UNROLL for (int row = 0; row < kRows; ++row) __builtin_prefetch(x + tile.group_stride + row * kGroup);
       LFM2_PRAGMA(GCC unroll 4)
       for (int quad = 0; quad < kGroup / 4; ++quad, weights += 4 * kPanel, prefetch += step) {
-        const Ints left_weights = load_ints(weights), right_weights = load_ints(weights + kRight);
+        const Ints left_weights = load_weights(weights), right_weights = load_weights(weights + kRight);
         __builtin_prefetch(prefetch, 0, 2);
         if constexpr (2 * kRight > kCacheLine) __builtin_prefetch(prefetch + step / 2, 0, 2);
         LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints four = splat_four(x + row * kGroup + 4 * quad);
+          const Ints four = load_four(x + row * kGroup + 4 * quad);
           add_products(left[row], left_weights, four);
           add_products(right[row], right_weights, four);
         }
@@ -45,8 +39,8 @@ void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
     }
     LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
       for (const Spill* spill = tile.rows[row].spills; kPairsSaturate && spill < tile.rows[row].spills_end; ++spill) {
-        add_products(left[row], load_ints(first + spill->place), splat_four(spill->four));
-        add_products(right[row], load_ints(first + spill->place + kRight), splat_four(spill->four));
+        add_products(left[row], load_weights(first + spill->place), load_four(spill->four));
+        add_products(right[row], load_weights(first + spill->place + kRight), load_four(spill->four));
       }
       store_ints(out[row] + output, left[row]);
       store_ints(out[row] + output + kLanes, right[row]);

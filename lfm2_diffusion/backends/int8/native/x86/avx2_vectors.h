@@ -1,10 +1,4 @@
-// The kernels for AVX2: this file's vectors under the shared code of kernels/.
-#include "kernels/prelude.h"
-
-LFM2_BEGIN_TARGET("avx2,fma")
-
-namespace lfm2 {
-namespace {
+// The vectors that both 256-bit kernels are written over.
 
 using Floats = __m256;
 using Ints = __m256i;
@@ -58,21 +52,3 @@ void store_quantized(int8_t* to, Floats v) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 }
-
-constexpr bool kPairsSaturate = true;
-
-// With intrinsics, GCC 12 regroups the additions and copies the sums between registers.
-void add_products(Ints& sums, Ints weights, Ints x) {
-  const Ints fours = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1));
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours));
-}
-
-#include "kernels/all.h"
-
-}  // namespace
-
-const Kernels kAvx2 = {"avx2", 3.5, 2, linear, attention, short_conv, choose};
-
-}  // namespace lfm2
-
-LFM2_END_TARGET

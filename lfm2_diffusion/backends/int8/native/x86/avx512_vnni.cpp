@@ -1,5 +1,5 @@
 // The kernels for AVX-512 with VNNI.
-#include "kernels/prelude.h"
+#include "../kernels/prelude.h"
 
 LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
 
@@ -13,11 +13,13 @@ constexpr bool kPairsSaturate = false;
 // With the intrinsic, GCC 12 copies every sum to another register and back.
 void add_products(Ints& sums, Ints weights, Ints x) { asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x)); }
 
-#include "kernels/all.h"
+#include "bytes.h"
+// Last, as it is written over all of the above.
+#include "../kernels/all.h"
 
 }  // namespace
 
-const Kernels kAvx512Vnni = {"avx512_vnni", 14, 4, linear, attention, short_conv, choose};
+extern const Kernels kAvx512Vnni = {"avx512_vnni", 14, 4, linear, attention, short_conv, choose};
 
 }  // namespace lfm2
 

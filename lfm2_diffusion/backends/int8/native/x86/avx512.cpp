@@ -1,5 +1,5 @@
 // The kernels for AVX-512 without VNNI.
-#include "kernels/prelude.h"
+#include "../kernels/prelude.h"
 
 LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 
@@ -16,11 +16,13 @@ void add_products(Ints& sums, Ints weights, Ints x) {
   asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(fours));
 }
 
-#include "kernels/all.h"
+#include "bytes.h"
+// Last, as it is written over all of the above.
+#include "../kernels/all.h"
 
 }  // namespace
 
-const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, choose};
+extern const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, choose};
 
 }  // namespace lfm2
 
