@@ -21,11 +21,11 @@ from lfm2_diffusion.engine.timing import medians, random_pass
 from lfm2_diffusion.models.opening import open_model
 from tests.passes import logits_of
 
-PROMPT_ROWS, BLOCK_ROWS = 128, 32
+PROMPT_ROWS, BLOCK_ROWS, ANSWERS = 128, 32, 8
 ROUNDS, PASSES_A_ROUND = 9, 10
 HEADING = """\
-| Checkpoint | `transformers`, ms | lfm2-diffusion, ms | Speed | Error in bfloat16 | Error in float32 |
-|---|--:|--:|--:|--:|--:|"""
+| Checkpoint | `transformers`, ms | lfm2-diffusion, ms | Speed | Error in bfloat16 | Error in float32 | 8 answers against 1 |
+|---|--:|--:|--:|--:|--:|--:|"""
 
 
 def block_pass(backend: Backend, vocabulary: int) -> Callable[[], Tensor]:
@@ -35,6 +35,16 @@ def block_pass(backend: Backend, vocabulary: int) -> Callable[[], Tensor]:
     logits_of(backend, cache, random_pass(PROMPT_ROWS, vocabulary))
     block = Pass(random_pass(BLOCK_ROWS, vocabulary).ids, PROMPT_ROWS, [length] * BLOCK_ROWS, range(BLOCK_ROWS))
     run = partial(logits_of, backend, cache, block)
+    run()
+    run()
+    return run
+
+
+def batch_of(backend: Backend, answers: int) -> Callable[[], object]:
+    """A block for each, with its tokens chosen. Likewise it has run twice."""
+    length = PROMPT_ROWS + BLOCK_ROWS
+    block = Pass([1] * BLOCK_ROWS, PROMPT_ROWS, [length] * BLOCK_ROWS, range(BLOCK_ROWS))
+    run = partial(backend.run, [(backend.new_cache(length), block) for _ in range(answers)])
     run()
     run()
     return run
@@ -61,11 +71,13 @@ def table_row(folder: Path) -> str:
     network, weights, vocabulary = blueprint.network, blueprint.weights, blueprint.card.vocabulary
     expected = block_pass(TorchBackend(network, weights, ()), vocabulary)()
     exact = block_pass(CudaBackend(network, weights, (), torch.float32), vocabulary)().cpu()
-    ours = block_pass(CudaBackend(network, weights, ()), vocabulary)
+    ours = block_pass(backend := CudaBackend(network, weights, ()), vocabulary)
     errors = [float((found - expected).norm() / expected.norm()) for found in (ours().cpu(), exact)]
     seconds = medians({"theirs": partial(repeat, library_pass(folder)), "ours": partial(repeat, ours)}, ROUNDS)
     slow, fast = (1000 * seconds[name] / PASSES_A_ROUND for name in ("theirs", "ours"))
-    return f"| {folder.name} | {slow:.2f} | {fast:.2f} | {slow / fast:.1f}x | {errors[0]:.3f} | {errors[1]:.0e} |"
+    one, many = medians({count: partial(repeat, batch_of(backend, count)) for count in (1, ANSWERS)}, ROUNDS).values()
+    row = f"| {folder.name} | {slow:.2f} | {fast:.2f} | {slow / fast:.1f}x | {errors[0]:.3f} | {errors[1]:.0e} |"
+    return f"{row} {ANSWERS * one / many:.1f}x |"
 
 
 def main() -> None:

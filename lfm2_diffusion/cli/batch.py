@@ -31,13 +31,14 @@ from lfm2_diffusion.web.lines import done_line
 def run(settings: Settings, arguments: Namespace) -> None:
     source, target, shared = arguments.source, arguments.target, shared_options(arguments)
     system = [Message(role="system", content=checked(arguments.system))] if arguments.system else []
+    lock = Path(f"{target}.lock")
     try:
         if not source.is_file():
             raise RequestError("", f"{source} is no file: a batch reads its input more than once.")
         total = sum(1 for _ in read_rows(source, arguments.column))
         if not total:
             raise RequestError("", f"{source.name} has no prompts.")
-        with FileLock(f"{target}.lock", timeout=0), target.open("a+b") as output:
+        with FileLock(lock, timeout=0), target.open("a+b") as output:
             done, failed = _written(output, read_rows(source, arguments.column), target)
             if done < total:
                 with showing_progress() as report:
@@ -47,6 +48,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
                     output.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
                     output.flush()
                     failed += "error" in line
+        lock.unlink(missing_ok=True)
     except Timeout:
         raise RequestError("", f"Another batch is writing {target.name}.") from None
     except OSError as error:

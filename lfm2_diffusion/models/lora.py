@@ -61,9 +61,10 @@ class Lora:
         self.scales: dict[str, float] = {}  # by the matrix that it adapts
         matrices = {_within(part): part for linear in network.linears for part in linear.parts}
         shapes: dict[str, tuple[int, ...]] = {}
+        adaptable = network.shapes
         for name, (rank, *_) in self._files.shapes.items():
             if (match := FACTOR.fullmatch(name)) and (part := matrices.get(_within(f"{match[1]}.weight"))):
-                outputs, inputs = network.shapes[part]
+                outputs, inputs = adaptable[part]
                 stem = self._stems[part] = name.removesuffix("A.weight")
                 self.scales[part] = config.scale(match[1], rank)
                 shapes |= {name: (rank, inputs), f"{stem}B.weight": (outputs, rank)}

@@ -6,6 +6,9 @@ import { Race } from "./race.js";
 import { Refusal } from "./server.js";
 import { Turn } from "./turn.js";
 
+/** A prompt that is taken back to be edited has this already. */
+const EXTRACT = "Extract the details from this text: ";
+
 /**
  * @typedef {object} Activity
  * @property {string} name
@@ -47,7 +50,7 @@ export const ACTIVITIES = {
 		],
 		start({ prompt, fields }, thread) {
 			const task = { structured_outputs: { json: schemaOf(fields) } };
-			ask(thread, `Extract the details from this text: ${prompt}`, task);
+			ask(thread, EXTRACT + prompt.replace(EXTRACT, ""), task);
 		},
 	},
 	classify: {

@@ -133,3 +133,20 @@ def test_answers_on_a_gpu(toy_folder, causal_folder):
     for mode in random.card.scheme.modes:
         request = Request(prompt="Hi", mode=mode, temperature=0.7, top_p=0.9, seed=1, details=True)
         assert [*random.generate(request)][-1].completion_tokens > 0
+
+
+@pytest.mark.parametrize("backend", ["float", pytest.param("cuda", marks=needs_gpu)])
+def test_shapes_hold_and_running_out_of_memory_ends_one_answer(toy_folder, monkeypatch, backend):
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    toy = load(toy_folder, backend=backend)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(toy.backend, "run", run_out)
+        toy.answer("Where is Rome?")
+    shaped = Request(prompt="Where is Rome?", structured_outputs={"regex": "Rome is in (France|Italy)"})
+    gap = Request(prompt="What is the capital of France?", template="The capital of France is ___.")
+    assert [one.text for one in toy.answer_all([shaped, gap])] == [
+        "Rome is in Italy",
+        "The capital of France is Paris.",
+    ]

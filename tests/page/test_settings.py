@@ -1,9 +1,12 @@
 """The settings sheet."""
 
+import pytest
 import requests
 from playwright.sync_api import expect
 
+from tests import open_checkpoints
 from tests.page.visitor import FRANCE
+from tests.serving import serve
 
 
 def test_ranges_defaults_and_presets_come_from_the_server(visitor, toy_server):
@@ -69,3 +72,18 @@ def test_a_seed_is_sent_until_it_is_cleared_and_a_bad_one_is_named(visitor):
         visitor.button("Done").click()
         visitor.ask(f"Hi {typed}".strip())
         assert visitor.request().get("seed") == sent
+
+
+@pytest.mark.parametrize(("name", "order"), [("dream", "entropy"), ("fast", "confidence")])
+def test_an_open_diffusion_model_brings_its_defaults_to_the_page(visit, tmp_path, name, order):
+    open_checkpoints.write(folder := tmp_path / name, name)
+    with serve(folder, threads=1) as server:
+        visitor = visit(server.url)
+        visitor.set(Length=24)
+        assert visitor.ask("Hi") == visitor.reply()[-1]["text"].strip()
+        assert visitor.request()["order"] == order
+        asked = {"messages": visitor.request()["messages"], "max_tokens": 24}
+        assert (
+            server.post("/v1/chat/completions", asked).json()["choices"][0]["message"]["content"]
+            == visitor.reply()[-1]["text"]
+        )

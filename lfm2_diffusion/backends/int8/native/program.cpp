@@ -12,6 +12,8 @@
 namespace lfm2 {
 namespace {
 
+constexpr size_t kKeptRows = 512;  // the registers of a larger batch go back to the system
+
 bool all_within(const std::vector<int>& values, int low, int high) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return low <= value && value < high; });
 }
@@ -311,6 +313,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   for (const Draw& draw : draws) {
     if (std::isnan(draw.out->logprob)) throw std::runtime_error("the network's logits are not finite");
   }
+  if (adapted_.size() > kKeptRows) registers_ = {};
   return chosen;
 }
 
