@@ -24,7 +24,7 @@ from tests.passes import logits_of
 PROMPT_ROWS, BLOCK_ROWS, ANSWERS = 128, 32, 8
 ROUNDS, PASSES_A_ROUND = 9, 10
 HEADING = """\
-| Checkpoint | `transformers`, ms | lfm2-diffusion, ms | Speed | Error in bfloat16 | Error in float32 | 8 answers against 1 |
+| Checkpoint | `transformers`, ms | Ours, ms | Speed | Error in bfloat16 | Error in float32 | 8 answers against 1 |
 |---|--:|--:|--:|--:|--:|--:|"""
 
 

@@ -66,14 +66,6 @@ class Planner:
         ending = Ending(when_full=False) if read.read_only else self._ending(request, layout, extras)
         needs_runners_up = (layout.fixed and ending.ids) or ending.padding or order == "margin" or callable(order)
         grows = request.grow and card.scheme.lookahead == "canvas" and not (layout.fixed or tail_ids or extras.read)
-        # Frame 0 tells every length, so a canvas that was closed for want of one must say so.
-        is_closed_by_default = bool(layout.gaps or (layout.fixed and canvas[-1] is not None))
-        rare = {"closed": layout.closed} if layout.closed != is_closed_by_default else {}
-        rare |= {
-            name: True
-            for name, on in [("grow", grows), ("continue_final_message", request.continue_final_message)]
-            if on
-        }
         return Plan(
             messages=messages,
             prompt_ids=prompt_ids,
@@ -98,7 +90,7 @@ class Planner:
             cache=request.cache,
             grows=grows,
             seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
-            rare_settings=steering.in_use(request) | rare,
+            rare_settings=_rare_settings(request, layout, grows),
             ending=ending,
             all_but_ends=steering.all_but(ending.ids, card.vocabulary) if ending.least else None,
             scores_prompt=extras.scores_prompt,
@@ -181,6 +173,15 @@ class Planner:
         if len(ids) > limit:
             raise RequestError("prompt", f"The prompt has {len(ids)} tokens; the limit is {limit}.")
         return tuple(ids)
+
+
+def _rare_settings(request: Request, layout: Layout, grows: bool) -> dict[str, object]:
+    settings = steering.in_use(request, (*steering.FIELDS, "continue_final_message")) | (
+        {"grow": True} if grows else {}
+    )
+    # Frame 0 tells every length, so a canvas that was closed for want of one must say so.
+    is_closed_anyway = bool(layout.gaps or (layout.fixed and layout.slots[-1] is not None))
+    return settings | ({"closed": layout.closed} if layout.closed != is_closed_anyway else {})
 
 
 def _messages(request: Request, limit: int, default: str) -> tuple[Message, ...]:

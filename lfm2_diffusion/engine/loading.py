@@ -99,7 +99,7 @@ class Loader:
         if not is_hurt and any(trial.right for trial in trials(engine)):
             return engine
         fault = "int8 hurts it" if is_hurt else f"in {engine.backend_name} it got no simple question right"
-        if "backend" in self.settings.model_fields_set or not isinstance(model, Blueprint):
+        if engine.backend_name != "int8" or not isinstance(model, Blueprint):
             raise LoadError(f"{fault}; `lfm2-diffusion check` shows how.")
         del engine
         notice = f"The default model runs in float32, which is slower, as {fault}."

@@ -174,12 +174,15 @@ def test_a_default_that_crashes_falls_back(hub, toy_folder, monkeypatch):
     assert "failed with ZeroDivisionError" in load().notice
 
 
-def test_a_default_that_int8_hurts_runs_in_float_unless_int8_was_asked_for(hub, toy_folder, monkeypatch):
+def test_a_default_that_int8_hurts_runs_in_float_if_that_fits(hub, toy_folder, monkeypatch):
     hub.repos[DEFAULT_REPO] = toy_folder
     monkeypatch.setattr(Fidelity, "warning", "It hurts.")
     engine = load()
     assert (engine.card.name, engine.backend_name) == (DEFAULT_REPO, "float") and "int8 hurts it" in engine.notice
-    assert load(backend="int8").card.name == "test/fallback"
+    assert load(backend="int8").backend_name == "float"  # as the image sets it
+    open_model("smol", lambda _: None)
+    monkeypatch.setattr("lfm2_diffusion.engine.loading.memory_budget", lambda: 400_000_000)
+    assert "In float32 it needs at least" in load().notice
 
 
 def test_a_silent_hub_is_given_up(hub, monkeypatch):
