@@ -234,3 +234,9 @@ def test_fields_that_change_nothing_are_accepted(toy):
     options = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "user": "u"}
     extra = {"top_k": 40, "repetition_penalty": 1.0, "vllm_xargs": {"other": 1}}
     assert chat(toy, tools=tools, tool_choice="auto", extra_body=extra, **options).choices[0].message.content == PARIS
+
+
+def test_every_choice_is_announced_in_order_before_any_text(toy):
+    chunks = [chunk.choices[0] for chunk in chat(toy, n=12, stream=True)]
+    assert [(one.index, one.delta.role) for one in chunks[:12]] == [(index, "assistant") for index in range(12)]
+    assert not any(one.delta.role for one in chunks[12:])

@@ -56,9 +56,10 @@ class Reply:
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
                 elif (settled := self._shown(index, frame)) != sent.get(index):
-                    if self._chat and index not in sent:
-                        # Alone, as OpenAI sends it: its client counts the logprobs of a first chunk twice.
-                        yield _event(self._delta(index, "", None, with_role=True))
+                    if self._chat and not sent:
+                        # As OpenAI's client needs them: in order, and alone, or it counts their logprobs twice.
+                        for choice in range(len(self._plans)):
+                            yield _event(self._delta(choice, "", None, with_role=True))
                     text, slots = sent.get(index, ("", 0))
                     logprobs = self._logprobs(index, frame, range(slots, settled[1])) if settled[1] > slots else None
                     if settled[0] != text or logprobs:
