@@ -16,7 +16,7 @@ SMOL_ADAPTER = Path(__file__).with_name("smol_adapter")
 # The template's own default makes this small model refuse and ramble.
 SMOL_SYSTEM = "Answer the question directly and concisely."
 SMOL_EXAMPLES = (
-    "Describe a lighthouse in one sentence.",
+    "Explain in one sentence what bees do.",
     "Name the planets in order from the Sun.",
     "Write a Python function that checks if a number is even.",
     "What are the colours of the rainbow?",
