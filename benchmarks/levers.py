@@ -1,7 +1,6 @@
 """What each part of drafting and proofreading brings, and how clean the text is by the float32 model's judgement."""
 
 import secrets
-from collections import deque
 from functools import partial
 from unittest.mock import patch
 
@@ -31,7 +30,7 @@ def measure(subject: Subject) -> Figures:
     def answer(fields: dict[str, object], looks_up: bool, prompt: str) -> Figures:
         usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
         with patch.object(Lookup, "best", Lookup.best if looks_up else lambda *_: None):
-            last = deque(engine.generate(Request.model_validate(usual | fields)), maxlen=1).pop()
+            last = engine.answer(Request.model_validate(usual | fields))
         ids = [token for token in last.ids[: last.completion_tokens + 1] if token is not None]
         return {"tokens": last.completion_tokens, "passes": last.step, "text": last.text, "ids": ids}
 

@@ -32,7 +32,7 @@ def measure_request(subject: Subject) -> Figures:
     work: dict[str, Figures] = {}
 
     def baseline() -> None:
-        last = deque(slow.generate(request), maxlen=1).pop()
+        last = slow.answer(request)
         work[BASELINE] = {"completion_tokens": last.completion_tokens, "passes": last.step}
 
     server = subject.server

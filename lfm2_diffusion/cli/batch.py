@@ -45,7 +45,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
                     engine = load_engine(settings, report)
                 lines = _answers(engine, islice(read_rows(source, arguments.column), done, None), shared, system)
                 for line in tqdm(lines, total=total, initial=done, unit="row", disable=None):
-                    output.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+                    output.write(_encoded(line) + b"\n")
                     output.flush()
                     failed += "error" in line
         lock.unlink(missing_ok=True)
@@ -71,11 +71,9 @@ def _written(output: BinaryIO, rows: Iterator[Row], target: Path) -> tuple[int, 
                 "", f"Line {done + 1} of {target.name} is not an answer to this input: name another file."
             )
         if is_whole:
-            done, failed, whole_bytes = (
-                done + 1,
-                failed + line.startswith(b'"error"', len(start)),
-                whole_bytes + len(line),
-            )
+            done += 1
+            failed += line.startswith(b'"error"', len(start))
+            whole_bytes += len(line)
     output.truncate(whole_bytes)
     return done, failed
 
@@ -86,8 +84,12 @@ def _label(row: Row) -> dict[str, Any]:
     return {"id": row.id, "row": f"{zlib.crc32(json.dumps(content).encode()):08x}"}
 
 
+def _encoded(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")
+
+
 def _start_of(row: Row) -> bytes:
-    return json.dumps(_label(row), ensure_ascii=False).encode(errors="backslashreplace")[:-1] + b", "
+    return _encoded(_label(row))[:-1] + b", "
 
 
 def _answers(engine: Engine, rows: Iterator[Row], shared: Request, system: list[Message]) -> Iterator[dict[str, Any]]:

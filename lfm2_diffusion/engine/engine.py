@@ -82,7 +82,7 @@ class Engine:
         """
         if isinstance(requests, str | Request):
             raise TypeError("answer_all takes several requests. For one, use answer.")
-        return map(_frame_of, self.finish_all(map(self.try_plan, map(_as_request, requests))))
+        return map(_frame_of, self.finish_all(map(self._try_plan, map(_as_request, requests))))
 
     def classify(self, question: str, labels: Sequence[str], texts: Sequence[str]) -> list[Classified]:
         """For each text, its `label` and the `scores` of all. Raises `ValueError`."""
@@ -93,7 +93,7 @@ class Engine:
         """Quick, and safe on any thread. Raises `RequestError`."""
         return self.planner.plan(request, extras or Extras())
 
-    def try_plan(self, request: Request) -> Plan | RequestError:
+    def _try_plan(self, request: Request) -> Plan | RequestError:
         try:
             return self.plan(request)
         except RequestError as error:

@@ -4,7 +4,6 @@ import random
 import secrets
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -40,7 +39,7 @@ def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> l
     def answer(mode: Mode) -> None:
         salt = secrets.token_hex()  # or it would find the prompt already read
         request = Request(prompt=prompt, mode=mode, max_tokens=max_tokens, cache_salt=salt)
-        last[mode] = deque(engine.generate(request), maxlen=1).pop()
+        last[mode] = engine.answer(request)
 
     return [
         {

@@ -74,7 +74,7 @@ class _Finder:
         repo, revision = preset.repo, preset.revision
         if folder := hub.cached(repo, revision, hub.USUAL_FILES):
             files = self._files(preset, folder)
-            if hub.cached(repo, revision, files):
+            if files == hub.USUAL_FILES or hub.cached(repo, revision, files):
                 return folder
         self.downloading(0.0)
         folder = hub.download(repo, revision, hub.CONFIGS, lambda _: None)

@@ -25,6 +25,16 @@ def client_of():
     return lambda server, key="none": openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
 
 
+@pytest.fixture
+def toy(toy_server, client_of):
+    return client_of(toy_server)
+
+
+@pytest.fixture
+def causal(causal_server, client_of):
+    return client_of(causal_server)
+
+
 @pytest.fixture(scope="package")
 def toy_answers(toy_folder):
     """What the toy was taught to answer, by prompt."""

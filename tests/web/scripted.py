@@ -83,10 +83,11 @@ class Bytes:
     def __init__(self):
         self.whole_texts = WholeTexts(self.token_bytes)
 
-    def encode(self, text, start_token=False):
+    def encode(self, text):
         return list(text.encode())
 
-    encode_raw = encode
+    def encode_raw(self, text, start_token):
+        return self.encode(text)
 
     def spell_out(self, ids):
         return list(map(self.token_bytes, ids))

@@ -15,18 +15,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
 @pytest.fixture
-def toy(toy_server, client_of):
-    return client_of(toy_server)
-
-
-@pytest.fixture
 def echo(scripted, client_of):
     return client_of(scripted)
-
-
-@pytest.fixture
-def causal(causal_server, client_of):
-    return client_of(causal_server)
 
 
 def chat(client, content=FRANCE, **options):

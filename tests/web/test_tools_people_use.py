@@ -27,16 +27,6 @@ class Verdict(BaseModel):
     known: bool
 
 
-@pytest.fixture
-def toy(toy_server, client_of):
-    return client_of(toy_server)
-
-
-@pytest.fixture
-def causal(causal_server, client_of):
-    return client_of(causal_server)
-
-
 def said(client, messages=None, **fields):
     return client.chat.completions.create(model="any", messages=messages or user(FRANCE), extra_body=fields)
 

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from lfm2_diffusion.backends.passes import Choice
@@ -63,8 +63,8 @@ class Logprobs:
 
 def _choices(frame: Frame, count: int) -> list[Choice]:
     """Of the first slots that are in use. One that was given, and never scored, is certain."""
-    choices = [choice or Choice(token or 0, 0.0) for token, choice in zip(frame.ids, frame.choices, strict=True)]
-    return [choice for slot, choice in enumerate(choices) if slot not in frame.unused][:count]
+    used = (slot for slot in range(len(frame.ids)) if slot not in frame.unused)
+    return [frame.choices[slot] or Choice(frame.ids[slot] or 0, 0.0) for slot in islice(used, count)]
 
 
 def _floored(logprob: float) -> float:
