@@ -30,6 +30,11 @@ export class Player {
 		this.advance();
 	}
 
+	replay() {
+		this.index = 0;
+		this.play();
+	}
+
 	/** Pauses on a frame. @param {number} index */
 	seek(index = this.index) {
 		this.index = clamp(index, 0, Math.max(0, this.run.frames.length - 1));

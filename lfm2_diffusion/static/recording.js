@@ -14,7 +14,7 @@ export async function playRecording() {
 	byId("recorded-prompt").textContent = run.ask.messages[0].content;
 	byId("recorded-model").textContent = run.first?.model ?? "";
 	byId("recorded-prompt").after(
-		iconButton("again", "Play the recording again", () => player.play()),
+		iconButton("again", "Play the recording again", () => player.replay()),
 		canvas.node,
 	);
 	if (matchMedia("(prefers-reduced-motion)").matches) player.seek(Infinity);

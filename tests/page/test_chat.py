@@ -71,8 +71,7 @@ def test_stop_hangs_up_and_keeps_what_was_written(visit, relay):
 def test_paced_playback_shows_the_true_figures_and_real_time_catches_up(visit):
     visitor = visit(paced=True)
     visitor.set("Careful")
-    visitor.page.clock.install(time=0)
-    visitor.page.clock.pause_at(3600)
+    visitor.stop_clock()
     visitor.send(SKY)
     done = visitor.reply()[-1]
     tokens, passes, ms = done["usage"]["completion_tokens"], done["usage"]["passes"], done["timing"]["total_ms"]
@@ -158,8 +157,7 @@ def test_an_example_leaves_the_draft_and_a_double_click_sends_once(visit, relay)
 def test_a_pause_after_the_end_puts_stop_out(visit):
     visitor = visit(paced=True)
     visitor.set("Careful")
-    visitor.page.clock.install(time=0)
-    visitor.page.clock.pause_at(3600)
+    visitor.stop_clock()
     visitor.send(SKY)
     expect(visitor.turn.locator(".answer.ended")).to_be_visible()
     visitor.page.clock.run_for(200)

@@ -5,6 +5,7 @@ from itertools import pairwise
 from playwright.sync_api import expect
 
 from tests.page.visitor import BLUE, DATA, FRANCE, PARIS, SKY, dump, parse
+from tests.serving import eventually
 
 
 def reveal_of(slot, frames):
@@ -90,17 +91,26 @@ def test_other_words_stand_out_and_are_brought_into_sight(visit, causal_server):
     visitor = visit(causal_server.url, viewport={"width": 320, "height": 480}, reduced_motion="reduce")
     visitor.set(Length=150)
     old = visitor.ask("Hi")
-    first = visitor.canvas.locator(".token:not(:empty)").nth(2)
-    slot = int(first.get_attribute("data-slot"))
-    first.click()
-    visitor.card.get_by_role("button", name="Re-mask").click()
-    visitor.page.mouse.wheel(0, 2000)
-    assert visitor.version(2) != old
-    changed = visitor.canvas.locator(".changed")
+    visitor.ask(SKY)
+    visitor.ask(FRANCE)
+    page, edited = visitor.page, visitor.earlier(0)
+    token = edited.canvas.locator(".token:not(:empty)").nth(2)
+    slot = int(token.get_attribute("data-slot"))
+    token.click()
+    held = []
+    page.route("**/api/generate", lambda route: held.append(route), times=1)
+    edited.card.get_by_role("button", name="Re-mask").click()
+    eventually(lambda: page.evaluate("exchanges.length") == 4 and held)
+    visitor.canvas.scroll_into_view_if_needed()
+    expect(edited.turn).not_to_be_in_viewport()
+
+    held[0].continue_()
+    assert edited.version(2) != old
+    changed = edited.canvas.locator(".changed")
     expect(changed.first).to_be_in_viewport()
     slots = changed.evaluate_all("nodes => nodes.map(node => +node.dataset.slot)")
     assert slots and slot - 4 <= min(slots) <= max(slots) < slot + 12
-    expect(visitor.turn).not_to_contain_text("is sure of")
+    expect(edited.turn).not_to_contain_text("is sure of")
 
 
 def test_a_drawn_token_is_among_its_alternatives_and_raw_ones_are_named(visitor):

@@ -16,8 +16,7 @@ def test_each_lane_replays_at_its_measured_speed(visitor):
     clocks = [float(text.split()[0]) for text in visitor.turn.locator(".clock").all_text_contents()]
     assert clocks == approx([reply[-1]["timing"]["total_ms"] / 1000 for reply in replies], abs=0.006)
 
-    visitor.page.clock.install(time=0)
-    visitor.page.clock.pause_at(3600)
+    visitor.stop_clock()
     visitor.pick("¼ speed")
     visitor.button("Replay").click()
     waited = int(4 * replies[1][10]["ms"]) + 2
@@ -28,6 +27,9 @@ def test_each_lane_replays_at_its_measured_speed(visitor):
         due = [[frame for frame in frames if 4 * frame.get("ms", 0) <= time][-1] for time in (waited - 2, waited)]
         most, least = (frame["tokens"][:length].count(None) for frame in due)
         assert least <= visitor.canvas.nth(lane).locator(".mask").count() <= most
+
+    visitor.button("Replay").click()
+    assert visitor.canvas.locator(".token").count() == 0
 
 
 def test_a_model_that_can_speculate_gets_a_third_lane(visit, causal_server):

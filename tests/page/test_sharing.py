@@ -20,6 +20,7 @@ def test_a_link_repeats_a_sampled_run(visit):
     guest = visit(visitor.copied("Copy link"), paced=True)
     guest.page.get_by_role("switch").check()
     assert guest.answer() == answer
+    assert guest.request()["seed"] == visitor.reply()[0]["seed"]
     for field in ("messages", "settings", "seed"):
         assert guest.reply()[0][field] == visitor.reply()[0][field]
 

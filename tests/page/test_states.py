@@ -87,20 +87,24 @@ def test_a_failed_load_gives_its_cause(visit):
         )
 
 
-def test_a_recording_plays_while_the_model_loads(visit):
+def test_a_recording_plays_while_the_model_loads_and_starts_over_at_any_point(visit):
     loading = {"ready": False, "stage": "downloading"}
-    page = visit(routes={"**/api/ready": lambda route: route.fulfill(status=503, json=loading)}, refused=[503]).page
-    recording = page.locator("#recording")
+    visitor = visit(routes={"**/api/ready": lambda route: route.fulfill(status=503, json=loading)}, refused=[503])
+    visitor.stop_clock()
+    visitor.page.reload()
+    recording = visitor.page.locator("#recording")
     expect(recording).to_contain_text("A recording of SmolLM2-360M-Instruct+diffusion-adapter")
+    for _ in range(2):
+        assert recording.locator(".token").count() == 0
+        visitor.page.clock.run_for(500)
+        assert recording.locator(".token").count() and recording.locator(".mask").count()
+        visitor.button("Play the recording again").click()
+
+    visitor.page.clock.run_for(5000)
     *_, done = parse((STATIC / "recording.ndjson").read_text(encoding="utf-8"))
     expect(recording.locator(".canvas")).to_have_text(done["text"])
-
-    page.clock.install(time=0)
-    page.clock.pause_at(3600)
-    recording.get_by_role("button").click()
-    expect(recording.locator(".token")).to_have_count(0)
-    page.clock.run_for(500)
-    assert recording.locator(".token").count() and recording.locator(".mask").count()
+    visitor.button("Play the recording again").click()
+    assert recording.locator(".token").count() == 0
 
 
 @pytest.mark.parametrize("reachable", [True, False])

@@ -34,8 +34,7 @@ def test_keys_dragging_and_play_walk_through_the_frames(visitor):
     assert shows(middle)
 
     visitor.page.get_by_role("switch").uncheck()
-    visitor.page.clock.install(time=0)
-    visitor.page.clock.pause_at(3600)
+    visitor.stop_clock()
     visitor.button("Play").click()
     visitor.page.clock.run_for(200)
     visitor.button("Pause").click()

@@ -14,11 +14,13 @@ BLUE = "The sky is blue because the air scatters blue light more than red light,
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b>'
 
 # Playwright drops some streamed bodies, so the page's fetch keeps a copy of each exchange.
+# It also stands in for the server's draw of a seed, so that a test samples the same words every time.
 RECORD_EXCHANGES = """
 const send = fetch;
 window.exchanges = [];
 window.fetch = (url, options) => {
-    const response = send(url, options);
+    const seeded = () => JSON.stringify({ seed: exchanges.length + 1, ...JSON.parse(options.body) });
+    const response = send(url, url.endsWith("generate") ? { ...options, body: seeded() } : options);
     const copy = () => response.then(reply => reply.clone().text()).catch(() => "");
     if (options?.body) exchanges.push({ request: options.body, reply: copy() });
     return response;
@@ -95,6 +97,11 @@ class Visitor:
         for label, value in sliders.items():
             self.page.get_by_role("slider", name=label, exact=True).fill(str(value))
         self.button("Done").click()
+
+    def stop_clock(self):
+        """From here on, the page's time passes only by `page.clock.run_for`."""
+        self.page.clock.install(time=0)
+        self.page.clock.pause_at(3600)
 
     def select(self, first, last):
         """Drags the mouse from one slot to another."""
