@@ -15,7 +15,7 @@ from lfm2_diffusion.models.model import Blueprint
 from lfm2_diffusion.quantization.comparison import Comparison
 from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.quantization.float_sweep import float_logits
-from lfm2_diffusion.quantization.quantize import column_norms, quantize, quantize_adapter
+from lfm2_diffusion.quantization.quantize import quantize, quantize_adapter
 from lfm2_diffusion.quantization.samples import Sample, read_chats, sample
 
 CHATS_PER_SWEEP = 8  # in a full check; bounds the logits held
@@ -39,14 +39,14 @@ def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], N
     held_out = [sample(blueprint, chat) for chat in chats.held_out[: max(chat_count // 3, 1)]]
     positions = torch.tensor([pass_.start + row for one in seen for pass_ in one for row in range(len(pass_.ids))])
     # A sequence's first token has huge activations of its own kind, which would spoil the scales for all others.
-    observed = positions.nonzero()[:, 0]
+    usual, first = positions.nonzero()[:, 0], (positions == 0).nonzero()[:, 0]
 
     quantized = Int8Weights({}, {})
     work = {linear: linear.inputs * linear.outputs for linear in blueprint.network.linears}
     total = sum(work.values())
 
     def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
-        rounded = quantized.matrices[linear.name] = quantize(matrix, column_norms(x[observed]), linear)
+        rounded = quantized.matrices[linear.name] = quantize(matrix, x[usual], x[first], linear)
         if not np.isfinite(rounded.scales).all():
             raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
         if blueprint.weights.adapts(linear):

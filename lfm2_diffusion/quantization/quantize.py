@@ -3,12 +3,10 @@
 With `s` the smoothing and `H` the rotation, x W' = ((x / s) H) ((W * s) H)'. Smoothing moves half of each input's
 size into the weights (SmoothQuant, arXiv 2211.10438). The rotation spreads what outliers remain over their group
 (QuaRot, arXiv 2404.00456). After it the rounding error follows the L2 norms, not the peaks, so those are what the
-smoothing balances.
+smoothing balances. A few inputs are huge at a text's first token, and those stay in float (LLM.int8, arXiv 2208.07339).
 """
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,13 +17,17 @@ from lfm2_diffusion.backends.network import Linear
 CHUNK = 32 * PANEL  # outputs quantised at a time, which bounds the memory taken
 # An input that was all but silent in calibration must not be blown up when it does speak.
 LEAST_NORM = 0.05
+OUTLIER_RATIO, MOST_OUTLIERS = 50, 8  # to a usual smoothed input; in a matrix
 
 
-def quantize(matrix: Tensor, input_norms: Tensor, linear: Linear) -> Int8Matrix:
-    """`matrix` is [outputs, inputs], and `input_norms` the L2 norm of what was seen at each input."""
-    smoothing = (_floored(input_norms) / _floored(column_norms(matrix))).sqrt()
-    multipliers = functional.pad(1 / smoothing, (0, -linear.inputs % GROUP))
-    return Int8Matrix(*_rounded(matrix, smoothing, linear), multipliers.numpy())
+def quantize(matrix: Tensor, usual: Tensor, first: Tensor, linear: Linear) -> Int8Matrix:
+    """`matrix` is [outputs, inputs]. `first` has the input rows seen at a text's first token, and `usual` the rest."""
+    norms = _column_norms(usual)
+    multipliers = (_floored(_column_norms(matrix)) / _floored(norms)).sqrt()
+    usual_size = ((norms * multipliers).square().mean() / len(usual)).sqrt()
+    sizes, largest = (first.abs().amax(0) * multipliers).topk(min(MOST_OUTLIERS, linear.inputs))
+    multipliers[largest[sizes > OUTLIER_RATIO * usual_size]] = 0
+    return _rounded(matrix, multipliers, linear)
 
 
 def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Linear) -> Int8Adapter:
@@ -37,18 +39,20 @@ def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Line
     window = max(int(((stops - firsts) * used.amax(1)).max()), 1)
     firsts = firsts.clamp(max=ranks - window)
     windows = halves.take_along_dim(firsts[:, None, None] + torch.arange(window), dim=2)
+    multipliers = torch.from_numpy(adapted.multipliers[: linear.inputs])
+    rounded = _rounded(down, multipliers, Linear({"down": ranks}, linear.inputs))
     return Int8Adapter(
-        *_rounded(
-            down, 1 / torch.from_numpy(adapted.multipliers[: linear.inputs]), Linear({"down": ranks}, linear.inputs)
-        ),
+        rounded.weights,
+        rounded.scales,
+        rounded.outlier_weights,
         windows.view(-1, PANEL, window).mT.bfloat16().contiguous().view(torch.uint16).numpy(),
         functional.pad(firsts.int(), (0, -len(firsts) % 16)).numpy(),
     )
 
 
-def _rounded(matrix: Tensor, smoothing: Tensor, linear: Linear) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """The weights and their scales."""
-    order = stored_order(linear)
+def _rounded(matrix: Tensor, multipliers: Tensor, linear: Linear) -> Int8Matrix:
+    order, is_outlier = stored_order(linear), multipliers == 0
+    smoothing = torch.where(is_outlier, 0, 1 / multipliers)
     depth = -(-linear.inputs // GROUP) * GROUP
     weights = torch.empty(len(order) // PANEL, depth // 4, PANEL, 4, dtype=torch.uint8)
     scales = torch.empty(len(order))
@@ -61,10 +65,12 @@ def _rounded(matrix: Tensor, smoothing: Tensor, linear: Linear) -> tuple[NDArray
         scales[start : start + CHUNK] = scale
         fours = rows.to(torch.uint8).view(torch.int32).unflatten(0, (-1, PANEL))  # four inputs move as one word
         weights.view(torch.int32)[start // PANEL : (start + CHUNK) // PANEL, ..., 0] = fours.transpose(1, 2)
-    return weights.numpy(), scales.numpy()
+    outlier_weights = (matrix[:, is_outlier][order] * (order >= 0)[:, None]).T.contiguous()
+    multipliers = functional.pad(multipliers, (0, depth - linear.inputs))
+    return Int8Matrix(weights.numpy(), scales.numpy(), multipliers.numpy(), outlier_weights.numpy())
 
 
-def column_norms(matrix: Tensor) -> Tensor:
+def _column_norms(matrix: Tensor) -> Tensor:
     """Squared in chunks, which bounds the memory taken."""
     return torch.stack([rows.square().sum(0) for rows in matrix.split(256)]).sum(0).sqrt()
 

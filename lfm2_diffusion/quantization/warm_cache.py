@@ -24,7 +24,7 @@ from lfm2_diffusion.models.model import Blueprint
 from lfm2_diffusion.models.safetensors_map import TYPES, map_arrays
 from lfm2_diffusion.quantization.fidelity import Fidelity
 
-FORMAT = 5  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 6  # raise it with any change to the quantisation or to this file's contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600

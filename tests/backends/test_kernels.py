@@ -12,12 +12,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 from benchmarks.random_checkpoint import random_tensors
 from lfm2_diffusion import LoadError, load
 from lfm2_diffusion.backends import choosing, int8
 from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
 from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights
+from lfm2_diffusion.backends.int8.portable import PortableProduct
 from lfm2_diffusion.backends.int8.rotation import rotate
 from lfm2_diffusion.backends.network import Attention, Linear, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass, Penalties, Sampling
@@ -68,7 +70,8 @@ def product(kernel, x, weights):
 
     graph = network_of(forward, Rotary((1.0,)))
     stored = (weights + ZERO).byte().view(-1, PANEL, x.shape[1] // 4, 4).transpose(1, 2).contiguous()
-    matrix = Int8Matrix(stored.numpy(), torch.ones(len(weights)).numpy(), torch.ones(x.shape[1]).numpy())
+    floats = (torch.ones(shape).numpy() for shape in (len(weights), x.shape[1], (0, len(weights))))
+    matrix = Int8Matrix(stored.numpy(), *floats)
     table = weights_of({"x": rotate(x.float())})  # the kernel's rotation undoes this one
     return run(int8_backend(graph, table, (), Int8Weights({"weights": matrix}, {}), kernel, 2), causal(range(len(x))))
 
@@ -208,7 +211,7 @@ def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
     linear, rng = Linear({"q": 40, "k": 24, "v": 26}, 100), torch.Generator().manual_seed(0)
     x, matrix, down = (torch.randn(rows, 100, generator=rng) for rows in (20, 90, 10))
     up = torch.block_diag(torch.randn(40, 5, generator=rng), torch.zeros(24, 0), torch.randn(26, 5, generator=rng))
-    rounded = quantize(matrix, torch.ones(100), linear)
+    rounded = quantize(matrix, x, x, linear)
     quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
 
     def forward(operations, rows):
@@ -219,6 +222,32 @@ def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
     added = run(backend, replace(causal(range(20)), adapted=[False, True] * 10)) - run(backend, causal(range(20)))
     assert not added[::2].any()
     assert relative_error(added[1::2], x[1::2] @ down.T @ up.T) < 0.03
+
+
+@pytest.mark.parametrize("norm", [None, Norm("gain", 1e-5)])
+def test_huge_inputs_of_a_first_token_do_not_drown_the_rest(kernel, norm):
+    """Two of them cancel each other, as a model's do in its last layer, so they could only add rounding errors."""
+    linear, rng = Linear({"q": 90}, 100, norm=norm), torch.Generator().manual_seed(0)
+    x, matrix, down = (torch.randn(rows, 100, generator=rng) for rows in (20, 90, 4))
+    up, gain = torch.randn(90, 4, generator=rng), torch.linspace(0.5, 2, 100) if norm else torch.ones(100)
+    x[0, [7, 99]] = 3000 / gain[[7, 99]]
+    for weights in (matrix, down):
+        weights[:, 7] = -weights[:, 99]
+    seen = functional.rms_norm(x, [100], gain, norm.eps) if norm else x
+    rounded = quantize(matrix, seen[1:], x[:1] * gain, linear)
+    assert rounded.outliers(100).tolist() == [7, 99]
+    quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
+
+    def forward(operations, rows):
+        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
+
+    graph = network_of(forward, Rotary((1.0,)), linears=[linear])
+    backend = int8_backend(graph, weights_of({"x": x, "gain": gain}), (), quantized, kernel, 2)
+    for found, expected in [
+        (run(backend, replace(causal(range(20)), adapted=[True] * 20)), seen @ (matrix + up @ down).T),
+        (PortableProduct(graph, quantized)(seen, linear), seen @ matrix.T),
+    ]:
+        assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
 
 
 def test_two_passes_on_one_cache_are_refused(models, kernel):

@@ -58,6 +58,15 @@ def test_int8_follows_float32(blueprint, engine):
     assert engine.fidelity.warning is None
 
 
+def test_int8_follows_float32_from_the_first_token_of_a_raw_text(blueprint, engine):
+    """That token's activations are thousands of times the usual, and the last layer cancels them."""
+    openings = [causal(blueprint.tokenizer.encode(word)[:1]) for word in ("The", "A", "Water", "def", "Paris", "1")]
+    exact, rounded = (run(backend, *openings) for backend in (float_backend(blueprint), engine.backend))
+    allowed = rounded[0].isfinite()
+    expected, found = (logits[:, allowed].log_softmax(-1) for logits in (exact, rounded))
+    assert (expected.exp() * (expected - found)).sum(-1).mean() < 0.02
+
+
 def test_speculation_writes_the_tokens_of_ar(engine):
     saved = 0
     for chat in read_chats().held_out[:20]:

@@ -16,6 +16,8 @@ class Matrix:
         weights: NDArray[np.uint8],
         scales: Floats,
         multipliers: Floats,
+        outliers: Sequence[int],
+        outlier_weights: Floats,
         bias: Sequence[float],
         inputs: int,
         outputs: int,

@@ -15,7 +15,12 @@ class Int8Matrix(NamedTuple):
 
     weights: NDArray[np.uint8]  # [panels, inputs / 4, PANEL, 4], each ZERO too high
     scales: NDArray[np.float32]  # [outputs]
-    multipliers: NDArray[np.float32]  # [inputs]: one over the smoothing
+    multipliers: NDArray[np.float32]  # [inputs]: one over the smoothing, or 0 for an outlier
+    outlier_weights: NDArray[np.float32]  # [outliers, outputs], which are not smoothed or rounded
+
+    def outliers(self, inputs: int) -> NDArray[np.intp]:
+        """The few inputs that stay in float."""
+        return np.flatnonzero(self.multipliers[:inputs] == 0)
 
 
 class Int8Adapter(NamedTuple):
@@ -26,8 +31,12 @@ class Int8Adapter(NamedTuple):
 
     down_weights: NDArray[np.uint8]
     down_scales: NDArray[np.float32]
+    down_outlier_weights: NDArray[np.float32]
     up: NDArray[np.uint16]  # bfloat16 [panels, window, PANEL]
     firsts: NDArray[np.int32]  # [half panels, padded to whole cache lines]: where each one's window begins
+
+    def down(self, adapted: Int8Matrix) -> Int8Matrix:
+        return Int8Matrix(self.down_weights, self.down_scales, adapted.multipliers, self.down_outlier_weights)
 
 
 class Int8Weights(NamedTuple):

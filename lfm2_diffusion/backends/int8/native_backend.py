@@ -55,9 +55,9 @@ class _Recorder:
     def _linear(self, source: int, target: int, linear: Linear, add: bool = False) -> int:
         matrix, adapter = self.quantized.matrices[linear.name], None
         if stored := self.quantized.adapters.get(linear.name):
-            ranks = Linear({"ranks": len(stored.down_scales)}, linear.inputs)
+            ranks = Linear({"ranks": len(stored.down_scales)}, linear.inputs, linear.norm)
             adapter = _native.Adapter(
-                self._matrix(Int8Matrix(stored.down_weights, stored.down_scales, matrix.multipliers), ranks),
+                self._matrix(stored.down(matrix), ranks),
                 stored.up,
                 stored.firsts[: 2 * len(stored.up)].tolist(),
             )
@@ -65,13 +65,16 @@ class _Recorder:
         return target
 
     def _matrix(self, matrix: Int8Matrix, linear: Linear) -> _native.Matrix:
-        multipliers = matrix.multipliers.copy()
+        gain = np.ones_like(matrix.multipliers)
         if linear.norm:
-            multipliers[: linear.inputs] *= self._gain(linear.norm)
+            gain[: linear.inputs] = self._gain(linear.norm)
+        outliers = matrix.outliers(linear.inputs)
         return _native.Matrix(
             weights=matrix.weights,
             scales=matrix.scales,
-            multipliers=multipliers,
+            multipliers=matrix.multipliers * gain,
+            outliers=outliers.tolist(),
+            outlier_weights=matrix.outlier_weights * gain[outliers, None],
             bias=[value for bias in linear.biases for value in _floats(self.weights.array(bias)).tolist()],
             inputs=linear.inputs,
             outputs=linear.outputs,

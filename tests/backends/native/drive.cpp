@@ -41,9 +41,18 @@ struct Numbers {
       byte = next() % 3 ? next() >> 8 : next() % 2 * 255;
     scales.push_back(floats(panels * kPanel, 1e-3f, 5e-4f));
     return std::make_shared<Matrix>(
-        Matrix{bytes.back().data(), scales.back().data(),
-               floats(depth, 1, 0.3f), floats(biased * panels * kPanel, 0, 1),
-               inputs, outputs, depth, panels, eps, gated});
+        Matrix{bytes.back().data(),
+               scales.back().data(),
+               floats(depth, 1, 0.3f),
+               {3, inputs - 1},
+               floats(2 * panels * kPanel, 0, 0.1f),
+               floats(biased * panels * kPanel, 0, 1),
+               inputs,
+               outputs,
+               depth,
+               panels,
+               eps,
+               gated});
   }
   std::shared_ptr<Adapter> adapter(const Matrix &beside) {
     for (uint16_t &half : halves.emplace_back(beside.panels * 3 * kPanel))

@@ -22,18 +22,22 @@ using Ints = std::vector<int>;
 std::vector<float> copy_of(const Array<float>& array) { return {array.data(), array.data() + array.size()}; }
 
 std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
-                                    const Array<float>& multipliers, std::vector<float> bias, int inputs, int outputs,
-                                    std::optional<float> norm_eps, bool gated) {
+                                    const Array<float>& multipliers, Ints outliers, const Array<float>& outlier_weights,
+                                    std::vector<float> bias, int inputs, int outputs, std::optional<float> norm_eps,
+                                    bool gated) {
   require(inputs > 0 && outputs > 0 && !(gated && outputs % 2), "a matrix needs inputs, and outputs for each gate");
   const int depth = round_up(inputs, kGroup), panels = ceil_div(outputs, kPanel);
   require(weights.size() == int64_t{panels} * kPanel * depth, "the weights are not whole panels of whole groups");
   require(scales.size() == panels * kPanel, "each output needs a scale");
   require(multipliers.size() == depth, "each input needs a multiplier");
+  for (const int input : outliers) require(0 <= input && input < inputs, "an outlier is not an input");
+  require(size_t(outlier_weights.size()) == outliers.size() * panels * kPanel, "each outlier needs its weights");
   require(bias.empty() || (bias.size() == size_t(outputs) && !gated),
           "a bias needs a value for each output, and no gate");
   if (!bias.empty()) bias.resize(panels * kPanel);
-  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), std::move(bias), inputs,
-                                         outputs, depth, panels, norm_eps.value_or(-1), gated});
+  return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), std::move(outliers),
+                                         copy_of(outlier_weights), std::move(bias), inputs, outputs, depth, panels,
+                                         norm_eps.value_or(-1), gated});
 }
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
@@ -97,8 +101,9 @@ PYBIND11_MODULE(_native, module) {
   // A matrix points into its first two arrays, an adapter into both of its, a pass into its cache and its logits, and a
   // program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
-      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "bias"_a,
-           "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
+      .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "outliers"_a,
+           "outlier_weights"_a, "bias"_a, "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
       .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),

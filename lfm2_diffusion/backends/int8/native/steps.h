@@ -29,10 +29,12 @@ struct Rows {
 };
 
 struct Matrix {
-  const uint8_t* weights;          // [panels][depth / 4][kPanel][4], each 128 too high
-  const float* scales;             // [panels][kPanel]
-  std::vector<float> multipliers;  // [depth]: the norm's gain and the smoothing, applied before the rotation
-  std::vector<float> bias;         // [panels][kPanel], or empty
+  const uint8_t* weights;              // [panels][depth / 4][kPanel][4], each 128 too high
+  const float* scales;                 // [panels][kPanel]
+  std::vector<float> multipliers;      // [depth]: the norm's gain and the smoothing, applied before the rotation
+  std::vector<int> outliers;           // inputs that stay in float: their multiplier is 0
+  std::vector<float> outlier_weights;  // [outliers][panels][kPanel], with the norm's gain
+  std::vector<float> bias;             // [panels][kPanel], or empty
   int inputs, outputs;
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels
   float norm_eps;     // negative where the input is not normalised
@@ -138,6 +140,7 @@ struct QuantizedRow {
   float scale;
   int32_t offset;  // where its sums start
   const Spill *spills, *spills_end;
+  float norm = 1;  // what normalising multiplies the row by
 };
 
 struct Workspace {

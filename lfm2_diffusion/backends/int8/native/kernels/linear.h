@@ -66,6 +66,17 @@ void add_side_path(const Adapter& adapter, int panel, const float* up, const flo
   }
 }
 
+// What the inputs that stay in float add to one row's outputs in one panel.
+void add_outliers(const Matrix& matrix, int panel, const float* x, float norm, Floats* outputs) {
+  size_t at = panel * kPanel;
+  for (const int input : matrix.outliers) {
+    LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      outputs[v] = fma(splat(x[input] * norm), load(&matrix.outlier_weights[at + v * kLanes]), outputs[v]);
+    }
+    at += matrix.panels * kPanel;
+  }
+}
+
 void store_outputs(const Product& product, int panel, const Floats* outputs, float* y) {
   if (product.matrix.gated) {
     LFM2_UNROLL for (int v = 0; v < kPanelVectors / 2; ++v) {
@@ -82,6 +93,7 @@ void store_outputs(const Product& product, int panel, const Floats* outputs, flo
 
 // Quantised rows, few enough to stay in the CPU's cache.
 struct Block {
+  const Rows& floats;
   int first, count;
   const int8_t* bytes;  // [groups][rows][kGroup]
   size_t group_stride;
@@ -97,11 +109,14 @@ Block quantize_block(const Matrix& matrix, const Rows& x, int first, int count, 
   work.rows.reserve(count);
   work.pool.for_each(count, [&](int row, int thread) {
     int8_t* bytes = work.quantized.data() + row * kGroup;
-    const float scale = quantize_row(matrix, x[first + row], work.scratch[thread], bytes, group_stride);
-    work.rows.data()[row] =
-        offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
+    const float* floats = x[first + row];
+    const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps);
+    const float scale = quantize_row(matrix, floats, work.scratch[thread], bytes, group_stride) * norm;
+    QuantizedRow& quantized = work.rows.data()[row];
+    quantized = offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
+    quantized.norm = norm;
   });
-  return {first, count, work.quantized.data(), group_stride, work.rows.data()};
+  return {x, first, count, work.quantized.data(), group_stride, work.rows.data()};
 }
 
 // One panel of the product for all of a block. Meanwhile each tile fetches its part of the panel at `ahead`.
@@ -135,6 +150,7 @@ void multiply_panel(const Product& product, int panel, const Block& block, const
             load(&matrix.bias[panel * kPanel + v * kLanes]);
       }
       const int at = block.first + row;
+      add_outliers(matrix, panel, block.floats[at], block.rows[row].norm, outputs);
       if (adapter && product.adapted[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);
       store_outputs(product, panel, outputs, y[at]);
     }

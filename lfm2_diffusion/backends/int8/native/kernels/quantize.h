@@ -1,4 +1,4 @@
-// From a row of floats to the bytes that the int8 product reads: normalise, smooth, rotate, round.
+// From a row of floats to the bytes that the int8 product reads: smooth, rotate, round.
 
 template <int kDistance = 1>
 Floats hadamard_within(Floats v) {
@@ -44,6 +44,5 @@ float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t*
     LFM2_UNROLL for (int at = 0; at < kGroup; at += kLanes)
         store_quantized(out + at, load(rotated + group + at) * to_int);
   }
-  // The rotation above lacks its factor 1 / sqrt(kGroup), and a norm only scales the row: both fold into the scale.
-  return peak / (127 * 8) * (matrix.norm_eps < 0 ? 1 : inverse_rms(x, inputs, matrix.norm_eps));
+  return peak / (127 * 8);  // the rotation above lacks its factor 1 / sqrt(kGroup)
 }
