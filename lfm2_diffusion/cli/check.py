@@ -14,7 +14,6 @@ from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.engine.proof import trials
-from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.settings import Settings
 
@@ -22,6 +21,9 @@ from lfm2_diffusion.settings import Settings
 def run(settings: Settings, arguments: Namespace) -> None:
     with showing_progress() as report:
         loader = Loader(settings, report)
+        loader.start_torch()
+        from lfm2_diffusion.quantization.calibration import full_check
+
         blueprint = loader.blueprint("check")
         engine = loader.engine(blueprint)
         fidelity = full_check(blueprint, engine.backend, lambda share: report(Progress("checking", share)))

@@ -5,6 +5,7 @@ With a warm cache and a native kernel, nothing here imports torch: that would ta
 
 import logging
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,11 +56,15 @@ class Loader:
         # What this machine cannot do is refused before anything is fetched.
         self.kernel = pick_kernel(self.settings.kernel)
         if self.settings.backend != "int8" or self.kernel == "torch" or sys.modules.get("torch"):
-            self._start_torch()
+            self.start_torch()
         if self.settings.backend == "cuda":
             _gpu_memory()
 
-    def _start_torch(self) -> None:
+    def start_torch(self) -> None:
+        """Call it before torch is imported, as its OpenMP reads the environment only then."""
+        # By default a waiting thread spins for milliseconds, on a core that the thread it waits for may need.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         import torch
 
         torch.set_num_threads(self.threads)
@@ -205,7 +210,7 @@ class Loader:
 
     def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:
         self._tell("calibrating", 0.0)
-        self._start_torch()
+        self.start_torch()
         from lfm2_diffusion.quantization.calibration import calibrate
 
         calibration = calibrate(blueprint, chats, lambda fraction: self._tell("calibrating", fraction))

@@ -140,3 +140,21 @@ def test_a_variable_in_quotes_is_named_but_not_shown(capsys, monkeypatch, name):
     assert main(["models"]) == 1
     error = capsys.readouterr().err
     assert error.startswith(f"{name} is in quotes") and "secret" not in error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is torch's OpenMP the GNU one")
+@pytest.mark.parametrize(
+    ("command", "given", "spins"),
+    [
+        (["prepare"], {}, 5000),
+        (["check"], {}, 5000),
+        (["chat", "--backend", "float", "Hi"], {}, 5000),
+        (["prepare"], {"GOMP_SPINCOUNT": "7"}, 7),
+        (["prepare"], {"OMP_WAIT_POLICY": "passive"}, 0),
+    ],
+)
+def test_waiting_threads_of_torch_soon_leave_their_core(tmp_path, command, given, spins):
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment |= given | {"OMP_DISPLAY_ENV": "verbose", "LFM2_CACHE_DIR": str(tmp_path), "LFM2_MODEL": str(TOY)}
+    done = subprocess.run([*COMMAND, *command], env=environment, capture_output=True, text=True, check=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
