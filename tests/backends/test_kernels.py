@@ -57,6 +57,13 @@ def network_of(forward, rotary, **rest):
     )
 
 
+def head_alone(linear):
+    def forward(operations, rows):
+        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
+
+    return network_of(forward, Rotary((1.0,)), linears=[linear])
+
+
 def weights_of(tensors):
     return SimpleNamespace(tensor=tensors.get, array=lambda name: tensors[name].numpy(), adapts=None)
 
@@ -64,16 +71,12 @@ def weights_of(tensors):
 def product(kernel, x, weights):
     """`x @ weights.T` on a kernel, for integers from -127 to 127 that reach it as they are."""
     linear = Linear({"weights": len(weights)}, x.shape[1])
-
-    def forward(operations, rows):
-        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
-
-    graph = network_of(forward, Rotary((1.0,)))
     stored = (weights + ZERO).byte().view(-1, PANEL, x.shape[1] // 4, 4).transpose(1, 2).contiguous()
     floats = (torch.ones(shape).numpy() for shape in (len(weights), x.shape[1], (0, len(weights))))
     matrix = Int8Matrix(stored.numpy(), *floats)
     table = weights_of({"x": rotate(x.float())})  # the kernel's rotation undoes this one
-    return run(int8_backend(graph, table, (), Int8Weights({"weights": matrix}, {}), kernel, 2), causal(range(len(x))))
+    backend = int8_backend(head_alone(linear), table, (), Int8Weights({"weights": matrix}, {}), kernel, 2)
+    return run(backend, causal(range(len(x))))
 
 
 @pytest.mark.parametrize("rows", [1, 5, 13, 600])
@@ -213,12 +216,8 @@ def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
     up = torch.block_diag(torch.randn(40, 5, generator=rng), torch.zeros(24, 0), torch.randn(26, 5, generator=rng))
     rounded = quantize(matrix, x, x, linear)
     quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
-
-    def forward(operations, rows):
-        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
-
     table = weights_of({"x": x})
-    backend = int8_backend(network_of(forward, Rotary((1.0,))), table, (), quantized, kernel, 2)
+    backend = int8_backend(head_alone(linear), table, (), quantized, kernel, 2)
     added = run(backend, replace(causal(range(20)), adapted=[False, True] * 10)) - run(backend, causal(range(20)))
     assert not added[::2].any()
     assert relative_error(added[1::2], x[1::2] @ down.T @ up.T) < 0.03
@@ -237,11 +236,7 @@ def test_huge_inputs_of_a_first_token_do_not_drown_the_rest(kernel, norm):
     rounded = quantize(matrix, seen[1:], x[:1] * gain, linear)
     assert rounded.outliers(100).tolist() == [7, 99]
     quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
-
-    def forward(operations, rows):
-        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
-
-    graph = network_of(forward, Rotary((1.0,)), linears=[linear])
+    graph = head_alone(linear)
     backend = int8_backend(graph, weights_of({"x": x, "gain": gain}), (), quantized, kernel, 2)
     for found, expected in [
         (run(backend, replace(causal(range(20)), adapted=[True] * 20)), seen @ (matrix + up @ down).T),
