@@ -16,8 +16,10 @@ ISOLATED = (
 )
 
 
-def test_two_replicas_on_ray_serve():
+def test_two_replicas_on_ray_serve(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, ip and the right to make a network namespace")
     cases = Path(__file__).with_name("ray_cases.py")
-    assert " passed" in run(*ISOLATED, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", cases, cwd=ROOT)
+    # Without a folder of its own, pytest prunes those of earlier runs, which it may lack the right to in here.
+    options = ("-p", "no:cacheprovider", "--basetemp", tmp_path)
+    assert " passed" in run(*ISOLATED, sys.executable, "-m", "pytest", *options, cases, cwd=ROOT)
