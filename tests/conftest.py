@@ -1,5 +1,7 @@
 import os
+from contextlib import ExitStack
 
+import openai
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -52,3 +54,15 @@ def toy_server(toy_folder):
 def causal_server(causal_folder):
     with serve(causal_folder, threads=1) as server:
         yield server
+
+
+@pytest.fixture
+def client_of():
+    """Clients end with their test. Left to the garbage collector, a socket fails whichever test is running then."""
+    with ExitStack() as clients:
+
+        def open_client(server, key="none"):
+            client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)  # noqa: TID251
+            return clients.enter_context(client)
+
+        yield open_client

@@ -11,7 +11,6 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import openai
 import pytest
 import requests
 
@@ -79,11 +78,11 @@ def wait_until_idle(server):
     eventually(lambda: not any(server.metric("lfm2_open_requests") for _ in range(20)))
 
 
-def test_it_is_the_same_app_on_a_replicas_share_of_cores(cluster):
+def test_it_is_the_same_app_on_a_replicas_share_of_cores(cluster, client_of):
     assert cluster.get("/api/ready").json()["threads"] == 1
     assert cluster.get("/").content == (ROOT / "lfm2_diffusion/static/index.html").read_bytes()
     assert cluster.generate(prompt="Where is Paris?")[-1]["text"] == "Paris is in France."
-    client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none")
+    client = client_of(cluster)
     messages = [{"role": "user", "content": "Where is Rome?"}]
     chunks = client.chat.completions.create(model="toy-lfm2", messages=messages, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Rome is in Italy."

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers
-from openai import BadRequestError, OpenAI
+from openai import BadRequestError
 from safetensors.torch import load_file, save_file
 
 from lfm2_diffusion import LoadError, Request, load
@@ -49,8 +49,8 @@ def server(folder):
 
 
 @pytest.fixture
-def client(server):
-    return OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+def client(server, client_of):
+    return client_of(server)
 
 
 @pytest.fixture

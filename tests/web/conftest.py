@@ -1,6 +1,5 @@
 import json
 
-import openai
 import pytest
 
 from tests.serving import eventually, serve
@@ -18,11 +17,6 @@ def scripted(scripted_server):
     """The shared scripted server, which writes one answer at a time. A test that leaves one stuck in it fails."""
     yield scripted_server
     eventually(lambda: scripted_server.metric("lfm2_open_requests") + scripted_server.metric("lfm2_busy") == 0, 15)
-
-
-@pytest.fixture(scope="package")
-def client_of():
-    return lambda server, key="none": openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ class Gateway:
         return [{number(entry.token): entry.logprob for entry in row.top_logprobs} for row in content]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def gateway(causal_server, causal_folder, client_of):
     return Gateway(client_of(causal_server), PreTrainedTokenizerFast.from_pretrained(causal_folder))
 

@@ -36,8 +36,7 @@ def server(request):
 
 @pytest.fixture
 def client(server, client_of):
-    with client_of(server) as opened:
-        yield opened
+    return client_of(server)
 
 
 def test_parse_gives_the_model_streamed_or_not(client):
