@@ -1,5 +1,7 @@
 """The one trained model at hand. These tests download it (0.7 GB) on their first run."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from peft import PeftModel
@@ -78,15 +80,22 @@ def test_speculation_writes_the_tokens_of_ar(engine):
     assert saved > 0
 
 
-def test_proofread_diffusion_has_no_slip_in_fewer_passes_and_blocks_alone_do_slip(engine):
-    def written(**fields):
-        prompts = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
-        return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=48, **fields)) for prompt in prompts])
+def short_answers(engine, **fields):
+    prompts = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
+    return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=48, **fields)) for prompt in prompts])
 
-    answers = written()
+
+@pytest.mark.parametrize(("free_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
+def test_proofread_diffusion_has_no_slip_in_fewer_passes(engine, monkeypatch, free_rows, tokens_a_pass):
+    """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
+    monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, free_rows=free_rows))
+    answers = short_answers(replace(engine))  # a new batcher, which reads the traits
     assert sum(one.slips + doubled_words(one.text) for one in answers) == 0
-    assert sum(len(one.ids) for one in answers) > 1.5 * sum(one.passes for one in answers)
-    assert sum(one.slips for one in written(tolerance=0, threshold=0.3)) > 0
+    assert sum(len(one.ids) for one in answers) > tokens_a_pass * sum(one.passes for one in answers)
+
+
+def test_blocks_that_are_not_proofread_slip(engine):
+    assert sum(one.slips for one in short_answers(engine, tolerance=0, threshold=0.3)) > 0
 
 
 def test_a_right_prediction_is_accepted_in_a_few_passes(engine):
