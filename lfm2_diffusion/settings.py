@@ -26,7 +26,9 @@ class Settings(BaseModel):
     backend: Literal["int8", "float", "cuda"] = Field("int8", description="how the network runs")
     kernel: Kernel = Field("auto", description="the int8 kernel")
     threads: int | None = Field(None, ge=1, le=1024, description="compute threads (default: the CPU budget)")
-    mode: Literal["diffusion", "ar", "speculative"] = Field("diffusion", description="the default decoding mode")
+    mode: Literal["diffusion", "ar", "speculative"] | None = Field(
+        None, description="the default mode (default: diffusion where the canvas is shown, or else speculative)"
+    )
     max_prompt_tokens: int = Field(4096, ge=1, description="the longest prompt accepted")
     max_answers: int = Field(8, ge=1, le=256, description="how many answers are written at once")
     pool_megabytes: int | None = Field(

@@ -10,7 +10,7 @@ from lfm2_diffusion.cli.options import checked, shared_options, with_room
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.cli.terminal import animate, print_plain
 from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.request import Message, Request
+from lfm2_diffusion.decoding.request import Extras, Message, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
@@ -55,8 +55,9 @@ def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> st
     if request.details:
         last = _print_lines(engine, request)
     else:
-        with closing(engine.generate(request)) as frames:
-            last = (animate if sys.stdout.isatty() else print_plain)(frames)
+        animated = sys.stdout.isatty()
+        with closing(engine.generate(request) if animated else engine.run(engine.plan(request))) as frames:
+            last = (animate if animated else print_plain)(frames)
     if last.finish_reason == "length":
         print(f"Cut off at {request.max_tokens} tokens: --max-tokens allows more.", file=sys.stderr)
     return last.text
@@ -66,7 +67,7 @@ def _print_lines(engine: Engine, request: Request) -> Frame:
     """In ASCII, so that no character of the model's reaches a terminal."""
     from lfm2_diffusion.web.lines import done_line, first_line, frame_line  # brings Flask with it
 
-    plan, piece = engine.plan(request), engine.tokenizer.piece
+    plan, piece = engine.plan(request, Extras(shows_canvas=True)), engine.tokenizer.piece
     print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.card.name, request, plan)))
     with closing(engine.run(plan)) as frames:
         for frame in frames:

@@ -18,6 +18,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 DETAIL_ALTERNATIVES = 5
 PROOFREAD_ORDERS = ("confidence", "left_to_right")
+DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them
 FILL_PROMPT = "Fill in the blank:"  # for gaps without a prompt
 # A middle of a fixed length ends where the model starts to write this much of the suffix itself.
 SUFFIX_STOP_CHARACTERS = 24
@@ -28,7 +29,7 @@ class Planner:
     card: Card
     tokenizer: Tokenizer
     chat: ChatFormat
-    default_mode: Mode
+    default_mode: Mode | None
     max_prompt_tokens: int
     context: int  # the model's, or less where the pool of caches is smaller
 
@@ -54,7 +55,7 @@ class Planner:
             raise RequestError("read", f"A bidirectional span must lie within the prompt's {len(prompt_ids)} tokens.")
 
         tail_ids = suffix_ids or (card.closing_ids if layout.closed else ())
-        mode = self._mode(request, needs_diffusion=bool(layout.fixed or layout.gaps or suffix_ids or extras.read))
+        mode = self._mode(request, layout, extras)
         spare = 0 if mode == "ar" else min(card.scheme.spare_positions, self.context - total)
         block_size = request.block_size or card.block_size
         steps, block_steps = self._steps(request, read, len(canvas), block_size)
@@ -127,8 +128,12 @@ class Planner:
             gaps=() if extras.read else layout.open_runs,
         )
 
-    def _mode(self, request: Request, needs_diffusion: bool) -> Mode:
-        mode = request.mode or ("diffusion" if needs_diffusion else self.default_mode)
+    def _mode(self, request: Request, layout: Layout, extras: Extras) -> Mode:
+        needs_diffusion = bool(layout.fixed or layout.gaps or extras.suffix or extras.read)
+        is_watched = extras.shows_canvas and not (layout.grammar or request.prediction)
+        denoises = is_watched or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in self.card.scheme.modes
+        usual: Mode = self.default_mode or ("diffusion" if denoises else "speculative")
+        mode = request.mode or ("diffusion" if needs_diffusion else usual)
         if mode not in self.card.scheme.modes:
             raise RequestError("mode", f"This model has no mode {mode}. It has: {', '.join(self.card.scheme.modes)}.")
         if needs_diffusion and mode != "diffusion":

@@ -147,8 +147,9 @@ class Read:
 
 @dataclass(frozen=True, kw_only=True)
 class Extras:
-    """What the OpenAI and vLLM protocols add to a `Request`."""
+    """What a protocol adds to a `Request`."""
 
+    shows_canvas: bool = False  # or else only the text is delivered
     raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
     start_token: bool = True  # before a raw prompt that is text, if the tokenizer has one
     scores_prompt: bool = False

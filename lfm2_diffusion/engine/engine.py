@@ -63,7 +63,7 @@ class Engine:
 
         A request that the model cannot serve raises `ValueError` at once.
         """
-        plan = self.plan(_as_request(request))
+        plan = self.plan(_as_request(request), Extras(shows_canvas=True))
 
         def all_frames() -> Generator[Frame, None, None]:
             yield self.first_frame(plan)
@@ -73,7 +73,7 @@ class Engine:
 
     def answer(self, request: Request | str) -> Frame:
         """The last frame alone. Raises `ValueError`."""
-        return deque(self.generate(request), maxlen=1).pop()
+        return deque(self.run(self.plan(_as_request(request))), maxlen=1).pop()
 
     def answer_all(self, requests: Iterable[Request | str]) -> Iterator[Frame]:
         """The last frame of each, in their order. They are written together, and taken only a little ahead.
@@ -171,7 +171,7 @@ class Engine:
     def describe(self) -> dict[str, Any]:
         """The model's part of `/api/ready`."""
         card, scheme = self.card, self.card.scheme
-        defaults = self.plan(Request(prompt="?")).settings
+        defaults = self.plan(Request(prompt="?"), Extras(shows_canvas=True)).settings
         del defaults["stop"]
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
         ranges |= {name: (value, value) for name, value in scheme.fixed_options.items()}

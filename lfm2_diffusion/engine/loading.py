@@ -122,7 +122,7 @@ class Loader:
 
     def engine(self, model: Model) -> Engine:
         settings, card, modes = self.settings, model.card, model.card.scheme.modes
-        if settings.mode not in modes:
+        if settings.mode and settings.mode not in modes:
             raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(modes)}.")
         backend, fidelity = self._backend(model)
         pool_bytes, context = self._pool(card, backend.traits)

@@ -6,7 +6,7 @@ import flask
 from flask import Blueprint, Response
 from flask.typing import ResponseReturnValue
 
-from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.decoding.request import Extras, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place
 from lfm2_diffusion.web.body import read_body, validate
@@ -31,7 +31,7 @@ def blueprint(gate: Gate) -> Blueprint:
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
-        plan = gate.plan(lambda: engine.plan(request))
+        plan = gate.plan(lambda: engine.plan(request, Extras(shows_canvas=True)))
         return gate.stream([plan], lambda job: _lines(engine, request, job), "application/x-ndjson")
 
     return routes

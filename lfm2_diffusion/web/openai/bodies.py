@@ -124,6 +124,7 @@ class Body(Options):
             **fields,
         )
         extras = Extras(
+            shows_canvas=self.diffusing and self.stream,
             stop_token_ids=self.stop_token_ids,
             alternatives=self.alternatives,
             watched_ids=self.logprob_token_ids,
