@@ -12,7 +12,7 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import batching, footprint, levers, modes, passes, serving, shapes
+from benchmarks import batching, denoising, footprint, levers, modes, passes, serving, shapes
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -27,6 +27,7 @@ MEASURES = {
     "start": (footprint.measure_start, footprint.start_table),
     "prompts": (footprint.measure_prompts, footprint.prompts_table),
     "modes": (modes.measure, modes.table),
+    "denoising": (denoising.measure, denoising.table),
     "levers": (levers.measure, levers.table),
     "throughput": (batching.measure_throughput, batching.throughput_table),
     "fairness": (batching.measure_fairness, batching.fairness_table),
@@ -45,7 +46,8 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(subprocess.call([sys.executable, "-m", "benchmarks", *argv], env=environ | ONLY_AVX2))
 
     flags = {"model": arguments.model, "threads": arguments.threads, "kernel": "avx2" if arguments.avx2 else None}
-    subject = Subject(Settings.read(flags), arguments.work, arguments.rounds, arguments.prompts, arguments.llama_server)
+    given = {name: getattr(arguments, name) for name in ("work", "rounds", "prompts", "llama_server", "spec_bench")}
+    subject = Subject(Settings.read(flags), **given)
     print(subject, end="\n\n")
     arguments.work.mkdir(parents=True, exist_ok=True)
     with subject.servers:
@@ -53,6 +55,8 @@ def main(argv: Sequence[str]) -> None:
             measure, table = MEASURES[name]
             if name == "passes":
                 measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
+            elif name == "denoising":
+                measure = partial(denoising.measure, settings=arguments.settings)
             figures = measure(subject)
             (arguments.work / f"{name}{'-avx2' if arguments.avx2 else ''}.json").write_text(json.dumps(figures))
             print(markdown(table(figures)), flush=True)
@@ -69,6 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
     parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
+    parser.add_argument(
+        "--settings", nargs="+", choices=denoising.SETTINGS, default=["default"], help="for `denoising`"
+    )
+    parser.add_argument("--spec-bench", type=Path, help="likewise: its question.jsonl, in place of our own questions")
     parser.add_argument("--llama-server", type=Path, help="the program, as a peer in `modes`, `throughput`, `forms`")
     parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")

@@ -25,6 +25,7 @@ class Subject:
     rounds: int
     prompts: int | None = None  # of each kind; by default all
     llama_server: Path | None = None
+    spec_bench: Path | None = None
     servers: ExitStack = field(default_factory=ExitStack)  # closing it stops them
 
     @property

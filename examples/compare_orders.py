@@ -3,7 +3,7 @@
     pip install matplotlib
     python examples/compare_orders.py training/held_out.txt orders.png --model smol
 
-Proofreading is off, as it would hide the order. Agreement is the share of two answers' tokens that match, in order.
+Verification is off, as it would hide the order. Agreement is the share of two answers' tokens that match, in order.
 """
 
 import argparse

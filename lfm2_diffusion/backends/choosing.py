@@ -28,12 +28,14 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
 
     weights = _weights(logits, sampling) if sampling.temperature else None
     ids = logits.argmax(-1) if weights is None else _draw(weights, sampling)
+    if sampling.draft_ids:
+        drafts = _or_chosen(sampling.draft_ids, ids)[:, None]
+        stands = (logits.gather(1, drafts) - logits.amax(-1, keepdim=True)).exp() >= sampling.tolerance
+        if weights is not None:
+            stands &= weights.gather(1, drafts) > 0
+        ids = torch.where(stands[:, 0], drafts[:, 0], ids)
     if sampling.given_ids:
-        given = ids.new_tensor([-1 if token is None else token for token in sampling.given_ids])
-        share = (logits.gather(1, given.clamp(min=0)[:, None])[:, 0] - logits.amax(-1)).exp()
-        if weights is not None:  # what could not be drawn is not tolerated
-            share *= weights.gather(1, given.clamp(min=0)[:, None])[:, 0] > 0
-        ids = torch.where((given < 0) | (share < sampling.tolerance), ids, given)
+        ids = _or_chosen(sampling.given_ids, ids)
     likeliest = logits.topk(min(sampling.alternatives, logits.shape[1])).indices
     columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
     entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [0.0] * len(logits)
@@ -42,6 +44,11 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
         Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True)), entropy)
         for row, values, entropy in rows
     ]
+
+
+def _or_chosen(ids: Sequence[int | None], chosen: Tensor) -> Tensor:
+    known = chosen.new_tensor([-1 if token is None else token for token in ids])
+    return torch.where(known < 0, chosen, known)
 
 
 def _penalized(logits: Tensor, penalties: Penalties) -> Tensor:

@@ -47,8 +47,9 @@ class Sampling:
     alternatives: int = 0
     watched_ids: Sequence[int] = ()
     constrained: bool = False  # only watched ids are possible
-    given_ids: Sequence[int | None] = ()  # by output row: the token to report in place of a chosen one,
-    tolerance: float = 0.0  # unless it has less than this share of the likeliest token's probability
+    given_ids: Sequence[int | None] = ()  # by output row: the token to score in place of a chosen one
+    draft_ids: Sequence[int | None] = ()  # by output row: the token to choose if it could be drawn,
+    tolerance: float = 1.0  # and has this share of the likeliest token's probability
     allowed: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
     top_k: int = 0  # 0 is off. This and the next come before `top_p`.
     min_p: float = 0.0

@@ -32,20 +32,20 @@ class Denoiser:
 
 
 def denoise(
-    card: Card, canvas: Canvas, denoiser: Denoiser, proofread: Callable[[Prefix, int], Decoder] | None
+    card: Card, canvas: Canvas, denoiser: Denoiser, verified: Callable[[Prefix, int], Decoder] | None
 ) -> Decoder:
-    """Each block begins with a settled token, its lead. `proofread` writes instead, up to a slot, where it can."""
+    """Each block begins with a settled token, its lead. `verified` writes instead, up to a slot, where it can."""
     plan, slots, prefix = canvas.plan, len(canvas.ids), Prefix(canvas)
     fixed = [token is not None for token in plan.canvas] + [True] * len(plan.tail_ids)
     while (first := canvas.first_mask()) is not None:
         # The causal model is blind to its right. So within a block of fixed text it neither leads nor corrects.
         horizon = fixed.index(True, first) - plan.block_size if True in fixed[first:] else slots
-        if (blind := first < horizon) and proofread:
-            yield from proofread(prefix, horizon)
+        if (blind := first < horizon) and verified:
+            yield from verified(prefix, horizon)
             continue
         lead = first if blind else first - 1
         stop = min(max(lead + plan.block_size, first + 1), slots)
-        if proofread and not plan.tail_ids:  # what follows the last fixed slot is left to it
+        if verified and not plan.tail_ids:  # what follows the last fixed slot is left to it
             stop = min(stop, canvas.last_fixed + 1)
         block = canvas.block = range(first, stop)
         if blind:

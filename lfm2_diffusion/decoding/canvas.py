@@ -57,6 +57,10 @@ class Canvas:
         token, logprob = next((other for other in likeliest if other[0] not in self.plan.ending.ids), choice[:2])
         return choice._replace(id=token, logprob=logprob)
 
+    def listed(self, choice: Choice) -> Choice:
+        """With only the alternatives that the caller asked for."""
+        return choice._replace(alternatives=choice.alternatives[: len(self.plan.watched_ids) + self.plan.alternatives])
+
     def reveal(self, slot: int, choice: Choice | None = None) -> None:
         """Settles `choice`, or else the slot's guess."""
         if choice:

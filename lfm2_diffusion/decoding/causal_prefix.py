@@ -15,6 +15,7 @@ from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.read import read
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
 from lfm2_diffusion.decoding.speculative import Speculation
+from lfm2_diffusion.decoding.verified import VerifiedDenoising
 
 TYPICAL_BLOCKS = 3  # in a chat
 
@@ -43,10 +44,10 @@ class CausalPrefix(Scheme):
         elif plan.mode == "ar":
             yield from autoregressive.write(canvas)
         elif plan.mode == "speculative":
-            yield from Speculation(canvas, self.shifted, traits.free_rows).write(Prefix(canvas), len(canvas.ids))
+            yield from Speculation(canvas, self.shifted, traits.free_rows).write(Prefix(canvas))
         else:
-            proofread = Speculation(canvas, self.shifted, traits.free_rows).write if plan.tolerance else None
-            yield from blocks.denoise(card, canvas, denoiser, proofread)
+            verified = VerifiedDenoising(canvas, denoiser, card.neighbour_rule).write if plan.tolerance else None
+            yield from blocks.denoise(card, canvas, denoiser, verified)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
         ids = prompt + answer

@@ -17,7 +17,7 @@ from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 DETAIL_ALTERNATIVES = 5
-PROOFREAD_ORDERS = ("confidence", "left_to_right")
+UNVERIFIED_THRESHOLD = 0.9  # the least by default, where a model that is usually verified is not
 DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them
 FILL_PROMPT = "Fill in the blank:"  # for gaps without a prompt
 # A middle of a fixed length ends where the model starts to write this much of the suffix itself.
@@ -60,10 +60,7 @@ class Planner:
         block_size = request.block_size or card.block_size
         steps, block_steps = self._steps(request, read, len(canvas), block_size)
         order = request.order if "order" in request.model_fields_set else card.order
-        # Proofreading takes up to a pass a slot and goes from the left, so by default it yields to other wishes.
-        tolerance = card.tolerance if steps >= len(canvas) and order in PROOFREAD_ORDERS and not extras.read else 0.0
-        if layout.grammar and tolerance:
-            tolerance = 1.0  # a value must not be merely plausible
+        tolerance, threshold = self._acceptance(request, layout, extras)
         ending = Ending(when_full=False) if read.read_only else self._ending(request, layout, extras)
         needs_runners_up = (layout.fixed and ending.ids) or ending.padding or order == "margin" or callable(order)
         grows = request.grow and card.scheme.lookahead == "canvas" and not (layout.fixed or tail_ids or extras.read)
@@ -85,8 +82,8 @@ class Planner:
             top_k=min(max(request.top_k, 0), card.vocabulary),
             min_p=request.min_p,
             penalties=steering.penalties(card, request, prompt_ids),
-            threshold=card.threshold if request.threshold is None else request.threshold,
-            tolerance=tolerance if request.tolerance is None else request.tolerance,
+            threshold=threshold,
+            tolerance=tolerance,
             order=order,
             cache=request.cache,
             grows=grows,
@@ -131,7 +128,9 @@ class Planner:
     def _mode(self, request: Request, layout: Layout, extras: Extras) -> Mode:
         needs_diffusion = bool(layout.fixed or layout.gaps or extras.suffix or extras.read)
         is_watched = extras.shows_canvas and not (layout.grammar or request.prediction)
-        denoises = is_watched or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in self.card.scheme.modes
+        denoises = (
+            is_watched or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in self.card.scheme.modes
+        )
         usual: Mode = self.default_mode or ("diffusion" if denoises else "speculative")
         mode = request.mode or ("diffusion" if needs_diffusion else usual)
         if mode not in self.card.scheme.modes:
@@ -139,6 +138,18 @@ class Planner:
         if needs_diffusion and mode != "diffusion":
             raise RequestError("mode", "A canvas, a suffix or a read needs the mode diffusion.")
         return mode
+
+    def _acceptance(self, request: Request, layout: Layout, extras: Extras) -> tuple[float, float]:
+        """The tolerance and the threshold in force."""
+        card, tolerance, threshold = self.card, request.tolerance, request.threshold
+        if tolerance is None:
+            # Under a grammar, a value must not be merely plausible.
+            tolerance = 0.0 if extras.read else 1.0 if layout.grammar and card.tolerance else card.tolerance
+        if threshold is None:
+            leads_up_to_text = None in layout.slots[: layout.fixed.stop] or extras.suffix or layout.closed
+            is_unverified = card.tolerance and (not tolerance or leads_up_to_text)
+            threshold = max(card.threshold, UNVERIFIED_THRESHOLD) if is_unverified else card.threshold
+        return tolerance, threshold
 
     def _steps(self, request: Request, read: Read, slots: int, block_size: int) -> tuple[int, int]:
         """The budget in force, and a block's share. Each block gets the same, and at least one."""

@@ -56,19 +56,32 @@ def pick_slots(
     return sorted([*taken, *rest[: max(quota - len(taken), 0)]])
 
 
+def pick_guesses(
+    plan: Plan,
+    guesses: Sequence[Guess],
+    quota: int,
+    neighbour_rule: bool,
+    due: int | None = None,
+    doubtful: Collection[int] = (),
+) -> list[int]:
+    """The slots to reveal, by the plan's order and threshold. `due` comes first. No `doubtful` slot is sure."""
+    ranking, last = _ranking(plan), doubtful if plan.order == "confidence" else ()
+    ranked = sorted(guesses, key=lambda guess: (guess.slot != due, guess.slot in last, -ranking(guess)))
+    sure = {guess.slot for guess in guesses if plan.threshold < 1 and guess.confidence >= plan.threshold}
+    slots = [guess.slot for guess in ranked]
+    return pick_slots(slots, sure.difference(doubtful), quota, neighbour_rule, plan.order == "left_to_right")
+
+
 def reveal_some(
     canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice], pace: EvenPace, neighbours: bool
 ) -> None:
-    """Notes a guess for each of `slots`, and reveals those that `pick_slots` takes."""
-    plan, ranking = canvas.plan, _ranking(canvas.plan)
+    """Notes a guess for each of `slots`, and settles those that `pick_guesses` takes."""
+    plan = canvas.plan
     noted = [
         Guess.of(slot, canvas.guess(slot, one), len(plan.watched_ids)) for slot, one in zip(slots, guesses, strict=True)
     ]
     # Under a grammar, the frontier's guess alone is known to fit.
-    noted.sort(key=lambda guess: (guess.slot != canvas.frontier, -ranking(guess)))
-    sure = {guess.slot for guess in noted if plan.threshold < 1 and guess.confidence >= plan.threshold}
-    ranked = [guess.slot for guess in noted]
-    for slot in pick_slots(ranked, sure, pace.quota(len(slots)), neighbours, plan.order == "left_to_right"):
+    for slot in pick_guesses(plan, noted, pace.quota(len(slots)), neighbours, due=canvas.frontier):
         canvas.reveal(slot)
 
 

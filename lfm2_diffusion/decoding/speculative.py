@@ -1,14 +1,12 @@
 """Draft by diffusion, check from the left: one pass a round, which settles at least one token.
 
-With a tolerance of 1, every token is the causal model's own choice, made with the random number that `ar` uses for its
-slot. Drafts then change how soon the text comes, never what it is (arXiv 2211.17192). Below 1, a guess also stands if
-the causal model finds it nearly as good as its best, and the first that is not is corrected.
+Every token is the causal model's own choice, made with the random number that `ar` uses for its slot. Drafts change how
+soon the text comes, never what it is (arXiv 2211.17192).
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from statistics import fmean
 
 from lfm2_diffusion.backends.passes import Choice, Sampling
@@ -33,22 +31,20 @@ class Speculation:
         plan = canvas.plan
         self._canvas, self._shifted, self._free_rows = canvas, shifted, free_rows
         self._lookup = Lookup(plan.prompt_ids, plan.prediction_ids)
-        self._tolerance = plan.tolerance if plan.mode == "diffusion" else 1.0
         self._odds = USUAL_ODDS
 
-    def write(self, prefix: Prefix, stop: int) -> Decoder:
-        """Settles the slots below `stop`. None after the first mask may be fixed."""
-        canvas, plan = self._canvas, self._canvas.plan
+    def write(self, prefix: Prefix) -> Decoder:
+        canvas, plan, stop = self._canvas, self._canvas.plan, len(self._canvas.ids)
         guesses: list[Choice] = []
         while (first := self._catch_up()) < stop:
             drafts = self._drafts(guesses, stop - first - 1)
-            self._show(first, guesses, drafts)
+            self._show(first, guesses)
             stem = yield from prefix.lead_up_to(first)
             bounds = Bounds(stop - first, plan.positions - stem.stop + 1)
             tree = Tree.best(drafts, self._gains(guesses), self._shifted, self._free_rows, bounds)
-            pass_, slots, given = tree.lay_out(stem, canvas.mask_id, self._shifted)
+            pass_, slots = tree.lay_out(stem, canvas.mask_id, self._shifted)
             canvas.block = range(first, first + max(slots) + 1)
-            choices = yield replace(pass_, sampling=self._sampling(tree, [first + slot for slot in slots], given))
+            choices = yield replace(pass_, sampling=self._sampling(tree, [first + slot for slot in slots]))
 
             node = tree.trunk[0]
             while child := self._settle(first + node.depth, choices[node.output], node):
@@ -57,11 +53,10 @@ class Speculation:
             prefix.length += node.depth - (node in tree.sides)
             forced = self._catch_up() - (first + node.depth + 1)
             guesses = [choices[output] for output in node.guess_outputs[forced:]]
-        self._show(stop, [], [])
 
     def _settle(self, slot: int, choice: Choice, node: Node) -> Node | None:
         """Fills the slot, and returns the draft for it if that is kept."""
-        self._canvas.reveal(slot, self._listed(choice))
+        self._canvas.reveal(slot, self._canvas.listed(choice))
         return node.children.get(self._canvas.ids[slot])  # type: ignore[arg-type]  # it is no mask now
 
     def _catch_up(self) -> int:
@@ -107,13 +102,9 @@ class Speculation:
     def _guessed(self, guess: Choice, before: int | None) -> dict[int, Draft]:
         """A mask does not know the token before it, and often says that one again."""
         likeliest = guess.alternatives[len(self._canvas.plan.watched_ids) :][:CANDIDATES]
-        return {
-            token: Draft(token, _odds(logprob), tolerated=self._tolerance < 1 and token == guess.id)
-            for token, logprob in (guess[:2], *likeliest)
-            if token != before
-        }
+        return {token: Draft(token, _odds(logprob)) for token, logprob in (guess[:2], *likeliest) if token != before}
 
-    def _sampling(self, tree: Tree, slots: Sequence[int], given: Sequence[int | None]) -> Sampling:
+    def _sampling(self, tree: Tree, slots: Sequence[int]) -> Sampling:
         sampling = self._canvas.sampling(slots)
         allowed, drafted = list(sampling.allowed), [tuple[int, ...]()] * len(slots)
         nodes: list[tuple[Node, Cursor | None]] = [(tree.trunk[0], self._canvas.cursor)]
@@ -124,26 +115,17 @@ class Speculation:
                 nodes.append((child, cursor.after(token)))
                 drafted[child.output] = (*drafted[node.output], token)
         penalties = sampling.penalties and sampling.penalties._replace(drafted=drafted)
-        sampling = replace(sampling, given_ids=given, tolerance=self._tolerance, allowed=allowed, penalties=penalties)
-        return replace(sampling, alternatives=max(sampling.alternatives, CANDIDATES))
+        return replace(
+            sampling, allowed=allowed, penalties=penalties, alternatives=max(sampling.alternatives, CANDIDATES)
+        )
 
-    def _listed(self, choice: Choice) -> Choice:
-        """With the alternatives that the caller asked for."""
-        plan = self._canvas.plan
-        return choice._replace(alternatives=choice.alternatives[: len(plan.watched_ids) + plan.alternatives])
-
-    def _show(self, first: int, guesses: Sequence[Choice], drafts: Sequence[Sequence[Draft]]) -> None:
-        """Guesses show in their masks. In diffusion the sure ones show as tokens, until the next pass checks them."""
-        canvas, plan = self._canvas, self._canvas.plan
+    def _show(self, first: int, guesses: Sequence[Choice]) -> None:
+        """The last pass's guesses, in their masks."""
+        canvas = self._canvas
         for slot in canvas.masked(canvas.block):
             canvas.choices[slot] = None
-        sure = {}
-        for slot, guess in zip(count(first), guesses):
-            canvas.choices[slot] = self._listed(guess)
-        for slot, guess, for_slot in zip(count(first), guesses, drafts):
-            if guess.id == for_slot[0].id and plan.threshold < 1 and math.exp(guess.logprob) >= plan.threshold:
-                sure[slot] = guess.id
-        canvas.show(sure if plan.mode == "diffusion" else {})
+        for slot, guess in enumerate(guesses, first):
+            canvas.choices[slot] = canvas.listed(guess)
 
 
 def _odds(logprob: float) -> float:

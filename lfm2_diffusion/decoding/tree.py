@@ -21,7 +21,6 @@ FIXED_COST = 2.5
 class Draft(NamedTuple):
     id: int
     odds: float  # that it is kept, if all before it are
-    tolerated: bool = False  # need not be the causal model's own choice
 
 
 @dataclass(eq=False)
@@ -90,9 +89,9 @@ class Tree:
                 node.guesses, tree.rows, tree.promise = len(worth), tree.rows + rows, tree.promise + sum(worth)
         return tree
 
-    def lay_out(self, stem: Pass, mask_id: int, shifted: bool) -> tuple[Pass, list[int], list[int | None]]:
+    def lay_out(self, stem: Pass, mask_id: int, shifted: bool) -> tuple[Pass, list[int]]:
         """`stem` ends in the last settled token. Returns it with the tree's other rows, and by output, the slot (from
-        the first open one) and the draft that may stand there."""
+        the first open one)."""
         ids, sees, outputs = list(stem.ids), list(stem.sees), list(stem.outputs)
         skips, adapted = [(0, 0)] * len(ids), [False] * len(ids)
         slots = [0]
@@ -127,10 +126,7 @@ class Tree:
             add_node(node, skip)
             add_masks(node, skip)
 
-        given: list[int | None] = [None] * len(outputs)
-        for parent, node in zip(self.trunk, self.trunk[1:], strict=False):
-            given[parent.output] = node.draft.id if node.draft and node.draft.tolerated else None
-        return Pass(ids, stem.start, sees, outputs, None, adapted, skips, trunk_rows), slots, given
+        return Pass(ids, stem.start, sees, outputs, None, adapted, skips, trunk_rows), slots
 
 
 class Bounds(NamedTuple):

@@ -40,5 +40,5 @@ def read_query(query: Mapping[str, str], card: Card) -> Request:
         steps=option("steps", slots if card.steps_per_token >= 1 else DEFAULT_STEPS),
         block_size=option("blk", card.block_size),
         temperature=option("temp", 0) / 100,
-        threshold=option("tau", round(card.threshold * 100)) / 100,
+        threshold=option("tau", 0) / 100 or None,
     )

@@ -263,7 +263,10 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
     sampling = Sampling(temperature, top_p, [row / 40 for row in range(40)], alternatives=5)
     if tolerance is not None:
-        sampling = replace(sampling, given_ids=[None, *range(200, 239)], tolerance=tolerance)
+        ids = [None, *range(200, 239)]
+        sampling = (
+            replace(sampling, draft_ids=ids, tolerance=tolerance) if tolerance else replace(sampling, given_ids=ids)
+        )
     expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
     for found, wanted in zip(backend.run([(cache, replace(pass_, sampling=sampling))])[0], expected, strict=True):
         assert found.id == wanted.id >= 100
@@ -279,7 +282,7 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         {"watched_ids": [9, 0, 300], "constrained": True},
         {"top_k": 7, "top_p": 0.7},
         {"min_p": 0.4, "top_k": 10**6},
-        {"top_k": 3, "given_ids": range(200, 240), "tolerance": 1e-6},
+        {"top_k": 3, "draft_ids": range(200, 240), "tolerance": 1e-6},
         {
             "penalties": Penalties(
                 [(5, 9.0)], 1.7, 0.6, -0.4, range(300), [5, 5, 400], [[5] * (row % 3) for row in range(40)]
@@ -316,9 +319,10 @@ def test_the_fused_head_keeps_to_the_allowed_ids_as_torch_does(models, kernel, t
         backend.run([(cache, replace(pass_, sampling=replace(sampling, allowed=[b"1"] * 4)))])
 
 
-def test_a_given_token_stands_if_it_has_the_tolerated_share_of_the_best():
+def test_a_draft_stands_if_it_has_the_tolerated_share_of_the_best():
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(3, -1)
-    assert [one.id for one in choosing.choose(logits, Sampling(given_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
+    assert [one.id for one in choosing.choose(logits, Sampling(draft_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
+    assert [one.id for one in choosing.choose(logits, Sampling(given_ids=[1, 2, None]))] == [1, 2, 0]
 
 
 def test_draws_follow_the_tempered_nucleus():

@@ -16,15 +16,34 @@ def position_of(pass_, row):
     return pass_.start + row - (stop - start)
 
 
-def play(engine, script, strength=lambda slot: 20.0, scheme=None, guesses=None, free_rows=14.0, **fields):
+def views(passes):
+    """By pass and row, the tokens that the row sees in a cache that all the passes have written to."""
+    cache = {}
+    for pass_ in passes:
+        cache.update(enumerate(pass_.ids, pass_.start))
+        rows = zip(pass_.sees, pass_.skips, strict=True)
+        yield [[cache[place] for place in range(sees) if place not in range(*skip)] for sees, skip in rows]
+
+
+def play(
+    engine,
+    script,
+    strength=lambda slot: 20.0,
+    scheme=None,
+    guesses=None,
+    free_rows=14.0,
+    card=None,
+    after_each=lambda frame: None,
+    **fields,
+):
     """The frames, and the passes that made them. No engine or backend takes part.
 
-    `script` is text or ids, and `scheme` changes to the model's. `guesses` is the denoiser's script, if it has another.
-    An entry of either may be a dict, from ids to logits.
+    `script` is text or ids, `scheme` and `card` changes to the model's. `guesses` is the denoiser's script, if it
+    has another. An entry of either may be a dict, from ids to logits.
     """
-    card = engine.card
+    card = replace(engine.card, **card or {})
     card = replace(card, scheme=replace(card.scheme, **scheme)) if scheme else card
-    plan = replace(engine.planner, card=card).plan(Request(**{"prompt": "Hi"} | fields), Extras())
+    plan = replace(engine.planner, card=card).plan(Request(**{"prompt": "Hi"} | fields), Extras(shows_canvas=True))
     script = engine.tokenizer.encode(script) if isinstance(script, str) else script
 
     def logits_for(pass_):
@@ -46,4 +65,5 @@ def play(engine, script, strength=lambda slot: 20.0, scheme=None, guesses=None, 
         passes.append(pass_)
         writing.record(choosing.choose(logits_for(pass_), pass_.sampling))
         frames.append(writing.frame(len(passes), 0.01 * len(passes), 0))
+        after_each(frames[-1])
     return frames, passes

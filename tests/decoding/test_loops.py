@@ -11,15 +11,15 @@ from lfm2_diffusion import Request
 from tests.decoding.scripted import play
 
 WORDS = list(range(400, 600))
-DECODERS = ["bidirectional", "diffusion", "shifted", "proofread", "ar", "speculative"]
+DECODERS = ["bidirectional", "diffusion", "shifted", "verified", "ar", "speculative"]
 
 
 @pytest.fixture(scope="module", params=DECODERS)
 def decode(request, toy_engine, causal_engine):
     engine = toy_engine if request.param == "bidirectional" else causal_engine
     mode = request.param if request.param in ("ar", "speculative") else "diffusion"
-    scheme = {"shifted": True} if request.param in ("shifted", "proofread") else None
-    tolerance = 0.3 if request.param == "proofread" else None
+    scheme = {"shifted": True} if request.param in ("shifted", "verified") else None
+    tolerance = 0.3 if request.param == "verified" else None
 
     def decode(script, strength=lambda slot: 20.0, **fields):
         return play(engine, script, strength, scheme, mode=mode, tolerance=tolerance, **fields)

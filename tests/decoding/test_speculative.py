@@ -1,7 +1,4 @@
-"""Drafting, checking and proofreading, by the passes that they ask for."""
-
-import math
-from dataclasses import replace
+"""Drafting and checking, by the passes that they ask for."""
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +6,7 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.lookup import MAX_MATCHES, Lookup
-from lfm2_diffusion.decoding.request import Extras
-from tests.decoding.scripted import play
+from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))
 WRONG = 700
@@ -29,15 +25,6 @@ def write(request, causal_engine):
 def settled(frames):
     """How many tokens each pass of speculation added."""
     return [len(frame.revealed) for frame in frames[1:]]
-
-
-def views(passes):
-    """By pass and row, the tokens that the row sees in a cache that all the passes have written to."""
-    cache = {}
-    for pass_ in passes:
-        cache.update(enumerate(pass_.ids, pass_.start))
-        rows = zip(pass_.sees, pass_.skips, strict=True)
-        yield [[cache[place] for place in range(sees) if place not in range(*skip)] for sees, skip in rows]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -119,57 +106,6 @@ def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
     _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, free_rows=3.5)
     assert {pass_.prefix_rows for pass_ in passes[1:]} == {1}
     assert sum(len(pass_.ids) == 1 for pass_ in passes) > len(passes) / 2
-
-
-def proofread(write, share, **options):
-    """The denoiser is sure of a word for slot 2 that the causal model gives `share` of its best one's probability."""
-    script = [*WORDS[:2], {WORDS[2]: 20.0, WRONG: 20.0 + math.log(share)}, *WORDS[3:]]
-    return write(script, "diffusion", guesses=[*WORDS[:2], WRONG, *WORDS[3:]], max_tokens=16, **options)[0]
-
-
-@pytest.mark.parametrize(
-    ("share", "tolerance", "stands"),
-    [(0.31, 0.3, True), (0.29, 0.3, False), (0.99, 1, False), (1e-6, 0, True), (1e-6, 0.01, False)],
-)
-def test_a_guess_stands_if_it_has_its_share_of_the_best_probability(write, share, tolerance, stands):
-    frames = proofread(write, share, tolerance=tolerance)
-    assert list(frames[-1].ids) == [*WORDS[:2], WRONG if stands else WORDS[2], *WORDS[3:16]]
-    assert [frame.corrected for frame in frames if frame.corrected] == ([] if stands else [(2,)])
-
-
-def test_a_corrected_slot_showed_the_guess_and_text_never_did(write):
-    frames = proofread(write, 0.01, tolerance=0.3)
-    assert (frames[1].ids[2], frames[2].ids[2]) == (WRONG, WORDS[2])
-    assert 2 in frames[1].revealed and 2 in frames[2].revealed and 1 not in frames[2].revealed
-    assert all(frames[-1].text.startswith(frame.text) for frame in frames)
-    assert frames[-1].confidence[2] == pytest.approx(1 / 1.01, abs=1e-3)
-    assert not any(WRONG in frame.ids for frame in proofread(write, 0.01, tolerance=0.3, threshold=1))
-
-
-def test_neither_a_doubled_word_nor_a_copied_one_is_tolerated(write):
-    nearly_doubled = [{word: 20.0, word - 1: 19.9} for word in WORDS]
-    frames, _ = write(nearly_doubled, "diffusion", guesses=[word - 1 for word in WORDS], tolerance=0.3)
-    assert list(frames[-1].ids) == WORDS[:64]
-    edited = [*WORDS[:9], *WORDS[:8], {WRONG: 20.0, WORDS[8]: 19.9}]
-    frames, passes = write(edited, "diffusion", block_size=1, tolerance=0.3)
-    assert WORDS[8] in passes[-2].ids[1:] + passes[-3].ids[1:] and frames[-1].ids[17] == WRONG
-
-
-def test_fixed_text_is_never_corrected_nor_a_gap_that_leads_up_to_it(write):
-    canvas = [WRONG, *[None] * 20, WRONG + 1]
-    guesses = [word + 100 for word in WORDS]
-    frames, _ = write(WORDS, "diffusion", guesses=guesses, canvas=canvas, max_tokens=30, block_size=4, tolerance=1)
-    assert list(frames[-1].ids) == [WRONG, *WORDS[1:17], *guesses[17:21], WRONG + 1, *WORDS[22:30]]
-
-
-@pytest.mark.parametrize(
-    ("fields", "tolerance"),
-    [({}, 0.3), ({"steps": 64}, 0.3), ({"steps": 63}, 0), ({"steps": 8, "tolerance": 0.5}, 0.5), ({"tolerance": 0}, 0)],
-)
-def test_by_default_proofreading_yields_to_a_step_budget(causal_engine, toy_engine, fields, tolerance):
-    planner = replace(causal_engine.planner, card=replace(causal_engine.card, tolerance=0.3))
-    assert planner.plan(Request(prompt="Hi", **fields), Extras()).settings["tolerance"] == tolerance
-    assert toy_engine.plan(Request(prompt="Hi", **fields)).settings["tolerance"] == 0
 
 
 def test_text_that_stands_in_the_prompt_is_drafted_without_a_mask(write):

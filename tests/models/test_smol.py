@@ -7,6 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.denoising import watch
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.request import Extras
 from lfm2_diffusion.engine.loading import Loader
@@ -16,7 +17,9 @@ from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
-from training.evaluate import doubled_words, write_all
+from training.evaluate import doubled_words, judge, write_all
+
+PROMPTS = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
 
 
 @pytest.fixture(scope="module")
@@ -80,21 +83,33 @@ def test_speculation_writes_the_tokens_of_ar(engine):
     assert saved > 0
 
 
-def short_answers(engine, **fields):
-    prompts = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
-    return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=48, **fields)) for prompt in prompts])
+def short_answers(engine, length=48, **fields):
+    return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=length, **fields)) for prompt in PROMPTS])
 
 
 @pytest.mark.parametrize(("free_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
-def test_proofread_diffusion_has_no_slip_in_fewer_passes(engine, monkeypatch, free_rows, tokens_a_pass):
+def test_speculation_takes_fewer_passes(engine, monkeypatch, free_rows, tokens_a_pass):
     """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
     monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, free_rows=free_rows))
-    answers = short_answers(replace(engine))  # a new batcher, which reads the traits
-    assert sum(one.slips + doubled_words(one.text) for one in answers) == 0
+    answers = short_answers(replace(engine), mode="speculative")  # a new batcher, which reads the traits
     assert sum(len(one.ids) for one in answers) > tokens_a_pass * sum(one.passes for one in answers)
 
 
-def test_blocks_that_are_not_proofread_slip(engine):
+def test_diffusion_is_clean_and_out_of_order(engine):
+    watched = [watch(engine.generate(Request(prompt=prompt, max_tokens=48))) for prompt in PROMPTS]
+    for prompt, one in zip(PROMPTS, watched, strict=True):
+        assert judge(engine.backend, engine.plan(Request(prompt=prompt)).prompt_ids, one["ids"])[1] == 0
+        assert doubled_words(one["text"]) == 0
+    total = {name: sum(one[name] for one in watched) for name in ("passes", "ahead", "tokens", "early")}
+    assert total["ahead"] > total["passes"] / 3 and total["early"] > total["tokens"] / 8
+
+
+@pytest.mark.parametrize("fields", [{"order": "random", "seed": 0}, {"steps": 6}], ids=["any_order", "few_steps"])
+def test_bolder_denoising_has_no_slip_either(engine, fields):
+    assert sum(one.slips for one in short_answers(engine, 24, **fields)) == 0
+
+
+def test_blocks_that_are_not_verified_slip(engine):
     assert sum(one.slips for one in short_answers(engine, tolerance=0, threshold=0.3)) > 0
 
 

@@ -51,6 +51,7 @@ class Sampling:
         uniforms: Sequence[float],
         alternatives: int,
         given: Sequence[int],
+        drafts: Sequence[int],
         tolerance: float,
         allowed: Sequence[bytes],
         top_k: int,

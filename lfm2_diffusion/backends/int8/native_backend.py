@@ -141,7 +141,7 @@ def _floats(array: NDArray[Any]) -> NDArray[np.float32]:
 def _fused(sampling: Sampling | None) -> _native.Sampling | None:
     if sampling is None:
         return None
-    given = [-1 if token is None else token for token in sampling.given_ids]
+    given, drafts = ([-1 if one is None else one for one in ids] for ids in (sampling.given_ids, sampling.draft_ids))
     allowed = [bits or b"" for bits in sampling.allowed]
     return _native.Sampling(
         sampling.temperature,
@@ -149,6 +149,7 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
         sampling.uniforms,
         sampling.alternatives,
         given,
+        drafts,
         sampling.tolerance,
         allowed,
         sampling.top_k,

@@ -111,8 +111,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Penalties>(module, "Penalties")
       .def(py::init<std::vector<std::pair<int, float>>, float, float, float, Ints, Ints, std::vector<Ints>>());
   py::class_<Sampling>(module, "Sampling")
-      .def(py::init<float, float, std::vector<double>, int, Ints, float, std::vector<std::string>, int, float, bool,
-                    std::optional<Penalties>, Ints, bool>());
+      .def(py::init<float, float, std::vector<double>, int, Ints, Ints, float, std::vector<std::string>, int, float,
+                    bool, std::optional<Penalties>, Ints, bool>());
   py::class_<Pass>(module, "Pass")
       .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());

@@ -179,6 +179,8 @@ void Program::check(const Pass& pass) const {
           "each output must have a uniform");
   require(sampling.given.size() == pass.outputs.size() && all_within(sampling.given, -1, vocabulary()),
           "a given id is outside the vocabulary");
+  require(sampling.drafts.size() == pass.outputs.size() && all_within(sampling.drafts, -1, vocabulary()),
+          "a draft is outside the vocabulary");
   require(sampling.allowed.size() == pass.outputs.size(), "the allowed ids must be given for each output");
   for (const std::string& bits : sampling.allowed) {
     require(bits.empty() || bits.size() * 8 >= size_t(vocabulary()), "the allowed ids must cover the vocabulary");
@@ -277,6 +279,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (pass.skips.empty()) pass.skips.resize(pass.ids.size());
     if (pass.adapted.empty()) pass.adapted.resize(pass.ids.size());
     if (pass.sampling.given.empty()) pass.sampling.given.resize(pass.outputs.size(), -1);
+    if (pass.sampling.drafts.empty()) pass.sampling.drafts.resize(pass.outputs.size(), -1);
     if (pass.sampling.allowed.empty()) pass.sampling.allowed.resize(pass.outputs.size());
     if (auto& penalties = pass.sampling.penalties; penalties && penalties->drafted.empty()) {
       penalties->drafted.resize(pass.outputs.size());
@@ -305,7 +308,8 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
       } else {
         draws.push_back({logits, sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.entropy,
                          sampling.temperature > 0 ? sampling.uniforms[output] : 0, sampling.given[output],
-                         sampling.tolerance, &sampling.watched, sampling.alternatives, &chosen[index][output * each]});
+                         sampling.drafts[output], sampling.tolerance, &sampling.watched, sampling.alternatives,
+                         &chosen[index][output * each]});
       }
     }
   }

@@ -46,7 +46,7 @@ struct Sampling {
   float temperature, top_p;
   std::vector<double> uniforms;  // one per output, unless the temperature is 0
   int alternatives;
-  std::vector<int> given;  // one per output, or none at all
+  std::vector<int> given, drafts;  // one per output, or none at all
   float tolerance;
   std::vector<std::string> allowed;  // by output, a bit for each id that is possible; empty for all
   int top_k;

@@ -124,7 +124,8 @@ struct Draw {
   bool entropy;
   double uniform;
   int given;        // reported in place of the choice, or -1
-  float tolerance;  // unless it has less than this share of the likeliest token's probability
+  int draft;        // chosen if it could be drawn, or -1
+  float tolerance;  // and if it has this share of the likeliest token's probability
   const std::vector<int>* watched;
   int alternatives;
   Candidate* out;  // the token, the watched ones, the `alternatives` likeliest, and one for the entropy

@@ -108,10 +108,10 @@ void choose_one(const Draw& draw, int vocabulary, float* weights) {
     weigh(logits, vocabulary, most, draw.temperature, weights);
     if (draw.top_k > 0 || draw.min_p > 0) narrow_weights(draw, vocabulary, weights);
   }
-  // What could not be drawn is not tolerated.
-  if (draw.given >= 0 &&
-      (draw.tolerance == 0 || (weights[draw.given] > 0 && logits[draw.given] - most >= std::log(draw.tolerance)))) {
+  if (draw.given >= 0) {
     *chosen = {draw.given, logits[draw.given]};
+  } else if (draw.draft >= 0 && weights[draw.draft] > 0 && logits[draw.draft] - most >= std::log(draw.tolerance)) {
+    *chosen = {draw.draft, logits[draw.draft]};
   } else if (draw.temperature > 0) {
     const int id = cut_distribution(weights, vocabulary, draw.top_p, draw.uniform);
     if (id >= 0) *chosen = {id, logits[id]};

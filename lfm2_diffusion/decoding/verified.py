@@ -1,0 +1,199 @@
+"""Denoising out of order, which the causal model verifies in the same pass.
+
+    text so far   the big   ░ fox ░ ░ ░
+    settled       run       window
+
+A revealed token is a draft until no mask is left of it. It is then in the run, whose causal rows check it. The window
+slides on behind the run: its rows see the text before them and each other, and guess every mask.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count, takewhile
+
+from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.decoding.blocks import Denoiser
+from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.orders import Guess
+from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.reveal import pick_guesses
+from lfm2_diffusion.decoding.scheme import Decoder
+from lfm2_diffusion.shapes.grammar import Cursor
+
+CANDIDATES = 8  # of each model's, for the first mask
+REACH = 2  # on smol, half of the sure guesses behind so many masks stand, and a quarter of those behind one more
+STEERING = 3  # the weight of the denoiser against the causal model, where it alone sees a draft to lead up to
+PATIENCE = 2  # passes in a row that may settle nothing, so that no order takes many passes a token
+
+
+class VerifiedDenoising:
+    def __init__(self, canvas: Canvas, denoiser: Denoiser, neighbour_rule: bool) -> None:
+        self._canvas, self._plan, self._denoiser, self._neighbour_rule = canvas, canvas.plan, denoiser, neighbour_rule
+        self._paced = 0  # passes in which the denoiser has revealed
+        self._waited = 0
+        self._orphans: set[int] = set()  # drafts that followed a slip: the next pass guesses them again
+
+    def write(self, prefix: Prefix, stop: int) -> Decoder:
+        """Settles the slots below `stop`. None after the first mask may be fixed."""
+        canvas, plan = self._canvas, self._plan
+        while (first := canvas.first_mask()) is not None and first < stop:
+            stem = yield from prefix.lead_up_to(first)
+            run, cursors = self._run(first)
+            start = first + len(run)
+            room = plan.positions - stem.stop - len(run) - (not self._denoiser.shifted)
+            width = min(max(plan.block_size - 1, 1), stop - start, room)  # the lead is one of the block
+            if start in canvas.drafts:  # the grammar rules it out, so there is nothing to guess behind it
+                width = 0
+            window, checked = range(start, start + width), range(first, min(start + 1, stop))
+            masks = [slot for slot in window if slot not in canvas.drafts or slot in self._orphans]
+            canvas.block = range(first, max(window.stop, checked.stop))
+            pass_ = self._lay_out(stem, run[: len(checked) - 1], window, masks)
+            choices = yield replace(pass_, sampling=self._sampling(checked, masks, run, cursors))
+
+            checks = choices[: len(checked)]
+            guesses = self._note(dict(zip(masks, choices[len(checked) :], strict=True)), checks[-1])
+            accepted = self._verify(first, run, checks)
+            prefix.length += min(accepted, len(checked) - 1)
+            if accepted == len(run) and start < stop and canvas.ids[start] is None:
+                self._denoise(start, checks[-1], {slot: guesses[slot] for slot in masks if slot not in self._orphans})
+            self._orphans = set(canvas.drafts) if accepted < len(run) else set()
+            self._waited = self._waited + 1 if canvas.ids[first] is None else 0
+
+    def _run(self, first: int) -> tuple[list[int], list[Cursor]]:
+        """The drafts from `first` to a mask or a misfit, and the place in the grammar before and after each."""
+        drafts, run, cursors = self._canvas.drafts, list[int](), [self._canvas.cursor]
+        for slot in takewhile(drafts.__contains__, count(first)):
+            if not (cursor := cursors[-1].after(drafts[slot])):
+                break
+            run.append(drafts[slot])
+            cursors.append(cursor)
+        return run, cursors
+
+    def _lay_out(self, stem: Pass, run: Sequence[int], window: range, masks: Sequence[int]) -> Pass:
+        """`stem` ends in the last settled token. The window's rows begin with the last causal one again, as a lead."""
+        canvas, shifted = self._canvas, self._denoiser.shifted
+        causal, stop = [*stem.ids, *run], stem.stop + len(run)
+        block = (
+            [causal[-1], *(canvas.mask_id if slot in masks else canvas.drafts[slot] for slot in window)]
+            if window
+            else []
+        )
+        if shifted and window and window[-1] in masks:  # the row before it guesses it
+            block.pop()
+        guessing = (len(causal) + slot - window.start + (not shifted) for slot in masks)
+        return Pass(
+            [*causal, *block],
+            stem.start,
+            [*stem.sees, *range(stem.stop + 1, stop + 1), *[stop + len(block)] * len(block)],
+            [*range(len(stem.ids) - 1, len(causal)), *guessing],
+            adapted=[False] * len(causal) + [self._denoiser.adapted] * len(block),
+            skips=[(0, 0)] * len(causal) + [(stop - 1, stop)] * len(block),
+            prefix_rows=len(causal),
+        )
+
+    def _sampling(self, checked: range, masks: Sequence[int], run: list[int], cursors: list[Cursor]) -> Sampling:
+        """A causal row draws with the random number that `ar` has for its slot."""
+        plan, slots = self._plan, [*checked, *masks]
+        sampling = self._canvas.sampling(slots)
+        by_slot = dict(zip(checked, cursors, strict=False))
+        allowed = [
+            (by_slot[slot].allowed if slot in by_slot else None) or usual
+            for slot, usual in zip(slots, sampling.allowed, strict=True)
+        ]
+        drafted = [run[: slot - checked.start] for slot in slots]
+        return replace(
+            sampling,
+            alternatives=max(sampling.alternatives, CANDIDATES),
+            allowed=allowed,
+            penalties=sampling.penalties and sampling.penalties._replace(drafted=drafted),
+            draft_ids=[*run, *[None] * (len(slots) - len(run))] if plan.tolerance < 1 else (),
+            tolerance=plan.tolerance,
+        )
+
+    def _note(self, guesses: dict[int, Choice], check: Choice) -> dict[int, Choice]:
+        """Masks the orphans that the denoiser no longer wants, and gives each mask its guess."""
+        canvas = self._canvas
+        canvas.show(
+            {slot: token for slot, token in canvas.drafts.items() if slot not in guesses or guesses[slot].id == token}
+        )
+        guesses = {slot: guess for slot, guess in guesses.items() if slot not in canvas.drafts}
+        if self._neighbour_rule and guesses:
+            guesses = _without_echoes(guesses, canvas.drafts | {min(guesses): check.id}, len(self._plan.watched_ids))
+        for slot, guess in guesses.items():
+            canvas.choices[slot] = canvas.listed(guess)
+        return guesses
+
+    def _verify(self, first: int, run: Sequence[int], checks: Sequence[Choice]) -> int:
+        """Settles the run up to its first slip, which the causal model's choice replaces. Returns how many stood."""
+        canvas = self._canvas
+        for accepted, (draft, check) in enumerate(zip(run, checks, strict=False)):
+            canvas.reveal(first + accepted, canvas.listed(check))
+            if canvas.ids[first + accepted] != draft:
+                return accepted
+        return len(run)
+
+    def _denoise(self, start: int, check: Choice, guesses: dict[int, Choice]) -> None:
+        """`start` is the first mask, and `check` the causal model's choice for it."""
+        canvas, plan = self._canvas, self._plan
+        if not guesses:
+            canvas.reveal(start, canvas.listed(check))
+            return
+        # Only the causal model ends an answer, and nothing is revealed past an end that the denoiser expects.
+        slots = takewhile(lambda slot: slot == start or guesses[slot].id not in plan.ending.ids, guesses)
+        noted = [Guess.of(slot, guesses[slot], len(plan.watched_ids)) for slot in slots]
+        leading = self._leading(check, guesses[start])
+        # The first mask is only as sure as the less sure of the two that choose for it.
+        noted[0] = noted[0]._replace(confidence=min(noted[0].confidence, math.exp(leading.logprob)))
+        doubtful = _doubtful(list(guesses), canvas.drafts) if self._neighbour_rule else set()
+        is_due = self._waited >= PATIENCE or plan.grammar or leading.id in plan.ending.ids
+        picked = pick_guesses(plan, noted, self._quota(), self._neighbour_rule, start if is_due else None, doubtful)
+
+        drafts = {slot: guesses[slot].id for slot in picked if slot != start}
+        if start in picked and leading.id != check.id:  # the next pass checks it against `top_p` and the like
+            drafts[start], canvas.choices[start] = leading.id, canvas.listed(leading)
+        drafts = canvas.drafts | drafts
+        if start in picked and drafts.get(start + 1) == leading.id and self._neighbour_rule:  # it stood one slot off
+            del drafts[start + 1]
+        canvas.show(drafts)
+        if start in picked and leading.id == check.id:
+            canvas.reveal(start, canvas.listed(check))
+
+    def _leading(self, check: Choice, guess: Choice) -> Choice:
+        """For the first mask: of the tokens that the causal model tolerates, the one that suits the denoiser too."""
+        plan, watched = self._plan, len(self._plan.watched_ids)
+        if plan.tolerance == 1 or check.id in plan.ending.ids:
+            return check
+        likeliest, liked = check.alternatives[watched:], dict(guess.alternatives[watched:])
+        least, unlisted = likeliest[0][1] + math.log(plan.tolerance), min(liked.values())
+        tolerated = {
+            token: logprob for token, logprob in likeliest if logprob >= least and token not in plan.ending.ids
+        }
+        if plan.temperature:
+            token = guess.id
+        else:
+            weight = STEERING if self._canvas.drafts else 1
+            token = max(tolerated, key=lambda one: tolerated[one] + weight * liked.get(one, unlisted), default=check.id)
+        return check._replace(id=token, logprob=tolerated[token]) if token in tolerated else check
+
+    def _quota(self) -> int:
+        """The pace at which `steps` would fill the canvas."""
+        slots, steps = len(self._canvas.ids), self._plan.steps
+        self._paced += 1
+        return max(self._paced * slots // steps - (self._paced - 1) * slots // steps, 1)
+
+
+def _without_echoes(guesses: Mapping[int, Choice], known: Mapping[int, int], watched: int) -> dict[int, Choice]:
+    """Masks do not know of each other, so several near one word all guess it. The surest keeps it."""
+    taken, distinct, first = dict(known), dict(guesses), min(guesses)
+    for slot in sorted(guesses.keys() - {first}, key=lambda slot: -guesses[slot].logprob):
+        guess, near = guesses[slot], {taken.get(other) for other in range(slot - REACH, slot + REACH + 1)}
+        others = (one for one in (guess[:2], *guess.alternatives[watched:]) if one[0] not in near)
+        token, logprob = next(others, guess[:2])
+        taken[slot], distinct[slot] = token, guess._replace(id=token, logprob=logprob)
+    return distinct
+
+
+def _doubtful(masks: Sequence[int], drafts: Mapping[int, int]) -> set[int]:
+    """Where a guess is less sure than its probability says: behind many masks, or leaning on a draft."""
+    return {*masks[REACH + 1 :], *(slot for slot in masks[1:] if slot - 1 in drafts or slot + 1 in drafts)}
