@@ -7,6 +7,7 @@ import { drawFigures, waitingText } from "./figures.js";
 import { Inspector } from "./inspector.js";
 import { renderMarkdown } from "./markdown.js";
 import { Player } from "./player.js";
+import { explanationOf } from "./remarks.js";
 import { Timeline } from "./timeline.js";
 
 const VIEWS = { plain: "Plain", confidence: "Confidence", order: "Order", markdown: "Markdown" };
@@ -22,6 +23,7 @@ export class Answer {
 	#paint = 0;
 	#reading = element("div", { className: "reading", hidden: true });
 	#waiting = element("p", { className: "waiting", role: "status" });
+	#explanation = element("p", "remark explanation");
 	#values = element("ul", { className: "meters", ariaLabel: "Values, and how sure the model was of each" });
 	#figures = element("ul", "figures");
 	#legend = element("div", "legend");
@@ -40,7 +42,7 @@ export class Answer {
 		this.timeline = new Timeline(this.player);
 		this.inspector = new Inspector(this.canvas, edits);
 		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
-		const below = [this.#values, this.timeline.node, this.#figures, this.tools];
+		const below = [this.#values, this.#explanation, this.timeline.node, this.#figures, this.tools];
 		this.node = element("div", "answer", this.#waiting, sheet, ...below);
 		run.onchange = () => {
 			// The model may share this CPU, so lines that come in a burst are drawn once.
@@ -80,6 +82,7 @@ export class Answer {
 
 		const waiting = waitingText(run);
 		if (this.#waiting.textContent !== waiting) this.#waiting.textContent = waiting;
+		this.#explanation.textContent = explanationOf(run);
 		const [low, high] = LEGENDS[view] ?? [];
 		this.#legend.replaceChildren(...(low ? [low, element("i"), high] : []));
 		const following = player.playing && this.#activeOverflow() <= 0;

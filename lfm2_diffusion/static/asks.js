@@ -45,11 +45,14 @@ export function remask(run, slots, tries, model) {
 
 /**
  * Goes back to the step that revealed `slot` and reveals `id` instead. What the model knew then stays, on either side.
+ * In a verified run, what stood right of a mask was only a draft, so there the text up to `slot` stays.
  * @param {Run} run @param {number} slot @param {number} id @param {Model} model
  */
 export function choose(run, slot, id, model) {
 	const stepOf = (/** @type {number} */ slot) => run.reveals[slot]?.step ?? 0;
-	const known = (/** @type {number} */ other) => stepOf(other) < stepOf(slot) + Number(other < slot);
+	const isVerified = run.ask.tolerance && !run.closed;
+	const known = (/** @type {number} */ other) =>
+		isVerified ? other < slot || run.isFixed(other) : stepOf(other) < stepOf(slot) + Number(other < slot);
 	const used = usedSlots(run, model);
 	const canvas = idsOf(run, used).map((kept, at) => (used[at] === slot ? id : known(used[at]) ? kept : null));
 	if (run.closed) return onCanvas(run.ask, canvas, canvas.length, model);

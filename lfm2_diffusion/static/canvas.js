@@ -2,7 +2,7 @@
 import { clamp, element } from "./dom.js";
 
 /** The width of a mask whose token is not known yet, in characters. */
-const BLANK_WIDTH = 5;
+const BLANK_WIDTH = 6;
 /** Under a grammar most of the canvas is only room, so this much is shown past the block. */
 const SLOTS_AHEAD = 16;
 
@@ -14,8 +14,8 @@ export function level(run, slot, scale) {
 }
 
 /**
- * Draws a frame as running text. A guess never takes room of its own, and a mask whose token has already arrived
- * is exactly as wide as that token, so words appear in place.
+ * Draws a frame as running text. A guess never takes room of its own. A mask is exactly as wide as the token that was
+ * taken back from it, or else as the one that has already arrived, so words come and go in place.
  */
 export class Canvas {
 	node = element("div", "canvas");
@@ -53,15 +53,17 @@ export class Canvas {
 		for (let slot = 0; slot < length; slot++) {
 			const token = frame.tokens[slot];
 			const active = !last && slot >= start && slot < stop;
-			const room = token ?? ((slot < known && run.latest.tokens[slot]) || null);
+			const [gone, coming] = token === null ? run.around(slot, index) : [];
+			const room = token ?? gone ?? ((slot < known && coming) || null);
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
 			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
 			const tint = token === null ? undefined : level(run, slot, scale);
-			const was = token === null ? undefined : run.replaced(slot, index);
+			const was = token === null ? gone : run.replaced(slot, index);
 			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot)]);
 			if (drawn !== this.#drawn[slot]) {
 				this.#drawSlot(slot, kind, active, room, guess, tint);
-				slots[slot].classList.toggle("corrected", was !== undefined);
+				slots[slot].classList.toggle("corrected", token !== null && was !== undefined);
+				slots[slot].classList.toggle("remasked", gone !== undefined);
 				slots[slot].classList.toggle("changed", token !== null && changed.has(slot));
 				slots[slot].dataset.was = was?.trim() ?? "";
 			}

@@ -22,7 +22,7 @@ export function readLink(fragment) {
 	const model = fields.get("model");
 	const isWhole = isChat(ask?.messages) && isCanvas(ask.canvas) && (model || !ask.canvas?.some(Number.isInteger));
 	if (!isWhole) throw new Error("it is damaged or cut short");
-	// A link with settings but no tolerance was answered without proofreading.
+	// A link with settings but no tolerance was answered without verification.
 	return { ask: /** @type {Ask} */ ("threshold" in ask ? { tolerance: 0, ...ask } : ask), model };
 }
 

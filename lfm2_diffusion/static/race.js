@@ -10,6 +10,8 @@ import { settings } from "./settings.js";
 
 /** One timing on a shared machine cannot tell smaller leads apart. */
 const CLEAR_LEAD = 1.05;
+const PRICE =
+	"Watching costs time on this model: denoising computes a whole block in every pass, and takes back what fails its check. Speculation computes only the guesses that are likely to pay.";
 
 /** The ways this model can write. @param {Ask} ask @param {Model} model @returns {[string, string, Ask][]} */
 function entries(ask, { modes, limits }) {
@@ -17,11 +19,16 @@ function entries(ask, { modes, limits }) {
 	const leftToRight = modes.includes("ar")
 		? { mode: "ar" }
 		: { mode: "diffusion", order: "left_to_right", threshold: 1, steps };
+	const checked = ask.tolerance ? ", and checks them later" : "";
 	/** @type {[string, string, Ask][]} */
 	const all = [
-		["Parallel denoising", "Surest slots first", { ...ask, mode: "diffusion", order: "confidence" }],
-		["Left to right", "One token a pass", { ...ask, ...leftToRight }],
-		["Speculation", "Drafts a block, then checks it", { ...ask, mode: "speculative" }],
+		[
+			"Parallel denoising",
+			`Reveals the surest masks first${checked}`,
+			{ ...ask, mode: "diffusion", order: "confidence" },
+		],
+		["Left to right", "Writes one token a pass, in order", { ...ask, ...leftToRight }],
+		["Speculation", "Drafts with the same masks, and keeps the left-to-right text", { ...ask, mode: "speculative" }],
 	];
 	return all.filter(([, , { mode }]) => modes.includes(mode ?? ""));
 }
@@ -140,7 +147,8 @@ export class Race {
 			this.#speed = Number(value);
 		});
 		const replay = button("Replay", () => this.#replay());
-		this.#notes.replaceChildren(note(verdict, speeds.node, replay));
+		const paid = this.#lanes[0].run.ask.tolerance && best !== this.#lanes[0];
+		this.#notes.replaceChildren(note(verdict, speeds.node, replay), ...(paid ? [element("p", "remark", PRICE)] : []));
 		announce(this.#lanes.map(({ name, run }) => `${name}: ${run.text}`).join(" "));
 	}
 }

@@ -3,7 +3,14 @@
 import { TRIES } from "./asks.js";
 import { button, count, element, note } from "./dom.js";
 import { model } from "./server.js";
-import { tightBudget } from "./settings.js";
+import { warningOf } from "./settings.js";
+
+/** What there is to see while it plays. @param {Run} run */
+export function explanationOf({ ask, first, hasGaps }) {
+	if (!first || ask.mode !== "diffusion" || hasGaps) return "";
+	const check = ask.tolerance ? ", and a word that does not follow from the text before it is taken back" : "";
+	return `Each box is a mask with the model's guess in it: the surest guesses become words, in any order${check}.`;
+}
 
 /** @param {Run} run @param {{ goOn?: () => void } | undefined} edits @param {boolean} isFirst */
 export function remarksOn(run, edits, isFirst) {
@@ -24,7 +31,8 @@ export function remarksOn(run, edits, isFirst) {
 	if (model && first.model !== model.model) {
 		remark(`Written by ${first.model}, which this server does not run, so it cannot be edited.`);
 	} else if (model) {
-		if (!run.hasGaps && tightBudget(ask, model)) notes.push(note(tightBudget(ask, model)));
+		const warning = warningOf(ask, model);
+		if (warning && !run.hasGaps) notes.push(note(warning.join(": ")));
 		if (model.lookahead === "block" && !run.hasGaps && ask.canvas?.includes(null)) {
 			remark(`To the right of a mask, this model sees only the rest of its block of ${ask.block_size}.`);
 		}

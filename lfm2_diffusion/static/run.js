@@ -6,7 +6,7 @@ export class Run {
 	/** @type {Done | undefined} */ done;
 	/** @type {Failure | undefined} */ failure;
 	/** By slot, the frame that revealed it. @type {(Frame | undefined)[]} */ reveals = [];
-	/** By slot, the indices of the frames that corrected it. @type {number[][]} */ #corrections = [];
+	/** By slot, the indices of the frames that revealed it. @type {number[][]} */ #revealedAt = [];
 	/** What it is waiting for. */ status = "";
 	onchange = () => {};
 
@@ -28,11 +28,11 @@ export class Run {
 			this.frames = [line];
 			this.lines = [];
 		} else {
-			for (const slot of line.corrected ?? []) {
-				this.#corrections[slot] = [...(this.#corrections[slot] ?? []), this.frames.length];
+			for (const slot of line.revealed) {
+				this.reveals[slot] = line;
+				this.#revealedAt[slot] = [...(this.#revealedAt[slot] ?? []), this.frames.length];
 			}
 			this.frames.push(line);
-			for (const slot of line.revealed) this.reveals[slot] = line;
 		}
 		this.lines.push(given);
 		this.onchange();
@@ -84,8 +84,17 @@ export class Run {
 
 	/** The token that a correction up to frame `index` has replaced. @param {number} slot @param {number} index */
 	replaced(slot, index) {
-		const corrected = this.#corrections[slot]?.findLast((at) => at <= index);
-		return corrected ? (this.frames[corrected - 1].tokens[slot] ?? undefined) : undefined;
+		const at = this.#revealedAt[slot]?.findLast((at) => at <= index);
+		return at && this.frames[at].corrected?.includes(slot)
+			? (this.frames[at - 1].tokens[slot] ?? undefined)
+			: undefined;
+	}
+
+	/** The last token that a slot showed before frame `index`, and the next. @param {number} slot @param {number} index */
+	around(slot, index) {
+		const all = this.#revealedAt[slot] ?? [];
+		const nearest = [all.findLast((at) => at < index), all.find((at) => at > index)];
+		return nearest.map((at) => (at && this.frames[at].tokens[slot]) || undefined);
 	}
 
 	/** @param {number} slot */

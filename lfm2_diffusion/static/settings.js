@@ -4,12 +4,12 @@ import { byId, choice, clamp, element } from "./dom.js";
 /** Label, increment and help. @type {Record<Ranged, [string, number, string]>} */
 const SLIDERS = {
 	max_tokens: ["Length", 1, "Slots on the canvas. The answer may end sooner."],
-	steps: ["Steps", 1, "The budget of passes. Fewer steps force more tokens out at once."],
+	steps: ["Steps", 1, "The pace: fewer steps force more tokens out at once."],
 	threshold: ["Threshold", 0.01, "Guesses this sure are revealed together. 1 turns that off."],
 	tolerance: [
 		"Tolerance",
 		0.05,
-		"A guess with less than this share of the best token's probability is corrected. 0 never corrects; 1 writes what left to right does.",
+		"A word with less than this share of the best token's probability is taken back. 0 never checks; 1 writes what left to right does.",
 	],
 	block_size: ["Block", 1, "How many slots the model works on at a time."],
 	temperature: ["Temperature", 0.05, "0 takes the likeliest token. Higher is more varied."],
@@ -20,18 +20,20 @@ const SLIDERS = {
 const MODES = { diffusion: "Diffusion", ar: "Left to right", speculative: "Speculative" };
 const PRESETS = { careful: "Careful", balanced: "Balanced", fast: "Fast" };
 const FAST_THRESHOLD = 0.6;
-const FAST_TOLERANCE = 0.1;
 /** Below this share of the model's default steps a token, words double and sentences break. */
 const TIGHT_SHARE = 0.75;
 
 /** The present values. Another model brings its own. @type {Settings} */
 export let settings;
 
-/** A warning, or "". @param {Partial<Settings>} settings @param {Model} model */
-export function tightBudget({ mode, steps = Infinity, max_tokens = 0 }, { defaults }) {
+/** Why the text may come out broken: a name, and the rest. @param {Partial<Settings>} settings @param {Model} model */
+export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 }, { defaults }) {
 	const advised = Math.ceil(max_tokens * defaults.steps_per_token);
-	if (mode !== "diffusion" || steps >= TIGHT_SHARE * advised) return "";
-	return `Tight step budget: ${steps} for ${max_tokens} slots. Expect repeated or broken words; this model's default is ${advised}.`;
+	const harm = "Expect repeated or broken words; this model's default is";
+	if (mode !== "diffusion" || tolerance) return undefined;
+	if (defaults.tolerance) return ["Not verified", `the tolerance is 0. ${harm} ${defaults.tolerance}.`];
+	if (steps < TIGHT_SHARE * advised)
+		return ["Tight step budget", `${steps} for ${max_tokens} slots. ${harm} ${advised}.`];
 }
 
 /** Fills the sheet, and the composer's choice of mode. @param {Model} model */
@@ -44,24 +46,21 @@ export function buildSettings(model) {
 	/** @param {number} share */
 	const stepsFor = (share) => clamp(Math.ceil(share * settings.max_tokens), ...model.limits.steps);
 	/** @returns {Record<string, Partial<Settings>>} */
-	const presets = () => ({
-		careful: { steps: stepsFor(1), threshold: 1, tolerance: defaults.tolerance && 1 },
-		balanced: { steps: stepsFor(steps_per_token), threshold: defaults.threshold, tolerance: defaults.tolerance },
-		fast: {
-			steps: stepsFor(steps_per_token),
-			threshold: clamp(FAST_THRESHOLD, ...model.limits.threshold),
-			tolerance: Math.min(FAST_TOLERANCE, defaults.tolerance),
-		},
-	});
+	const presets = () => {
+		const { threshold, tolerance, block_size } = defaults;
+		const balanced = { steps: stepsFor(steps_per_token), threshold, tolerance, block_size };
+		// Where guesses are verified, bolder ones are only taken back: a pass of fewer rows is what saves time.
+		const faster = tolerance
+			? { block_size: Math.ceil(block_size / 2) }
+			: { threshold: Math.min(FAST_THRESHOLD, threshold) };
+		const careful = { ...balanced, steps: stepsFor(1), threshold: 1, tolerance: tolerance && 1 };
+		return { careful, balanced, fast: { ...balanced, ...faster } };
+	};
 
 	/** @param {Partial<Settings>} change */
 	function apply(change) {
 		Object.assign(settings, change);
-		// Proofreading keeps no smaller budget than a step a slot, so each gives way to the other.
-		if (change.order && !["confidence", "left_to_right"].includes(change.order)) settings.tolerance = 0;
-		if (change.tolerance) settings.steps = stepsFor(1);
-		else if (change.steps && change.steps < settings.max_tokens) settings.tolerance = 0;
-		if (change.steps || change.tolerance) stepsPerToken = settings.steps / settings.max_tokens;
+		if (change.steps) stepsPerToken = settings.steps / settings.max_tokens;
 		else if (change.max_tokens) settings.steps = stepsFor(stepsPerToken);
 		for (const paint of painters) paint();
 	}
@@ -101,8 +100,9 @@ export function buildSettings(model) {
 				Object.entries(values).every(([key, value]) => settings[/** @type {Ranged} */ (key)] === value),
 			) ?? [];
 		preset.set(name);
-		warning.textContent = tightBudget(settings, model);
-		byId("preset").textContent = warning.textContent ? "tight step budget" : (name ?? "custom");
+		const risk = warningOf(settings, model);
+		warning.textContent = risk?.join(": ") ?? "";
+		byId("preset").textContent = risk?.[0].toLowerCase() ?? name ?? "custom";
 		byId("preset").classList.toggle("warning", Boolean(warning.textContent));
 	});
 
@@ -127,7 +127,7 @@ export function buildSettings(model) {
 	};
 	const caches = { block: "On", none: "Off" };
 	const fields = [
-		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast accepts less sure guesses."),
+		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast does less work for each word."),
 		...sliders,
 		field(["Seed"], element("div", {}, seed, seedFault), "With a temperature, one seed always gives one answer."),
 		options("order", "Order", orders, "Which slots of a block are revealed first."),

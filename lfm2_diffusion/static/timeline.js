@@ -11,6 +11,7 @@ export class Timeline {
 	#pause = iconButton("pause", "Pause", () => this.#toggle());
 	#playhead = element("div", "playhead");
 	#mapped = { colours: "", steps: 0, rows: 1 };
+	/** By slot, the mark of the token that stands there. @type {Map<number, Element>} */ #trails = new Map();
 
 	/** @param {Player} player */
 	constructor(player) {
@@ -58,6 +59,7 @@ export class Timeline {
 		if (colours !== this.#mapped.colours) {
 			this.#mapped = { colours, steps: 0, rows: 1 };
 			this.#map.replaceChildren();
+			this.#trails.clear();
 		}
 		const mapped = this.#mapped;
 		for (; mapped.steps < steps; mapped.steps++) {
@@ -65,9 +67,16 @@ export class Timeline {
 			const [start, stop] = frame.block ?? [0, frame.tokens.length];
 			mapped.rows = Math.max(mapped.rows, stop);
 			if (frame.block) this.#map.prepend(svg("path", { d: `M${x} ${start}h1V${stop}h-1z` }));
+			for (const [y, trail] of this.#trails) {
+				if (frame.tokens[y] !== null && !frame.revealed.includes(y)) continue;
+				trail.setAttribute("width", String(x - Number(trail.getAttribute("x"))));
+				trail.parentElement?.classList.add("taken-back");
+				this.#trails.delete(y);
+			}
 			for (const y of frame.revealed) {
 				const trail = svg("rect", { x, y, width: "100%", height: 1 });
 				const mark = svg("g", {}, trail, svg("rect", { class: "reveal", x, y, width: 1, height: 1 }));
+				this.#trails.set(y, trail);
 				const tint = level(run, y, scale);
 				mark.classList.toggle("tinted", tint !== undefined);
 				mark.style.setProperty("--level", String(tint ?? 0));

@@ -40,6 +40,7 @@ def test_a_model_that_can_speculate_gets_a_third_lane(visit, causal_server):
     expect(visitor.button("Replay")).to_be_visible()
     expect(visitor.turn.locator("h3")).to_have_text(["Parallel denoising", "Left to right", "Speculation"])
     assert [visitor.reply(lane)[0]["settings"]["mode"] for lane in range(3)] == ["diffusion", "ar", "speculative"]
+    expect(visitor.turn.locator(".lane").last).to_contain_text("Drafts with the same masks")
 
 
 def test_each_lane_reads_the_whole_prompt_alone(visit, causal_server):

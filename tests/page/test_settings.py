@@ -53,14 +53,13 @@ def test_the_modes_are_the_models(visit, causal_server):
     assert visitor.reply()[0]["settings"]["mode"] == "speculative"
 
 
-def test_tolerance_and_a_small_step_budget_give_way_to_each_other(visit, causal_server):
+def test_a_small_step_budget_or_another_order_leaves_verification_on(visit, causal_server):
     visitor = visit(causal_server.url)
-    visitor.set(Length=16, Steps=4, Tolerance=0.5)
+    visitor.set(Length=16, Tolerance=0.5, Steps=4)
+    visitor.set("Random")
     visitor.ask("Hi")
-    assert {"steps": 16, "tolerance": 0.5}.items() <= visitor.reply()[0]["settings"].items()
-    visitor.set(Steps=4)
-    visitor.ask("Hello")
-    assert {"steps": 4, "tolerance": 0}.items() <= visitor.reply()[0]["settings"].items()
+    assert {"steps": 4, "tolerance": 0.5, "order": "random"}.items() <= visitor.reply()[0]["settings"].items()
+    expect(visitor.page.locator("#preset")).to_have_text("custom")
 
 
 def test_a_seed_is_sent_until_it_is_cleared_and_a_bad_one_is_named(visitor):
