@@ -61,11 +61,10 @@ def _parser() -> argparse.ArgumentParser:
     batch = command(
         "batch", "Answer a file of prompts. Run it again to go on.", (*MODEL_SETTINGS, "mode", "max_answers")
     )
-    batch.add_argument(
-        "source", metavar="IN", type=Path, help="JSONL of requests (.jsonl), CSV (.csv, .tsv), or a prompt a line"
-    )
+    kinds = "JSONL of our requests or in OpenAI's batch format (.jsonl), CSV (.csv, .tsv), or a prompt a line"
+    batch.add_argument("source", metavar="IN", type=Path, help=kinds)
     batch.add_argument("target", metavar="OUT", type=Path, help="JSONL: a line for each row, in their order")
-    batch.add_argument("--column", help="the prompts of a CSV (default: prompt)")
+    batch.add_argument("--column", help="the column or JSON field of the prompts; all others but id are passed over")
     for writing in (chat, batch):
         _add_request_options(writing)
 
