@@ -148,6 +148,14 @@ def test_a_file_of_the_first_release_is_still_held_to_its_input_and_later_flags(
     assert batch("in.txt", source + ROME, "--seed", "2")[0] == 1 and "--seed was" in capsys.readouterr().err
 
 
+def test_a_file_of_the_first_release_keeps_its_default_mode(batch, plans, causal_folder):
+    source, flags = (FIRST_RELEASE / "lines.txt").read_text(), ["--model", str(causal_folder), "--max-tokens", "2"]
+    batch("in.txt", ROME, *flags)
+    batch.out.write_bytes((FIRST_RELEASE / "lines.txt.out").read_bytes())
+    batch("in.txt", source + ROME, *flags)
+    assert [plan.mode for plan in plans] == ["speculative", "diffusion"]
+
+
 def test_a_killed_batch_loses_and_repeats_nothing(batch, tmp_path):
     prompts = f"{ROME}\n{OSLO}\n" * 400
     (tmp_path / "in.txt").write_text(prompts)

@@ -58,8 +58,10 @@ def _finish(
     settings: Settings, defaults: Defaults, source: Path, column: str | None, target: Path, total: int
 ) -> tuple[int, int]:
     """How many rows it answered, and how many of all have an error. Every refusal comes before the first change."""
-    flags = answering_flags(settings, defaults)
     progress = read_progress(target, read_rows(source, column))
+    if progress.has_flagless_lines:  # they were written when this was the default of every model
+        settings = settings.model_copy(update={"mode": settings.mode or "diffusion"})
+    flags = answering_flags(settings, defaults)
     refuse_other_flags(target, progress.flags, flags)
     if not progress.has_flagless_lines:  # such a file was begun in spite of its unreadable rows, which get error lines
         for row in islice(read_rows(source, column), progress.rows, None):

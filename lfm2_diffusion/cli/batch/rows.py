@@ -36,7 +36,7 @@ def read_rows(path: Path, column: str | None) -> Iterator[Row]:
         if (start := file.read(4096)).lstrip().startswith("[") and kind in JSONL:
             raise RequestError("", f"{path.name} is a JSON array: give one object a line, as `jq -c '.[]'` writes it.")
         if "\0" in start:
-            raise RequestError("", f"{path.name} is not text in UTF-8: save it in that encoding.")
+            raise RequestError("", f"{path.name} has NUL bytes, as UTF-16 and workbooks do: save it as text in UTF-8.")
         file.seek(0)
         if is_table:
             entries: Iterator[Entry] = read_table(file, path, column or PROMPT)

@@ -41,6 +41,7 @@ def read_table(file: TextIO, path: Path, column: str) -> Iterator[tuple[int, dic
         if len(record.texts) > 1 and (record.is_misquoted or _looks_like_rows(record, delimiter, len(names))):
             cause = f"A quote opens a cell that runs on to line {record.line + len(record.texts) - 1}"
             mend = "If the quote is text, double it and put the cell in quotes"
+            mend += "" if record.is_misquoted else "; if those lines are one cell, save the table with commas"
             raise RequestError("", f"{path.name}, line {record.line}: {cause}. {mend}.")
         cells, fault = record.cells, None
         named = dict(zip(names, cells, strict=False))
