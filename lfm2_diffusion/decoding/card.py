@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lfm2_diffusion.decoding.orders import OrderName
+from lfm2_diffusion.decoding.request import CacheUse
 from lfm2_diffusion.decoding.scheme import Scheme
 
 
@@ -30,6 +31,7 @@ class Card:
 
     neighbour_rule: bool = True
     order: OrderName = "confidence"
+    cache: CacheUse = "block"  # loading turns off an approximate one that hurts
 
     max_tokens: int = 64
     open_ended_tokens: int  # the canvas for clients that set no length and expect a whole answer
