@@ -1,5 +1,6 @@
 """bfloat16 on a GPU. A small batch is bound by kernel launches, so a shape that comes again is replayed as a graph."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ EXACT_ROWS, ROWS_STEP = 4, 16  # a pass with drafts has another size each time
 KEYS_STEP = 256  # attention reads this many more positions at a time, so that a growing answer keeps its shape
 
 Forward = Callable[[], Tensor]
+
+logger = logging.getLogger(__name__)
 
 
 def require_gpu() -> None:
@@ -42,7 +45,9 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             forward()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        # A capture that fails does not put the stream back by itself.
+        with torch.cuda.stream(torch.cuda.current_stream()), capture:
             logits = forward()
 
         def replay() -> Tensor:
@@ -88,6 +93,7 @@ class CudaBackend(TorchBackend):
         self._shapes: OrderedDict[_Shape, _Replay | None] = OrderedDict()  # the latest last; None if seen only once
         self._new_recorder = recorder
         self._recorder: Callable[[Forward], Forward] | None = None
+        self._can_record = True
 
     def new_cache(self, positions: int) -> TorchCache:
         return super().new_cache(_round_up(positions))
@@ -100,7 +106,7 @@ class CudaBackend(TorchBackend):
         caches, passes = zip(*batch, strict=True)
         rows = tuple(_padded(len(pass_.ids)) for pass_ in passes)
         shape = _Shape(caches, rows, tuple(_round_up(max(pass_.sees)) for pass_ in passes), adapts(batch))
-        if sum(rows) > MAX_REPLAYED_ROWS:
+        if sum(rows) > MAX_REPLAYED_ROWS or not (self._can_record or self._shapes.get(shape)):
             return super()._logits(batch)
         if shape not in self._shapes:
             if len(self._shapes) == MAX_SHAPES:
@@ -110,10 +116,16 @@ class CudaBackend(TorchBackend):
 
         self._shapes.move_to_end(shape)
         inputs = torch.cat([_inputs_of(pass_) for pass_ in passes], dim=1)
-        replay = self._shapes[shape] = self._shapes[shape] or self._record(shape, inputs.to(self._device))
+        try:
+            replay = self._shapes[shape] = self._shapes[shape] or self._record(shape, inputs.to(self._device))
+        except RuntimeError as error:
+            logits = super()._logits(batch)  # if this fails too, the fault is not the graph's
+            self._can_record = False
+            logger.warning("A CUDA graph cannot be recorded, so passes run without new ones, more slowly: %s", error)
+            return logits
         replay.inputs.copy_(inputs)
         parts = zip(replay.run().split(rows), passes, strict=True)
-        return [logits[: len(pass_.outputs)].clone() for logits, pass_ in parts]
+        return [padded[: len(pass_.outputs)].clone() for padded, pass_ in parts]
 
     def _record(self, shape: _Shape, inputs: Tensor) -> _Replay:
         parts = zip(shape.caches, inputs.split(shape.rows, dim=1), shape.keys, strict=True)

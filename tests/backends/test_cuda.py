@@ -54,6 +54,30 @@ def test_replays_equal_the_float_backend(blueprint):
     assert (recorder.recordings, recorder.replays) == (2, 5)
 
 
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
+def test_where_a_graph_cannot_be_recorded_passes_run_without_and_the_log_says_so_once(blueprint, caplog, error):
+    def fail(forward):
+        forward()
+        raise error("the capture was invalidated")
+
+    found = run(on_cpu(blueprint, fail), *passes())
+    torch.testing.assert_close(found, run(float_backend(blueprint), *passes()), atol=1e-4, rtol=0)
+    assert caplog.text.count("cannot be recorded") == caplog.text.count("the capture was invalidated") == 1
+
+
+def test_a_pass_that_fails_without_a_graph_too_does_not_turn_graphs_off(blueprint, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    backend, pass_ = on_cpu(blueprint, recorder := Recorder()), causal(some_ids(4))
+    logits_of(backend, cache := backend.new_cache(16), pass_)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(backend, "_forward", run_out)
+        logits_of(backend, cache, pass_)
+    logits_of(backend, cache, pass_)
+    assert recorder.replays == 1
+
+
 def recorded_by(blueprint, rows, between=lambda backend, cache: None):
     """How many graphs there have been after each of some passes on one cache."""
     recorder = Recorder()
