@@ -1,6 +1,9 @@
 """Small checkpoints of random weights, with every size that a shortcut could assume away made awkward."""
 
+import json
 from pathlib import Path
+
+from safetensors.torch import load_file, save_file
 
 from benchmarks.random_checkpoint import released_config, write
 from lfm2_diffusion.models.opening import open_model
@@ -26,3 +29,14 @@ def small_nemotron(folder, shard_bytes=1 << 30, **changes):
 
 def read(model):
     return open_model(str(model), lambda _: None)
+
+
+def edit_config(folder, without=(), **changes):
+    path = folder / "config.json"
+    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in without}
+    path.write_text(json.dumps(kept | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    save_file(edit({name: tensor.clone() for name, tensor in load_file(path).items()}), path)

@@ -70,8 +70,9 @@ def write(folder, name):
     folder.mkdir(parents=True)
     mask_id = _write_tokenizer(folder, kind, LLADA_TOKENS if is_llada else QWEN_TOKENS)
     stated = sizes | {"sliding_window": 4096, "use_sliding_window": False, "rope_scaling": None}
+    if name in ("sdar", "fast"):
+        stated["bd_size"] = kind.grid
     if name == "fast":
-        stated["bd_size"] = 32
         del tensors["lm_head.weight"]
     if is_llada:
         stated = {"d_model": 72, "mlp_hidden_size": 100, "n_layers": 2, "n_heads": 6, "n_kv_heads": None}

@@ -1,7 +1,7 @@
 """A checkpoint's files. Each way for them to be wrong becomes one sentence."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -39,6 +39,14 @@ def read_config(path: Path, schema: type[Config]) -> Config:
         raise LoadError(f"The model's {path.name} is cut short or is not JSON: fetch that file again.") from error
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The names of those that a model needs, whether or not they are there."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single.name]
+    return sorted({Path(shard).name for shard in read_config(index, _ShardIndex).weight_map.values()})
+
+
 class TensorFiles:
     """The tensors of one or more safetensors files."""
 
@@ -59,11 +67,7 @@ class TensorFiles:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "TensorFiles":
-        single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-        if single.exists() or not index.exists():
-            return cls([single])
-        shards = sorted(set(read_config(index, _ShardIndex).weight_map.values()))
-        return cls([folder / Path(shard).name for shard in shards])
+        return cls([folder / name for name in weight_files(folder)])
 
     def _list(self, path: Path) -> None:
         with safe_open(path, "np") as file:
@@ -73,14 +77,13 @@ class TensorFiles:
                     raise LoadError(f"{name} is stored as {stored.get_dtype()}: use the model's unquantised weights.")
                 self.shapes[name], self._path_of[name] = tuple(stored.get_shape()), path
 
-    def expect(self, shapes: Mapping[str, tuple[int, ...]], tolerated: Collection[str] = ()) -> None:
-        mend = "the weights and the config are not of one model, so fetch both again"
+    def expect(self, shapes: Mapping[str, tuple[int, ...]], mend: str) -> None:
         for name, shape in shapes.items():
             if name not in self.shapes:
                 raise LoadError(f"The tensor {name} is missing: {mend}.")
             if self.shapes[name] != shape:
                 raise LoadError(f"The tensor {name} is {list(self.shapes[name])}, not {list(shape)}: {mend}.")
-        if extra := sorted(self.shapes.keys() - shapes.keys() - set(tolerated)):
+        if extra := sorted(self.shapes.keys() - shapes.keys()):
             raise LoadError(f"The tensor {extra[0]} has no place in the network: {mend}.")
 
     def tensor(self, name: str) -> "Tensor":

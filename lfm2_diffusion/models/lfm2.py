@@ -35,6 +35,7 @@ class Lfm2Config(RotaryConfig):
     layer_types: list[Literal["conv", "full_attention"]] | None = None
     full_attn_idxs: list[int] | None = None
     norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 1e6
     conv_L_cache: Literal[3] = 3
     conv_bias: Literal[False] = False
     stated_ffn_width: PositiveInt = Field(validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))

@@ -21,7 +21,7 @@ class LlamaConfig(RotaryConfig):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt | None = None
-    rms_norm_eps: PositiveFloat = 1e-5
+    rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu"] = "silu"
     sliding_window: None = None
     tie_word_embeddings: bool = False

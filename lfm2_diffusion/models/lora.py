@@ -22,9 +22,10 @@ PLAIN: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
-    **dict.fromkeys(["use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "modules_to_save"], ()),
-    **dict.fromkeys(["layer_replication", "trainable_token_indices", "alora_invocation_tokens"], ()),
+    **dict.fromkeys(["lora_bias", "fan_in_fan_out", "modules_to_save", "layer_replication"], ()),
+    **dict.fromkeys(["trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config"], ()),
 }
+VARIANT = "use_"  # how PEFT names the switch of a variant. Of those, we apply only rsLoRA.
 
 
 class LoraConfig(NullIsDefault):
@@ -40,9 +41,9 @@ class LoraConfig(NullIsDefault):
     def of(cls, folder: Path) -> "LoraConfig":
         config = read_config(folder / CONFIG, cls)
         others: dict[str, Any] = config.model_extra or {}
-        for name, plain in PLAIN.items():
-            if others.get(name) and others[name] not in plain:
-                raise LoadError(f"The adapter's {name} is {others[name]!r}, which we cannot apply: {MEND}.")
+        for name, value in others.items():
+            if value and (name in PLAIN or name.startswith(VARIANT)) and value not in PLAIN.get(name, ()):
+                raise LoadError(f"The adapter's {name} is {value!r}, which we cannot apply: {MEND}.")
         return config
 
     def scale(self, module: str, rank: int) -> float:
@@ -70,7 +71,7 @@ class Lora:
                 shapes |= {name: (rank, inputs), f"{stem}B.weight": (outputs, rank)}
         if foreign := sorted(self._files.shapes.keys() - shapes.keys()):
             raise LoadError(f"The adapter has {foreign[0]}, which we cannot apply: {MEND}.")
-        self._files.expect(shapes)
+        self._files.expect(shapes, "the adapter is not for this base, so check its base_model_name_or_path")
 
     def factors(self, part: str) -> tuple["Tensor", "Tensor"]:
         """In float32: `up` with its scale, and `down`."""

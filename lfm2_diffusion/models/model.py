@@ -1,8 +1,8 @@
 """A checkpoint that has been read and checked, before a backend runs it, and the families that read one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +15,8 @@ from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.models.weights import CheckpointWeights
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
+
+HEAD = "lm_head.weight"
 
 # What a model is wanted for. All but the first need a `Blueprint`.
 Use = Literal["answers", "int8", "check", "bench"]
@@ -57,7 +59,8 @@ class Blueprint(Model):
     ) -> "Blueprint":
         """Checks the weights against the network. `adapter` is the folder of a side path."""
         files = TensorFiles.in_folder(source.folder)
-        files.expect(network.shapes, tolerated=["lm_head.weight"])  # a tied head may be stored too
+        network = _as_stored(network, files.shapes)
+        files.expect(network.shapes, "the weights and the config are not of one model, so fetch both again")
         lora, tuning = (Lora(folder, network) if folder else None for folder in (adapter, source.tuning))
         tokenizer.reserve(
             spelling for spelling, token in tokenizer.added_ids.items() if token in (card.mask_id, *card.end_ids)
@@ -78,6 +81,14 @@ class Blueprint(Model):
         from lfm2_diffusion.backends.torch_backend import TorchBackend
 
         return (CudaBackend if gpu else TorchBackend)(self.network, self.weights, self.card.banned_ids)
+
+
+def _as_stored(network: Network, stored: Collection[str]) -> Network:
+    """As in `transformers`, a stored head is used though the config ties it, and stands in for an absent embedding."""
+    if network.head.name != network.embedding or HEAD not in stored:
+        return network
+    head = replace(network.head, parts={HEAD: network.head.outputs})
+    return replace(network, head=head, embedding=network.embedding if network.embedding in stored else HEAD)
 
 
 @dataclass(frozen=True)

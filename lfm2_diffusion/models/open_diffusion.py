@@ -27,6 +27,8 @@ ENDS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 HELPFUL = "You are a helpful assistant."
 DREAM_CONTEXT = 2048  # its config says 131,072
+# A block size, or a release's name that has none, which means 4.
+SDAR_NAME = re.compile(r"-b(4|8|16|32|64)\b|SDAR-[\d.]+B-Chat(?=/|$)", re.IGNORECASE)
 CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
@@ -36,7 +38,6 @@ CHATML = (
 class Qwen2Config(LlamaConfig, Ends):
     qkv_bias = True
 
-    rms_norm_eps: PositiveFloat = 1e-6
     sliding_window: Any = None  # stated even where it is off
     use_sliding_window: Literal[False] = False
     mask_token_id: NonNegativeInt | None = None
@@ -47,6 +48,7 @@ class Qwen2Config(LlamaConfig, Ends):
 class Qwen3Config(Qwen2Config):
     qkv_bias, qk_norm = False, True
 
+    head_dim: PositiveInt | None = 128
     attention_bias: Literal[False] = False
 
 
@@ -97,8 +99,12 @@ def read_dllm(kind: type[Qwen2Config], source: Source) -> Blueprint:
 
 def read_sdar(source: Source) -> Blueprint:
     config = read_config(source.folder / "config.json", Qwen3Config)
-    named = re.findall(r"-b(8|16|32|64)\b", str(source.folder.absolute()))
-    grid = config.bd_size or int(named[-1] if named else 4)
+    named = [int(size or 4) for size in SDAR_NAME.findall(source.folder.absolute().as_posix())]
+    if not (grid := config.bd_size or (named[-1] if named else None)):
+        raise LoadError(
+            "SDAR's models have the same files whatever their block size: end the folder's name in that size, as -b4 "
+            'or -b16, or put it as "bd_size" in its config.json.'
+        )
     return _read(source, config, BlockCausal(grid=grid), block_size=grid, threshold=0.85)
 
 

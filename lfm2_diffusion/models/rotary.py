@@ -26,11 +26,11 @@ class RotaryConfig(BaseModel):
 
     rope_parameters: RopeParameters | None = None
     rope_scaling: RopeParameters | None = None
-    rope_theta: PositiveFloat = 1e6
+    rope_theta: PositiveFloat = 1e4  # as in `transformers`, where an architecture has no default of its own
     max_position_embeddings: PositiveInt
 
     def rotary(self, head_dim: int) -> Rotary:
-        rope = self.rope_parameters or self.rope_scaling or RopeParameters()
+        rope = self.rope_scaling or self.rope_parameters or RopeParameters()
         theta = rope.rope_theta or self.rope_theta
         trained = rope.original_max_position_embeddings or self.max_position_embeddings
         frequencies = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]

@@ -1,14 +1,12 @@
 """Each fault is one sentence with its cause and its mend."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from lfm2_diffusion import LoadError, load
-from tests.checkpoints import read
+from tests.checkpoints import edit_config, edit_tensors, read
 
 GAIN = "lfm2.layers.0.ffn_norm.weight"
 
@@ -16,16 +14,6 @@ GAIN = "lfm2.layers.0.ffn_norm.weight"
 @pytest.fixture
 def folder(toy_folder, tmp_path):
     return shutil.copytree(toy_folder, tmp_path / "toy")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    save_file(edit({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
 
 
 def refusal(model):

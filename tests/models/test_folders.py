@@ -1,18 +1,20 @@
 """Folders as people have them. `transformers` and `peft` on the same folder are the oracle."""
 
+import copy
 import json
 import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+import transformers
+from peft import BdLoraConfig, KasaConfig, LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from lfm2_diffusion import LoadError, Request, load
-from lfm2_diffusion.models.lfm2 import CHAT_TEMPLATE
+from lfm2_diffusion.models import lfm2, llama, open_diffusion
 from tests import open_checkpoints
-from tests.checkpoints import read, small_lfm2
+from tests.checkpoints import edit_config, edit_tensors, read, small_lfm2
 from tests.decoding.scripted import play
 from tests.passes import both_ways, float_backend, run, some_ids
 
@@ -50,7 +52,7 @@ def test_an_lfm2s_own_template_is_used_and_says_how_an_answer_ends(toy, place, e
 
 
 def test_the_released_template_without_its_start_token_changes_nothing(toy, toy_folder):
-    (toy / "chat_template.jinja").write_text(CHAT_TEMPLATE.removeprefix("{{ bos_token }}"))
+    (toy / "chat_template.jinja").write_text(lfm2.CHAT_TEMPLATE.removeprefix("{{ bos_token }}"))
     assert read(toy).chat.encode(TURNS, {}) == read(toy_folder).chat.encode(TURNS, {})
     assert read(toy).card.closing_ids == tuple(read(toy).tokenizer.encode("\n[/Answer]\n\n"))
 
@@ -106,12 +108,31 @@ def test_an_adapter_is_applied_as_peft_applies_it(tmp_path, beside, options):
         ({"use_dora": True}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "bias"),
+        ({"use_bdlora": BdLoraConfig(target_modules_bd_a=["q_proj"], nblocks=2)}, "use_bdlora"),
+        ({"use_bdlora": BdLoraConfig(target_modules_bd_b=["q_proj"], nblocks=2)}, "use_bdlora"),
+        ({"kasa_config": KasaConfig()}, "kasa_config"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
     ],
 )
 def test_what_cannot_be_applied_is_refused_by_name(tmp_path, options, name):
     tuned(tmp_path / "base", tmp_path / "adapter", **{"target_modules": ["q_proj"]} | options)
     with pytest.raises(LoadError, match=f"{name}.* cannot apply"):
+        read(tmp_path / "adapter")
+
+
+def test_a_variant_that_we_do_not_know_is_refused_by_name(tmp_path):
+    tuned(tmp_path / "base", tmp_path / "adapter", target_modules=["q_proj"])
+    path = tmp_path / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"use_another": True}))
+    with pytest.raises(LoadError, match=r"use_another.* cannot apply: merge it"):
+        read(tmp_path / "adapter")
+
+
+def test_an_adapter_of_another_base_is_told_so(tmp_path):
+    tuned(base := tmp_path / "base", tmp_path / "adapter", target_modules=["q_proj"])
+    shutil.rmtree(base)
+    open_checkpoints.write(base, "sdar")
+    with pytest.raises(LoadError, match="the adapter is not for this base"):
         read(tmp_path / "adapter")
 
 
@@ -125,3 +146,71 @@ def test_int8_weights_follow_the_adapter_and_a_lost_base_is_named(tmp_path):
     shutil.rmtree(base)
     with pytest.raises(LoadError, match=r"The adapter's base, .*base, cannot be used"):
         read(tmp_path / "adapter")
+
+
+def assert_matches_transformers(folder, name):
+    kind, ids = open_checkpoints.KINDS[name], some_ids(20)
+    stated = json.loads((folder / "config.json").read_text())
+    del stated["model_type"]
+    config = getattr(transformers, f"{kind.stock}Config")(**stated, attn_implementation="eager")
+    stock = getattr(transformers, f"{kind.stock}ForCausalLM").from_pretrained(folder, config=config)
+    found = run(float_backend(read(folder)), both_ways(ids))
+    expected = open_checkpoints.stock_logits(stock.requires_grad_(False), kind, ids)
+    torch.testing.assert_close(found, expected[:, : found.shape[1]], atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].flip(0)},
+        lambda tensors: {name: tensor for name, tensor in tensors.items() if "embed_tokens" not in name},
+    ],
+    ids=["a head that differs", "the head alone"],
+)
+def test_under_a_tied_config_a_stored_head_is_used_as_in_transformers(tmp_path, edit):
+    open_checkpoints.write(folder := tmp_path / "mdlm", "mdlm")
+    edit_tensors(folder, edit)
+    assert_matches_transformers(folder, "mdlm")
+    assert load(folder, backend="int8", threads=1).fidelity.denoising.mean_kl < 0.01
+
+
+def test_an_lfm2s_stored_head_is_used_too(toy, toy_folder):
+    edit_tensors(toy, lambda tensors: tensors | {"lm_head.weight": -tensors["lfm2.embed_tokens.weight"]})
+    found, tied = (run(float_backend(read(folder)), both_ways(some_ids(20))) for folder in (toy, toy_folder))
+    torch.testing.assert_close(found, -tied)
+
+
+@pytest.mark.parametrize("name", ["mdlm", "coder-mdlm"])
+def test_a_config_that_leaves_out_theta_and_epsilon_runs_as_in_transformers(tmp_path, name):
+    open_checkpoints.write(folder := tmp_path / name, name)
+    edit_config(folder, without=("rope_theta", "rms_norm_eps"))
+    assert_matches_transformers(folder, name)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {},
+        {"rope_parameters": {"rope_type": "default"}},
+        {"rope_parameters": {"rope_theta": 5e5}, "rope_scaling": {"rope_type": "default", "rope_theta": 2e5}},
+    ],
+)
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [
+        (llama.LlamaConfig, "Llama"),
+        (open_diffusion.Qwen2Config, "Qwen2"),
+        (open_diffusion.Qwen3Config, "Qwen3"),
+        (lfm2.Lfm2Config, "Lfm2"),
+    ],
+)
+def test_each_architecture_has_the_defaults_of_transformers(ours, stock, rope):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    found = ours.model_validate(sizes | rope)
+    expected = getattr(transformers, f"{stock}Config")(**sizes, **copy.deepcopy(rope))
+    assert found.rotary(4).frequencies[1] ** -2 == pytest.approx(expected.rope_parameters["rope_theta"])
+    if stock == "Lfm2":
+        assert found.norm_eps == expected.norm_eps
+    else:
+        assert (found.rms_norm_eps, found.head_size) == (expected.rms_norm_eps, getattr(expected, "head_dim", 16))
