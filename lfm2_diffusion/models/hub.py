@@ -2,17 +2,24 @@
 
 import errno
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    errors,
+    get_cached_repo_tree,
+    get_session,
+    is_offline_mode,
+    snapshot_download,
+)
 from tqdm.auto import tqdm
 
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.partial_files import PartialFiles
 
 CONFIGS = ["config.json", "adapter_config.json"]
 USUAL_FILES = [
@@ -26,12 +33,12 @@ USUAL_FILES = [
     "model.safetensors.index.json",
     "model-*.safetensors",
     "linear_spec_lora/adapter_*",
-    "LICENSE*",
 ]
+LICENCES = ["LICENSE*"]  # they come with any download, but no model lacks anything without them
 # The total grows as files begin. Below this it is only that of the small ones, and its share would mislead.
 LEAST_TOTAL_BYTES = 40 << 20
-ABANDONED_SECONDS = 600
 SILENT_SECONDS = 20.0
+OFFLINE_SWITCHES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")  # the library heeds both
 CANNOT_SAVE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
@@ -40,21 +47,31 @@ class Unavailable(LoadError):
 
     def __init__(self, cause: str, mend: str) -> None:
         super().__init__(f"{cause}: {mend}.")
-        self.cause = cause
+        self.cause, self.mend = cause, mend
 
 
-def cached(repo: str, revision: str | None, files: list[str]) -> Path | None:
-    """The checkpoint's folder, if all of it has been fetched. Asks nothing of the network."""
+def cached(repo: str, revision: str | None) -> Path | None:
+    """The checkpoint's folder, however little of it has been fetched. Asks nothing of the network."""
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=files, local_files_only=True))
-        # Another program may have fetched only some of the files.
-        whole = all(any(folder.glob(pattern)) for pattern in ("config.json", "tokenizer*.json", "model*.safetensors"))
-        if whole or (folder / "adapter_model.safetensors").exists():
-            return folder
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
     return None
 
 
+def listing(repo: str, commit: str) -> dict[str, int]:
+    """The size of each file in the repository. The Hub is asked only if the cache has not kept its answer."""
+    try:
+        entries = get_cached_repo_tree(repo, revision=commit)
+    except errors.CachedRepoTreeNotFoundError:  # as when another program has fetched single files
+        with _asking(repo, commit):
+            tree = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
+            entries = [entry for entry in tree if isinstance(entry, RepoFile)]
+        download(repo, commit, CONFIGS, lambda _: None)  # only a download has the library keep it
+    return {entry.path: entry.size for entry in entries}
+
+
 def download(repo: str, revision: str | None, files: list[str], report: Callable[[float], None]) -> Path:
+    partial_files = PartialFiles(repo)
+
     class Bar(tqdm):  # type: ignore[type-arg]
         """Reports the share of the bytes, and draws nothing."""
 
@@ -63,24 +80,25 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
             super().__init__(*arguments, **options)
             self._counts_bytes = options.get("unit") == "B"
 
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            """The library calls this when it has begun a file."""
+            partial_files.claim()
+
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
             if self._counts_bytes and self.total and self.total > LEAST_TOTAL_BYTES:
                 report(min(self.n / self.total, 1.0))
 
-    _clear_abandoned(repo)
-    with _asking(repo):
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
-
-
-def weight_bytes(repo: str, revision: str | None) -> int:
-    with _asking(repo):
-        entries = HfApi().list_repo_tree(repo, revision=revision)
-        return sum(one.size for one in entries if isinstance(one, RepoFile) and fnmatch(one.path, "model*.safetensors"))
+    partial_files.clear()
+    try:
+        with _asking(repo, revision):
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
+    finally:
+        partial_files.clear()
 
 
 @contextmanager
-def _asking(repo: str) -> Iterator[None]:
+def _asking(repo: str, revision: str | None) -> Iterator[None]:
     """The library's calls to the Hub's API have no timeout, so each request is given one."""
 
     def limit_wait(request: Any) -> None:
@@ -94,30 +112,27 @@ def _asking(repo: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise LoadError(f"{repo!r} is no preset, folder or Hub id: see `lfm2-diffusion models`.") from error
     except Exception as error:  # the library, its HTTP client and its transfer backend share no base class
-        raise _explain(repo, error) from error
+        raise _explain(repo, revision, error) from error
     finally:
         hooks.remove(limit_wait)
 
 
-def _clear_abandoned(repo: str) -> None:
-    """The library neither resumes nor removes the part of a file that a killed process leaves."""
-    with suppress(OSError):
-        for part in Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs").glob("*.incomplete"):
-            if time.time() - part.stat().st_mtime > ABANDONED_SECONDS:
-                part.unlink()
-
-
-def _explain(repo: str, error: BaseException) -> LoadError:
+def _explain(repo: str, revision: str | None, error: BaseException) -> LoadError:
     # The transfer backend's errors have no errno, only its words.
     told = " ".join(str(link) for link in (error, error.__cause__, error.__context__))
     if cause := next((words for words in map(os.strerror, CANNOT_SAVE) if words in told), None):
         return LoadError(f"{repo} cannot be saved ({cause}): point HF_HOME at a writable folder with room.")
+    if is_offline_mode():
+        switch = next((name for name in OFFLINE_SWITCHES if os.environ.get(name)), OFFLINE_SWITCHES[0])
+        return Unavailable(f"{switch} keeps {repo} from being fetched", "unset it, or name a local folder")
     answer = next((link for link in (error, error.__cause__) if isinstance(link, errors.HfHubHTTPError)), None)
     if answer is None:
         return Unavailable(f"The Hub cannot be reached to fetch {repo}", "check the network, or name a local folder")
     status = answer.response.status_code
     if isinstance(answer, errors.GatedRepoError) or status == 403:
         return Unavailable(f"The Hub refuses {repo} ({status})", "accept its licence on the Hub and set HF_TOKEN")
+    if isinstance(answer, errors.RevisionNotFoundError):
+        return Unavailable(f"{repo} has no revision {revision!r} on the Hub", "name one that it has, or a local folder")
     if status in (401, 404):
         return Unavailable(
             f"{repo} is neither a folder nor on the Hub", "check the name, and HF_TOKEN if it is private"

@@ -1,20 +1,25 @@
 """From a model's name to its files, and from its config to the family that reads them."""
 
-from collections.abc import Callable
+import fnmatch
+import logging
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field
 
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models import hub, lora
-from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.models import hub, lora, qwen_tokenizer
+from lfm2_diffusion.models.checkpoint import read_config, weight_files
 from lfm2_diffusion.models.model import Family, Model, Use
 from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
 from lfm2_diffusion.models.source import Source
 
 # Given a model's name and about how many parameters it has, raises `LoadError` if it is not worth fetching.
 Weigh = Callable[[str, float], None]
+WEIGHTS = "model*.safetensors"
+
+logger = logging.getLogger(__name__)
 
 
 class _Kind(BaseModel):
@@ -66,23 +71,41 @@ class _Finder:
             folder, name, family = self._fetch(preset), preset.name or preset.repo, preset.family
 
         tuning = folder if (folder / lora.CONFIG).exists() else None
-        is_alone = tuning and not any(folder.glob("model*.safetensors"))
+        is_alone = tuning and not any(folder.glob(WEIGHTS))
         return Source(folder, name, tuning), None if is_alone else family or self._family(folder)
 
     def _fetch(self, preset: Preset) -> Path:
-        """A foreign model, or one that is too large, is refused before its weights are fetched."""
-        repo, revision = preset.repo, preset.revision
-        if folder := hub.cached(repo, revision, hub.USUAL_FILES):
-            files = self._files(preset, folder)
-            if files == hub.USUAL_FILES or hub.cached(repo, revision, files):
-                return folder
-        self.downloading(0.0)
-        folder = hub.download(repo, revision, hub.CONFIGS, lambda _: None)
+        """A foreign model, or one that is too large, is refused before its weights are fetched.
+
+        Only the repository's listing tells whether a cached model is whole. One that could run stays at its commit.
+        """
+        repo = preset.repo
+        folder = hub.cached(repo, preset.revision)
+        if not (folder and _could_run(folder)):
+            self.downloading(0.0)
+            folder = hub.download(repo, preset.revision, hub.CONFIGS, lambda _: None)
+        try:
+            sizes = hub.listing(repo, folder.name)
+        except hub.Unavailable as error:
+            if not _could_run(folder):
+                raise
+            logger.warning("%s, so its cached files are used, though they may not be all of it.", error.cause)
+            return folder
+
+        if _missing(folder, sizes, hub.CONFIGS):
+            hub.download(repo, folder.name, hub.CONFIGS, lambda _: None)
         files = self._files(preset, folder)
-        if (folder / "config.json").exists():
+        if not (missing := _missing(folder, sizes, files)):
+            return folder
+        self.downloading(0.0)
+        if fnmatch.filter(missing, WEIGHTS) and (folder / "config.json").exists():
             width = 4 if read_config(folder / "config.json", _Kind).dtype == "float32" else 2
-            self.weigh(repo, hub.weight_bytes(repo, revision) / width)
-        return hub.download(repo, revision, files, self.downloading)
+            self.weigh(repo, sum(sizes[name] for name in fnmatch.filter(sizes, WEIGHTS)) / width)
+        try:
+            return hub.download(repo, folder.name, [*files, *hub.LICENCES], self.downloading)
+        except hub.Unavailable as error:
+            lacking = next(iter(_missing(folder, sizes, files)), "licence")
+            raise hub.Unavailable(f"{error.cause}, and the cache lacks its {lacking}", error.mend) from error
 
     def _files(self, preset: Preset, folder: Path) -> list[str]:
         is_adapter = (folder / lora.CONFIG).exists() and not (folder / "config.json").exists()
@@ -96,3 +119,18 @@ class _Finder:
             )
         family.vet(folder, self.use)
         return family
+
+
+def _missing(folder: Path, listed: Collection[str], patterns: list[str]) -> list[str]:
+    return [name for pattern in patterns for name in fnmatch.filter(listed, pattern) if not (folder / name).exists()]
+
+
+def _could_run(folder: Path) -> bool:
+    """By its own evidence, which says nothing of files that a model may do without, such as a chat template."""
+
+    def has(*names: str) -> bool:
+        return all((folder / name).exists() for name in names)
+
+    if not has("config.json"):
+        return has(lora.CONFIG, lora.WEIGHTS)
+    return has(*weight_files(folder)) and (has("tokenizer.json") or has(*qwen_tokenizer.FILES))
