@@ -15,13 +15,13 @@ RUN useradd --create-home --uid 1000 app && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
 # PyPI's torch is the CUDA build, which is several GB larger.
-ARG LFM2_BACKEND=int8
+ARG LFM2_BACKEND=
 ARG TORCH_INDEX=
 RUN --mount=type=bind,source=requirements.txt,target=/tmp/requirements.txt \
     if [ "$LFM2_BACKEND" = cuda ]; then index=https://pypi.org/simple; else index=https://download.pytorch.org/whl/cpu; fi \
     && pip install --no-cache-dir --no-deps --index-url "${TORCH_INDEX:-$index}" "$(grep '^torch==' /tmp/requirements.txt)" \
     && pip install --no-cache-dir --requirement /tmp/requirements.txt \
-    && python -c "import torch; assert bool(torch.version.cuda) == ('$LFM2_BACKEND' == 'cuda'), 'TORCH_INDEX has the wrong build for $LFM2_BACKEND'"
+    && python -c "import torch; assert bool(torch.version.cuda) == ('$LFM2_BACKEND' == 'cuda'), 'TORCH_INDEX has the wrong build for ${LFM2_BACKEND:-int8}'"
 
 # The package installs without its kernels if they fail to compile. An image must not.
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/tmp/wheel \

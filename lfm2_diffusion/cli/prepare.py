@@ -1,20 +1,27 @@
-"""`lfm2-diffusion prepare`. What a server would work around is an error here, so that an image's build fails."""
+"""`lfm2-diffusion prepare`: all that a first start does. Here, a warm cache that cannot be kept is an error."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models import presets
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.settings import Settings
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
-    backend = "int8" if settings.backend == "int8" else "float"  # fetching needs no GPU
-    named = settings.model_copy(update={"model": settings.model or presets.DEFAULT, "backend": backend})
+    unwritable: dict[Path, OSError] = {}
+    # An image is built without a GPU.
+    on_cpu = settings.model_copy(update={"backend": "float"}) if settings.backend == "cuda" else settings
     with showing_progress() as report:
-        loader = Loader(named, report)
-        model = loader.model()
-        # The other backends read the checkpoint as it is.
-        path = loader.prepare(model) if backend == "int8" and isinstance(model, Blueprint) else model.files[0].parent
-    print(f"{model.card.name} is ready in {path}")
+        loader = Loader(on_cpu, report, on_unwritable=unwritable.__setitem__)
+        if not settings.model:
+            card = loader.default_engine().card
+        else:
+            model = loader.model()
+            card = model.card
+            if settings.backend == "int8" or (settings.backend == "float" and card.scheme.approximate_cache):
+                loader.named_engine(model)  # other starts leave nothing in the warm cache
+    for folder, error in unwritable.items():
+        raise LoadError(f"{folder} cannot be written ({error.strerror}): set LFM2_CACHE_DIR to a writable folder.")
+    print(f"{card.name} is ready.")

@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready: fetch, read, calibrate or map, warm up.
+"""From settings to an engine that is ready: fetch, read, calibrate and measure or map, warm up.
 
 With a warm cache and a native kernel, nothing here imports torch: that would take most of the time, and 0.2 GB.
 """
@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lfm2_diffusion.backends.backend import Backend
@@ -25,7 +26,7 @@ from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
 from lfm2_diffusion.models.model import Blueprint, Model, Use
 from lfm2_diffusion.models.opening import open_model
-from lfm2_diffusion.quantization.fidelity import Fidelity
+from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.settings import Settings
@@ -41,18 +42,24 @@ logger = logging.getLogger(__name__)
 def load_engine(settings: Settings, report: Report = lambda _: None) -> Engine:
     """Raises `LoadError`."""
     loader = Loader(settings, report)
-    return loader.engine(loader.model()) if settings.model else loader.default_engine()
+    return loader.named_engine(loader.model()) if settings.model else loader.default_engine()
+
+
+def _warn_unwritable(folder: Path, error: OSError) -> None:
+    logger.warning("The warm cache cannot be kept in %s (%s): the next start will make it again.", folder, error)
 
 
 @dataclass
 class Loader:
     settings: Settings
     report: Report
+    on_unwritable: Callable[[Path, OSError], None] = _warn_unwritable
     notice: str | None = None
 
     def __post_init__(self) -> None:
         self.cpus: float = self.settings.threads or cpu_budget()
         self.threads = thread_count(self.cpus)
+        self._cache_dir = self.settings.cache_dir or default_folder()
         # What this machine cannot do is refused before anything is fetched.
         self.kernel = pick_kernel(self.settings.kernel)
         if self.settings.backend != "int8" or self.kernel == "torch" or sys.modules.get("torch"):
@@ -84,6 +91,22 @@ class Loader:
                 raise
             return self._fallback(error.cause, use)
 
+    def named_engine(self, model: Model) -> Engine:
+        """Unless a backend was named too, float32 takes over from an int8 that hurts, if it fits."""
+        engine = self.engine(model)
+        if _is_hurt(engine) and "backend" not in self.settings.model_fields_set:
+            try:
+                plain = self._in_float(model, "This model runs in float32, which is slower, as int8 hurts it.")
+            except LoadError as error:
+                logger.warning("%s", error)
+            else:
+                del engine
+                engine = plain.engine(model)
+                logger.warning(plain.notice)
+        if engine.fidelity and engine.fidelity.warning:
+            logger.warning(engine.fidelity.warning)
+        return engine
+
     def default_engine(self) -> Engine:
         """Nobody has asked for the default model, so whatever keeps it from answering gives way to the fallback."""
         try:
@@ -96,24 +119,28 @@ class Loader:
             logger.exception("The default model failed")
             cause = f"The default model failed with {type(error).__name__}, of which the log has more"
         release_memory()
-        return self.engine(self._fallback(cause))
+        return self.named_engine(self._fallback(cause))
 
     def _proven(self, model: Model) -> Engine:
         engine = self.engine(model)
-        is_hurt = bool(engine.fidelity and engine.fidelity.warning)
-        if not is_hurt and any(trial.right for trial in trials(engine)):
+        if not _is_hurt(engine) and any(trial.right for trial in trials(engine)):
             return engine
-        fault = "int8 hurts it" if is_hurt else f"in {engine.backend_name} it got no simple question right"
-        if engine.backend_name != "int8" or not isinstance(model, Blueprint):
+        fault = "int8 hurts it" if _is_hurt(engine) else f"in {engine.backend_name} it got no simple question right"
+        if engine.backend_name != "int8":
             raise LoadError(f"{fault}; `lfm2-diffusion check` shows how.")
         del engine
-        notice = f"The default model runs in float32, which is slower, as {fault}."
-        plain = Loader(self.settings.model_copy(update={"backend": "float"}), self.report)
-        plain._weigh("In float32 it", sum(linear.inputs * linear.outputs for linear in model.network.linears))
+        plain = self._in_float(model, f"The default model runs in float32, which is slower, as {fault}.")
         engine = plain._proven(model)
-        logger.warning(notice)
-        engine.notice = notice
+        logger.warning(plain.notice)
         return engine
+
+    def _in_float(self, model: Model, notice: str) -> "Loader":
+        """In place of int8. Raises `LoadError` if the model would not fit."""
+        assert isinstance(model, Blueprint)
+        settings = self.settings.model_copy(update={"backend": "float"})
+        plain = replace(self, settings=settings, notice=" ".join(filter(None, (self.notice, notice))))
+        plain._weigh("In float32 it", sum(linear.inputs * linear.outputs for linear in model.network.linears))
+        return plain
 
     def _fallback(self, cause: str, use: Use | None = None) -> Model:
         self.notice = f"{cause}, so this is {presets.FALLBACK}: SmolLM2-360M-Instruct with our diffusion adapter."
@@ -126,8 +153,14 @@ class Loader:
             raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(modes)}.")
         backend, fidelity = self._backend(model)
         pool_bytes, context = self._pool(card, backend.traits)
+        planner = Planner(card, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, context)
+        if card.scheme.approximate_cache and (cache := self._cache_agreement(model, planner, backend)):
+            fidelity = (fidelity or Fidelity()).model_copy(update={"cache": cache})
+            if cache.harmed:
+                logger.info("The approximate cache hurts this model, so passes are exact by default, and slower.")
+                planner = replace(planner, card=replace(card, cache="none"))
         engine = Engine(
-            planner=Planner(card, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, context),
+            planner=planner,
             backend=backend,
             backend_name=settings.backend,
             threads=self.threads,
@@ -140,21 +173,6 @@ class Loader:
         _warm_up(engine)
         release_memory()
         return engine
-
-    def prepare(self, blueprint: Blueprint) -> Path:
-        """Fills the warm cache, and returns its file."""
-        cache, chats = self._warm_cache(blueprint), chats_for(self.cpus)
-        if not cache.load(chats):
-            try:
-                cache.save(self._quantize(blueprint, chats), chats)
-            except OSError as error:
-                raise LoadError(
-                    f"{cache.path} cannot be written ({error.strerror}): set LFM2_CACHE_DIR to a writable folder."
-                ) from error
-        return cache.path
-
-    def _warm_cache(self, blueprint: Blueprint) -> WarmCache:
-        return WarmCache(self.settings.cache_dir or default_folder(), blueprint)
 
     def _open(self, model: str, use: Use | None = None) -> Model:
         use = use or ("int8" if self.settings.backend == "int8" else "answers")
@@ -193,20 +211,34 @@ class Loader:
                 "The native kernels are not built, or this CPU has none, so int8 runs on torch, which is much slower."
             )
         stored = self._stored(blueprint)
-        if stored.fidelity.warning:
-            logger.warning(stored.fidelity.warning)
         return self._int8(blueprint, stored.weights), stored.fidelity
 
     def _stored(self, blueprint: Blueprint) -> Stored:
-        cache, chats = self._warm_cache(blueprint), chats_for(self.cpus)
+        cache, chats = WarmCache(self._cache_dir, blueprint), chats_for(self.cpus)
         if stored := cache.load(chats):
             return stored
         stored = self._quantize(blueprint, chats)
         try:
             cache.save(stored, chats)
         except OSError as error:
-            logger.warning("The int8 weights cannot be kept (%s): the next start will calibrate again.", error)
+            self.on_unwritable(self._cache_dir, error)
         return cache.load(chats) or stored  # mapped, they are shared between processes
+
+    def _cache_agreement(self, model: Model, planner: Planner, backend: Backend) -> Agreement | None:
+        """Measured once on each backend, as the model writes on it."""
+        warm_cache = WarmCache(self._cache_dir, model)
+        if figure := warm_cache.load_cache_figure(self.settings.backend):
+            return figure.agreement
+        self._tell("checking")
+        self.start_torch()
+        from lfm2_diffusion.quantization.cache_check import check_cache
+
+        agreement = check_cache(planner, backend)
+        try:
+            warm_cache.save_cache_figure(self.settings.backend, agreement)
+        except OSError as error:
+            self.on_unwritable(self._cache_dir, error)
+        return agreement
 
     def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:
         self._tell("calibrating", 0.0)
@@ -226,6 +258,10 @@ class Loader:
 
     def _tell(self, stage: Stage, fraction: float | None = None) -> None:
         self.report(Progress(stage, fraction, self.notice))
+
+
+def _is_hurt(engine: Engine) -> bool:
+    return bool(engine.fidelity and engine.fidelity.warning)
 
 
 def _gpu_memory() -> tuple[int, int]:

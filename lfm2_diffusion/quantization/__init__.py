@@ -1,1 +1,1 @@
-"""All that turns a checkpoint into int8: calibration, smoothing, fidelity and the warm cache."""
+"""What a first start works out: int8 weights, the fidelity of int8 and of an approximate cache, and the warm cache."""

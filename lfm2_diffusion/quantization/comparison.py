@@ -15,8 +15,6 @@ SURE = 0.5
 
 
 class Comparison:
-    """Collects, for each output position: whether the top tokens agree, the KL, and whether float32 is sure."""
-
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._causal: list[Tensor] = []
@@ -27,22 +25,29 @@ class Comparison:
         for sample in samples:
             cache = self._backend.new_cache(max(max(pass_.sees) for pass_ in sample))
             for pass_ in sample:
-                expected = next(references).log_softmax(-1)
-                found = self._logits(cache, pass_).log_softmax(-1)
-                kl = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found)).sum(-1)
-                same, sure = expected.argmax(-1) == found.argmax(-1), expected.amax(-1).exp() >= SURE
-                (self._causal if pass_.prefix_rows else self._denoising).append(torch.stack([same, kl, sure], dim=1))
+                found = logits_of(self._backend, cache, pass_)
+                (self._causal if pass_.prefix_rows else self._denoising).append(compare(next(references), found))
             self._backend.drop_cache(cache)
 
-    def _logits(self, cache: object, pass_: Pass) -> Tensor:
-        [logits] = self._backend.run([(cache, replace(pass_, sampling=None))])
-        return torch.as_tensor(logits).cpu()
-
     def result(self) -> Fidelity:
-        return Fidelity(causal=_sum_up(self._causal) if self._causal else None, denoising=_sum_up(self._denoising))
+        return Fidelity(causal=sum_up(self._causal), denoising=sum_up(self._denoising))
 
 
-def _sum_up(parts: list[Tensor]) -> Agreement:
+def logits_of(backend: Backend, cache: object, pass_: Pass) -> Tensor:
+    [logits] = backend.run([(cache, replace(pass_, sampling=None))])
+    return torch.as_tensor(logits).cpu()
+
+
+def compare(reference: Tensor, logits: Tensor) -> Tensor:
+    """For each row: whether the top tokens agree, the KL, and whether the reference is sure."""
+    expected, found = reference.log_softmax(-1), logits.log_softmax(-1)
+    kl = torch.where(expected.isneginf(), 0, expected.exp() * (expected - found)).sum(-1)
+    return torch.stack([expected.argmax(-1) == found.argmax(-1), kl, expected.amax(-1).exp() >= SURE], dim=1)
+
+
+def sum_up(parts: list[Tensor]) -> Agreement | None:
+    if not parts:
+        return None
     same, kl, sure = torch.cat(parts).double().T
     return Agreement(
         positions=len(same),

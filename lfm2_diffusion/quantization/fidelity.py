@@ -1,4 +1,4 @@
-"""How closely a backend follows float32, and when that is too little."""
+"""How closely an approximation follows its reference, and when that is too little."""
 
 from pydantic import BaseModel
 
@@ -10,8 +10,8 @@ HARMFUL_DISAGREEMENT = 0.05
 class Agreement(BaseModel):
     positions: int
     same_top_token: float
-    mean_kl: float  # in nats, from float32
-    sure_positions: int  # where float32 gives its top token at least a half
+    mean_kl: float  # in nats, from the reference
+    sure_positions: int  # where the reference gives its top token at least a half
     same_when_sure: float | None
 
     @property
@@ -21,8 +21,11 @@ class Agreement(BaseModel):
 
 
 class Fidelity(BaseModel):
-    causal: Agreement | None  # None for a model without causal passes
-    denoising: Agreement
+    """A part is None where the model has no such passes, or where it was not measured."""
+
+    causal: Agreement | None = None  # these two are against float32
+    denoising: Agreement | None = None
+    cache: Agreement | None = None  # passes on an approximate cache, against exact ones
 
     @property
     def warning(self) -> str | None:

@@ -1,4 +1,7 @@
-"""Calibrated int8 weights on disk, so that a second start only maps them. The layout suits every kernel and CPU."""
+"""Calibrated int8 weights and fidelity figures on disk, so that a second start only maps and reads them.
+
+The layout suits every kernel and CPU.
+"""
 
 import hashlib
 import json
@@ -8,8 +11,8 @@ import re
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +23,11 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from lfm2_diffusion.backends.int8.layout import GROUP, PANEL, Int8Adapter, Int8Matrix, Int8Weights
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Model
 from lfm2_diffusion.models.safetensors_map import TYPES, map_arrays
-from lfm2_diffusion.quantization.fidelity import Fidelity
+from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 
-FORMAT = 6  # raise it with any change to the quantisation or to this file's contents
+FORMAT = 7  # raise it with any change to the quantisation, to what is measured or to these files' contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600
@@ -41,6 +44,11 @@ class _Label(BaseModel):
     fidelity: Fidelity
 
 
+class CacheFigure(BaseModel):
+    key: str
+    agreement: Agreement | None
+
+
 @dataclass(frozen=True)
 class Stored:
     weights: Int8Weights
@@ -52,14 +60,12 @@ def default_folder() -> Path:
 
 
 class WarmCache:
-    """One file for a model in one place. When the model changes there, the file is replaced."""
+    """The files for a model in one place. When the model changes there, they are replaced."""
 
-    def __init__(self, folder: Path, blueprint: Blueprint) -> None:
-        self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, blueprint.files)])
-        name = re.sub(r"[^\w.+-]+", "--", blueprint.card.name, flags=re.ASCII)[-100:]
-        self.path = (
-            folder.expanduser() / f"{name}-{_digest([str(blueprint.files[0].parent.resolve())])[:8]}.safetensors"
-        )
+    def __init__(self, folder: Path, model: Model) -> None:
+        self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, model.files)])
+        name = re.sub(r"[^\w.+-]+", "--", model.card.name, flags=re.ASCII)[-100:]
+        self.path = folder.expanduser() / f"{name}-{_digest([str(model.files[0].parent.resolve())])[:8]}.safetensors"
 
     def load(self, chats: int) -> Stored | None:
         """None unless the file is whole, is this model's, and was calibrated on at least `chats` chats."""
@@ -83,7 +89,7 @@ class WarmCache:
         return Stored(weights, label.fidelity)
 
     def save(self, stored: Stored, chats: int) -> None:
-        """The file appears whole or not at all. Raises `OSError`."""
+        """Raises `OSError`."""
         tensors = {
             f"{kind}/{linear}/{field}": tensor
             for kind, parts in stored.weights._asdict().items()
@@ -91,16 +97,38 @@ class WarmCache:
             for field, tensor in part._asdict().items()
         }
         label = _Label(key=self._key, chats=chats, checksum=_checksum(tensors), fidelity=stored.fidelity)
-        folder = self.path.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        for left in folder.glob("*.partial/*"):  # by starts that were killed
-            with suppress(OSError):
-                if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
-                    left.unlink()
-                    left.parent.rmdir()
-        with tempfile.TemporaryDirectory(suffix=".partial", dir=folder) as scratch:
-            _write_aligned(Path(scratch, "weights"), tensors, {"label": label.model_dump_json()})
-            Path(scratch, "weights").replace(self.path)
+        with _replacing(self.path) as path:
+            _write_aligned(path, tensors, {"label": label.model_dump_json()})
+
+    def load_cache_figure(self, backend: str) -> CacheFigure | None:
+        """None unless this model's approximate cache has been measured on this backend."""
+        try:
+            figure = CacheFigure.model_validate_json(self._figure_path(backend).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return figure if figure.key == self._key else None
+
+    def save_cache_figure(self, backend: str, agreement: Agreement | None) -> None:
+        """Raises `OSError`."""
+        with _replacing(self._figure_path(backend)) as path:
+            path.write_text(CacheFigure(key=self._key, agreement=agreement).model_dump_json())
+
+    def _figure_path(self, backend: str) -> Path:
+        return self.path.with_suffix(f".{backend}.json")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Gives a place to write to. The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for left in path.parent.glob("*.partial/*"):  # by starts that were killed
+        with suppress(OSError):
+            if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
+                left.unlink()
+                left.parent.rmdir()
+    with tempfile.TemporaryDirectory(suffix=".partial", dir=path.parent) as scratch:
+        yield Path(scratch, path.name)
+        Path(scratch, path.name).replace(path)
 
 
 def _write_aligned(path: Path, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:

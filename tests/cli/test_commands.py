@@ -11,6 +11,7 @@ import pytest
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.cli.terminal import animate, print_plain
 from lfm2_diffusion.models.presets import PRESETS
+from tests import open_checkpoints
 from tests.checkpoints import TOY
 from tests.decoding.scripted import play
 
@@ -93,19 +94,38 @@ def test_a_fault_is_one_line(capsys, monkeypatch, arguments, typed, words):
 
 def test_check_prints_the_same_figures_in_both_forms(capsys):
     assert main(["check", *MODEL, "--json"]) == 0
-    figures = json.loads(capsys.readouterr().out)["denoising"]
-    assert figures["same_top_token"] > 0.99
+    report = json.loads(capsys.readouterr().out)
+    assert report["denoising"]["same_top_token"] > 0.99 and report["default_cache"] == "block"
     assert main(["check", *MODEL]) == 0
-    assert re.search(rf"denoising +{figures['positions']} +{figures['same_top_token']:.1%}", capsys.readouterr().out)
+    text = capsys.readouterr().out
+    for row, figures in (("denoising", report["denoising"]), ("cached", report["cache"])):
+        assert re.search(rf"{row} +{figures['positions']} +{figures['same_top_token']:.1%}", text)
+    assert "within the limits, so the default is cache: block" in text
 
 
-def test_prepare_fills_the_cache_that_a_start_then_uses(capsys, tmp_path):
+def test_check_fails_a_model_that_gets_nothing_right_and_tells_of_its_cache(capsys, tmp_path):
+    open_checkpoints.write(tmp_path / "llada", "llada")
+    with pytest.raises(SystemExit, match="no simple question right"):
+        main(["check", "--model", str(tmp_path / "llada"), "--threads", "1"])
+    text = capsys.readouterr().out
+    assert "0 of 4 right" in text and "over the limits, so the default is cache: none" in text
+
+
+def test_check_stays_on_int8_to_show_that_it_hurts(capsys, monkeypatch):
+    monkeypatch.setattr("lfm2_diffusion.quantization.fidelity.HARMFUL_KL", -1)
+    with pytest.raises(SystemExit, match="int8 has hurt"):
+        main(["check", *MODEL, "--json"])
+    assert json.loads(capsys.readouterr().out)["backend"] == "int8"
+
+
+@pytest.mark.parametrize(("backend", "kinds"), [("", [".json", ".safetensors"]), ("float", [".json"])])
+def test_prepare_fills_the_cache_that_a_start_then_uses(capsys, monkeypatch, tmp_path, backend, kinds):
+    monkeypatch.setenv("LFM2_BACKEND", backend)
     assert main(["prepare", *MODEL, "--cache-dir", str(tmp_path)]) == 0
-    (file,) = tmp_path.iterdir()
-    made = file.stat().st_ino
-    assert str(file) in capsys.readouterr().out
+    made = {path: path.stat().st_ino for path in tmp_path.iterdir()}
+    assert sorted(path.suffix for path in made) == kinds and capsys.readouterr().out == "toy-lfm2 is ready.\n"
     assert main(["chat", *MODEL, "--cache-dir", str(tmp_path), "Hi"]) == 0
-    assert file.stat().st_ino == made
+    assert {path: path.stat().st_ino for path in tmp_path.iterdir()} == made
 
 
 def test_check_gives_known_answers_and_what_a_report_needs(capsys):

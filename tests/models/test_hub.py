@@ -5,13 +5,16 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import pytest
-from flask import Flask, request, send_file
-from huggingface_hub import constants
+from flask import Flask, Response, request, send_file
+from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file, save_file
 from werkzeug.serving import make_server
 
@@ -19,11 +22,11 @@ from lfm2_diffusion import LoadError, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.loading import Loader, load_engine
 from lfm2_diffusion.models import presets
+from lfm2_diffusion.models.lfm2 import CHAT_TEMPLATE
 from lfm2_diffusion.models.opening import open_model
-from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.settings import Settings
 from tests import open_checkpoints
-from tests.checkpoints import small_lfm2
+from tests.checkpoints import small_lfm2, small_nemotron
 
 COMMIT = "a" * 40
 DEFAULT_REPO = presets.PRESETS["lfm2"].repo
@@ -33,6 +36,8 @@ DEFAULT_REPO = presets.PRESETS["lfm2"].repo
 class Hub:
     repos: dict = field(default_factory=lambda: defaultdict(lambda: 404))  # a folder, or the status to answer with
     paths: list = field(default_factory=list)
+    commit: str = COMMIT  # that main is at
+    stall: threading.Event | None = None  # weights stop halfway until it is set
 
     def app(self):
         app = Flask(__name__)
@@ -41,7 +46,18 @@ class Hub:
         def refuse():
             self.paths.append(request.path)
             found = self.repos["{owner}/{name}".format(**request.view_args)]
-            return ({"error": "no"}, found) if isinstance(found, int) else None
+            if isinstance(found, int):
+                return {"error": "no"}, found
+            if request.view_args["revision"] not in ("main", COMMIT, self.commit):
+                return {"error": "no"}, 404, {"X-Error-Code": "RevisionNotFound"}
+            return None
+
+        def commit(revision):
+            return self.commit if revision == "main" else revision
+
+        def stalled(data):
+            yield data[: len(data) // 2]
+            self.stall.wait()
 
         def files(owner, name):
             folder = self.repos[f"{owner}/{name}"]
@@ -54,7 +70,7 @@ class Hub:
         def info(owner, name, revision):
             return {
                 "id": f"{owner}/{name}",
-                "sha": COMMIT,
+                "sha": commit(revision),
                 "siblings": [{"rfilename": at} for at in files(owner, name)],
             }
 
@@ -68,7 +84,10 @@ class Hub:
         @app.get("/<owner>/<name>/resolve/<revision>/<path:at>")
         def file(owner, name, revision, at):
             response = send_file(path := files(owner, name)[at], etag=digest(path))
-            response.headers["X-Repo-Commit"] = COMMIT
+            response.headers["X-Repo-Commit"] = commit(revision)
+            if self.stall and request.method == "GET" and at.endswith(".safetensors"):
+                response.close()
+                return Response(stalled(path.read_bytes()), headers=response.headers)
             return response
 
         return app
@@ -122,9 +141,29 @@ def test_a_named_model_never_falls_back(hub, status, mend):
         load("lfm2")
 
 
-def test_prepare_never_falls_back(hub, capsys):
+@pytest.mark.parametrize("backend", ["", "cuda"])
+@pytest.mark.parametrize(
+    ("default", "chosen", "cause"),
+    [("sound", DEFAULT_REPO, ""), ("refused", "test/fallback", "refuses"), ("junk", "test/fallback", "no simple")],
+)
+def test_prepare_chooses_as_a_start_does_which_then_needs_no_hub(
+    hub, toy_folder, tmp_path, capsys, caplog, monkeypatch, backend, default, chosen, cause
+):
+    hub.repos[DEFAULT_REPO] = {"sound": toy_folder, "refused": 403}.get(default) or small_lfm2(tmp_path / "junk")
+    monkeypatch.setenv("LFM2_CACHE_DIR", str(tmp_path / "warm"))
+    monkeypatch.setenv("LFM2_BACKEND", backend)
+    assert main(["prepare", "--threads", "1"]) == 0
+    assert capsys.readouterr().out == f"{chosen} is ready.\n" and cause in caplog.text
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    reports = []
+    engine = load_engine(Settings.read({"threads": 1, "backend": "float" if backend else None}), reports.append)
+    assert engine.card.name == chosen and not {"calibrating", "checking"} & {report.stage for report in reports}
+
+
+def test_prepare_fails_for_a_named_model(hub, capsys):
     hub.repos[DEFAULT_REPO] = 403
-    assert main(["prepare"]) == 1
+    assert main(["prepare", "--model", "lfm2"]) == 1
     assert "refuses" in capsys.readouterr().err
 
 
@@ -144,12 +183,109 @@ def test_a_foreign_model_is_refused_before_its_weights_are_fetched(hub, tmp_path
 def test_a_download_that_was_cut_off_is_finished(hub, causal_folder, lost):
     hub.repos["test/nemotron"] = causal_folder
     path = open_model("test/nemotron", lambda _: None).files[0].parent / lost
-    left, growing = (path.resolve().with_suffix(f".{name}.incomplete") for name in ("left", "growing"))
-    os.utime(path.resolve().rename(left), (0, 0))
-    growing.touch()
+    path.resolve().unlink()
     path.unlink()
     open_model("test/nemotron", lambda _: None)
-    assert (path.exists(), left.exists(), growing.exists()) == (True, False, True)
+    assert path.exists()
+
+
+def test_of_the_parts_that_downloads_leave_only_our_own_abandoned_ones_are_removed(hub, toy_folder, tmp_path):
+    hub.repos["test/toy"], hub.stall = toy_folder, threading.Event()
+    (blobs := tmp_path / "hub/models--test--toy/blobs").mkdir(parents=True)
+    digest = hashlib.sha1((toy_folder / "model.safetensors").read_bytes()).hexdigest()
+    theirs = {blobs / f"{digest}.incomplete", blobs / f"{digest}.0123abcd.incomplete"}
+    for part in theirs:
+        part.touch()
+
+    environment = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE}
+    code = "import lfm2_diffusion; lfm2_diffusion.load('test/toy')"
+    with subprocess.Popen([sys.executable, "-c", code], env=environment | {"HF_HUB_DISABLE_TELEMETRY": "1"}) as killed:
+        while killed.poll() is None and not any(blobs.glob(f"{digest}.*.incomplete.*")):
+            time.sleep(0.05)
+        killed.kill()
+    hub.stall.set()
+    hub.stall = None
+    (ours,) = set(blobs.glob(f"{digest}*.incomplete")) - theirs
+
+    def fetch_again():
+        (open_model("test/toy", lambda _: None).files[0].parent / "tokenizer.json").unlink()
+
+    fetch_again()
+    assert ours.exists()  # another start of ours may still be writing it
+    for part in blobs.glob("*.incomplete"):
+        os.utime(part, (0, 0))
+    fetch_again()
+    assert set(blobs.glob("*.incomplete*")) == theirs
+
+
+@pytest.fixture
+def templated(hub, toy_folder, tmp_path):
+    """Another program has fetched all that the model needs to run, but not its template."""
+    hub.repos["test/toy"] = folder = shutil.copytree(toy_folder, tmp_path / "toy")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("{% for", "Be brief.{% for", 1))
+    (folder / "LICENSE").write_text("Free.")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        hf_hub_download("test/toy", name)
+    return folder
+
+
+def prompt_of(model):
+    return open_model(str(model), lambda _: None).chat.encode([("user", "Hi")], {})
+
+
+def test_what_another_program_left_out_is_fetched_at_its_commit_and_then_needs_no_hub(hub, templated, toy_folder):
+    hub.commit = "b" * 40
+    assert prompt_of("test/toy") == prompt_of(templated) != prompt_of(toy_folder)
+    hub.paths.clear()
+    assert open_model("test/toy", lambda _: None).revision == COMMIT and hub.paths == []
+
+
+def test_what_another_program_fetched_whole_starts_offline_and_asks_the_hub_only_once(
+    hub, templated, monkeypatch, caplog
+):
+    hf_hub_download("test/toy", "chat_template.jinja")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert prompt_of("test/toy") == prompt_of(templated) and "may not be all of it" in caplog.text
+    prompt_of("test/toy")
+    hub.paths.clear()
+    assert prompt_of("test/toy") == prompt_of(templated) and hub.paths == []
+
+
+def test_a_file_that_is_known_to_be_missing_is_named_if_it_cannot_be_fetched(hub, templated, monkeypatch):
+    (open_model("test/toy", lambda _: None).files[0].parent / "chat_template.jinja").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LoadError, match=r"HF_HUB_OFFLINE.* lacks its chat_template\.jinja"):
+        prompt_of("test/toy")
+
+
+def test_a_shard_that_another_program_left_out_is_fetched_or_the_cause_is_named(hub, tmp_path, monkeypatch):
+    hub.repos["test/shards"] = folder = small_nemotron(tmp_path / "shards", shard_bytes=200_000)
+    *_, last = shards = sorted(path.name for path in folder.glob("model-*"))
+    for name in ("config.json", "tokenizer.json", "model.safetensors.index.json", *shards[:-1]):
+        hf_hub_download("test/shards", name)
+    with monkeypatch.context() as patch, pytest.raises(LoadError, match="HF_HUB_OFFLINE"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_model("test/shards", lambda _: None)
+    assert last in [path.name for path in open_model("test/shards", lambda _: None).files]
+
+
+@pytest.mark.parametrize("switch", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_being_offline_by_choice_is_no_fault_of_the_network(hub, monkeypatch, switch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setenv(switch, "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # the library reads them on import
+    with pytest.raises(LoadError, match=f"^{switch} keeps test/fallback from being fetched: unset it"):
+        load("test/fallback")
+
+
+@pytest.mark.parametrize("revision", ["v9", "c" * 40])
+def test_a_revision_that_an_adapters_base_lacks_is_named(hub, tmp_path, revision):
+    (folder := tmp_path / "adapter").mkdir()
+    config = {"base_model_name_or_path": "test/fallback", "revision": revision}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match=f"test/fallback has no revision '{revision}'"):
+        load(folder)
 
 
 def cut_short(toy_folder, folder):
@@ -176,10 +312,10 @@ def test_a_default_that_crashes_falls_back(hub, toy_folder, monkeypatch):
 
 def test_a_default_that_int8_hurts_runs_in_float_if_that_fits(hub, toy_folder, monkeypatch):
     hub.repos[DEFAULT_REPO] = toy_folder
-    monkeypatch.setattr(Fidelity, "warning", "It hurts.")
+    monkeypatch.setattr("lfm2_diffusion.quantization.fidelity.HARMFUL_KL", -1)
     engine = load()
     assert (engine.card.name, engine.backend_name) == (DEFAULT_REPO, "float") and "int8 hurts it" in engine.notice
-    assert load(backend="int8").backend_name == "float"  # as the image sets it
+    assert load(backend="int8").backend_name == "float"
     open_model("smol", lambda _: None)
     monkeypatch.setattr("lfm2_diffusion.engine.loading.memory_budget", lambda: 400_000_000)
     assert "In float32 it needs at least" in load().notice

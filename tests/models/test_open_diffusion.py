@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import ExitStack
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +13,10 @@ from transformers import AutoTokenizer
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.request import Extras, Read
+from lfm2_diffusion.quantization import cache_check
+from lfm2_diffusion.quantization.samples import read_chats
 from tests import open_checkpoints
-from tests.checkpoints import read
+from tests.checkpoints import edit_config, read
 from tests.open_checkpoints import KINDS, stock_logits
 from tests.passes import float_backend, run, some_ids
 
@@ -34,6 +38,7 @@ class Maker:
     def __init__(self, model, prompt, length):
         self.model, self.mask, self.start = model, model.exact.card.mask_id, len(prompt)
         self.ids = torch.tensor([*prompt, *[self.mask] * length])
+        self.confidence = {}
 
     def guesses(self, stop=None):
         """By position, the probabilities of its token."""
@@ -45,6 +50,7 @@ class Maker:
 
     def reveal(self, odds, places):
         self.ids[places] = odds[places].argmax(-1)
+        self.confidence |= {at: float(odds[at].max()) for at in places}
 
     def fill(self, start, stop, seen, threshold):
         """The surest mask and any above the threshold, until none is left."""
@@ -66,11 +72,45 @@ class Maker:
                 self.fill(first, first + part, start + grid, threshold)
 
     def by_entropy(self, steps):
+        """In blocks of as many slots."""
         times = torch.linspace(1, 0.001, steps + 1, dtype=torch.float64)
-        for step in range(steps):
-            masks, odds = self.masks(0, len(self.ids)), self.guesses().roll(1, 0)
-            count = int(len(masks) * (1 - times[step + 1] / times[step])) if step < steps - 1 else len(masks)
-            self.reveal(odds, sorted(masks, key=lambda at: torch.special.entr(odds[at]).sum())[:count])
+        for start, step in product(range(self.start, len(self.ids), steps), range(steps)):
+            masks = self.masks(start, start + steps)
+            if count := int(len(masks) * (1 - times[step + 1] / times[step])) if step < steps - 1 else len(masks):
+                odds = self.guesses().roll(1, 0)
+                self.reveal(odds, sorted(masks, key=lambda at: torch.special.entr(odds[at]).sum())[:count])
+
+    def write(self, dream_block):
+        if self.model.name == "dream":
+            self.by_entropy(dream_block)
+        elif self.model.kind.grid:
+            self.on_a_grid(*{"bd3lm": (32, 1), "sdar": (4, 0.85), "fast": (8, 0.9)}[self.model.name])
+        else:
+            self.in_blocks_of_the_answer()
+        return self.ids[self.start :].tolist()
+
+
+class DualCacheMaker(Maker):
+    """Fast-dLLM's cache: outside its block, a pass reads the keys and values of the block's first pass."""
+
+    block = None
+
+    def guesses(self, stop=None):
+        first = self.masks(self.start, len(self.ids))[0]
+        start = first - (first - self.start) % 32
+        if start != self.block:
+            self.block, self.stored = start, {}
+        rows = slice(min(start, first - self.model.kind.shifted), start + 32)
+
+        def through_the_cache(module, _, states):
+            self.stored.setdefault(module, states.clone())[:, rows] = states[:, rows]
+            return self.stored[module].clone()
+
+        with ExitStack() as hooks:
+            for name, module in self.model.stock.named_modules():
+                if name.endswith(("k_proj", "v_proj")):
+                    hooks.enter_context(module.register_forward_hook(through_the_cache))
+            return super().guesses(stop)
 
 
 def test_the_network_matches_the_stock_class(model):
@@ -84,23 +124,50 @@ def test_the_network_matches_the_stock_class(model):
 def test_the_decoder_writes_the_makers_tokens(model, prompt_length):
     prompt = some_ids(prompt_length, seed=prompt_length)
     length = 32 + -prompt_length % 32
-    maker, options = Maker(model, prompt, length), {"max_tokens": length, "ignore_eos": True, "cache": "none"}
+    options = {"max_tokens": length, "ignore_eos": True, "cache": "none"}
     if model.name == "dream":
-        maker.by_entropy(length)
         options["block_size"] = length
-    elif model.kind.grid:
-        maker.on_a_grid(*{"bd3lm": (32, 1), "sdar": (4, 0.85), "fast": (8, 0.9)}[model.name])
-    else:
-        maker.in_blocks_of_the_answer()
     *_, last = model.exact.run(model.exact.plan(Request(**options), Extras(raw_prompt=tuple(prompt))))
-    assert list(last.ids) == maker.ids[prompt_length:].tolist()
+    assert list(last.ids) == Maker(model, prompt, length).write(length)
 
 
-def test_a_cached_block_is_the_whole_pass_until_it_reveals(model):
-    first, second = (
-        next(model.exact.run(model.exact.plan(Request(prompt="Hi", cache=use)))) for use in ("block", "none")
-    )
-    assert first.ids == second.ids and first.revealed
+def test_the_cache_is_exact_on_a_grid_and_fast_dllms_under_full_attention(model):
+    prompt, request = some_ids(31), Request(max_tokens=65, ignore_eos=True, cache="block")
+    *_, last = model.exact.run(model.exact.plan(request, Extras(raw_prompt=tuple(prompt))))
+    exact = Maker(model, prompt, 65)
+    exact.write(32)
+    maker = exact if model.kind.grid else DualCacheMaker(model, prompt, 65)
+    assert list(last.ids) == maker.write(32)
+    found = dict(enumerate(last.confidence, start=31))
+    assert {at: found[at] for at in maker.confidence} == pytest.approx(maker.confidence, abs=1e-4)
+    assert model.kind.grid or maker.confidence != pytest.approx(exact.confidence, abs=1e-2)
+
+
+@pytest.mark.parametrize("model", ["mdlm", "dream", "llada"], indirect=True)
+def test_what_the_cache_costs_is_measured_as_on_the_stock_class(model, monkeypatch):
+    """On the second pass of the first answer."""
+    monkeypatch.setattr(cache_check, "ROUND_PASSES", 1)
+    monkeypatch.setattr(cache_check, "MOST_ROUNDS", 1)
+    request = Request(messages=read_chats().held_out[0].messages, max_tokens=64, steps=32)
+    plan, shift = model.exact.plan(request), int(model.kind.shifted)
+    maker = DualCacheMaker(model, plan.prompt_ids, 64)
+    maker.guesses()
+    after = next(model.exact.run(plan))
+    for slot in after.revealed:
+        maker.ids[maker.start + slot] = after.ids[slot]
+    rows = [at - shift for at in maker.masks(maker.start, maker.start + 32)]
+    exact, cached = Maker.guesses(maker)[rows], maker.guesses()[rows]
+
+    found = cache_check.check_cache(model.exact.planner, model.exact.backend)
+    assert found.positions == len(rows)
+    assert found.mean_kl == pytest.approx(float((exact * (exact / cached).log()).sum(-1).mean()), abs=1e-5)
+    assert found.mean_kl > 1e-4
+    assert found.same_top_token == round(float((exact.argmax(-1) == cached.argmax(-1)).double().mean()), 4)
+
+
+def test_only_an_approximate_cache_is_measured(model):
+    for engine in (model.exact, model.int8):
+        assert bool(engine.fidelity and engine.fidelity.cache) == (not model.kind.grid)
 
 
 def test_int8_follows_float(model):
@@ -166,7 +233,27 @@ def test_a_renamed_folder_says_what_it_needs(written, tmp_path):
     folder = shutil.copytree(written["bd3lm"][0], tmp_path / "mine")
     with pytest.raises(LoadError, match="diffusion_scheme"):
         read(folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"diffusion_scheme": "bd3lm"}))
+    edit_config(folder, diffusion_scheme="bd3lm")
     assert read(folder).card.scheme.grid == 32
-    assert read(shutil.copytree(written["sdar"][0], tmp_path / "SDAR-4B-Chat-b16")).card.scheme.grid == 16
+
+
+@pytest.mark.parametrize(
+    ("path", "stated", "grid"),
+    [
+        ("SDAR-4B-Chat-b16", None, 16),
+        ("SDAR-1.7B-Chat", None, 4),
+        ("models--JetLM--SDAR-1.7B-Chat/snapshots/1f", None, 4),
+        ("runs-b32/SDAR-8B-Chat", None, 4),
+        ("mine-b4", None, 4),
+        ("SDAR-1.7B-Chat", 8, 8),
+        ("model", None, None),
+        ("SDAR-4B-Chat-tuned", None, None),
+    ],
+)
+def test_sdars_grid_is_stated_or_named_and_never_guessed(written, tmp_path, path, stated, grid):
+    edit_config(folder := shutil.copytree(written["sdar"][0], tmp_path / path), bd_size=stated)
+    if grid:
+        assert read(folder).card.scheme.grid == grid
+    else:
+        with pytest.raises(LoadError, match="bd_size"):
+            read(folder)

@@ -34,7 +34,7 @@ def calibrates(folder, tmp_path):
 def test_a_second_start_maps_the_weights_on_any_kernel(calibrates, tmp_path):
     assert calibrates()
     assert not any(calibrates(kernel=kernel) for kernel in usable_kernels())
-    (file,) = (tmp_path / "cache").iterdir()
+    (file,) = (tmp_path / "cache").glob("*.safetensors")
     assert all(tensor.data_ptr() % 64 == 0 for tensor in load_file(file).values())
 
 
@@ -50,7 +50,7 @@ def test_a_second_start_maps_the_weights_on_any_kernel(calibrates, tmp_path):
 )
 def test_a_damaged_file_is_made_again(calibrates, tmp_path, damage):
     calibrates()
-    (file,) = (tmp_path / "cache").iterdir()
+    (file,) = (tmp_path / "cache").glob("*.safetensors")
     damaged = damage(file.read_bytes())
     file.unlink()
     file.write_bytes(damaged)
@@ -64,7 +64,7 @@ def test_changed_weights_or_a_new_format_replace_the_file(calibrates, folder, tm
     assert calibrates()
     monkeypatch.setattr(warm_cache, "FORMAT", warm_cache.FORMAT + 1)
     assert calibrates()
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".json", ".safetensors"]
 
 
 def test_a_changed_adapter_replaces_the_file(causal_folder, tmp_path):
@@ -96,8 +96,21 @@ def test_what_a_killed_start_left_is_cleared(calibrates, tmp_path):
     assert calibrates() and not left.parent.exists()
 
 
-def test_a_model_that_int8_hurts_warns_at_every_start(folder, tmp_path, caplog, monkeypatch):
-    settings = Settings.read({"model": str(folder), "cache_dir": tmp_path / "cache"})
-    assert load_engine(settings).describe()["warning"] is None
+def test_a_model_that_int8_hurts_runs_in_float_unless_int8_is_named_or_alone_fits(
+    folder, tmp_path, caplog, monkeypatch
+):
+    def start(**flags):
+        caplog.clear()
+        return load_engine(Settings.read({"model": str(folder), "cache_dir": tmp_path / "cache"} | flags)).describe()
+
+    assert start().items() >= {"backend": "int8", "warning": None, "notice": None}.items()
     monkeypatch.setattr(fidelity, "HARMFUL_KL", -1)
-    assert "int8 has hurt this model" in load_engine(settings).describe()["warning"] in caplog.text
+    ready = start()
+    assert (ready["backend"], ready["warning"]) == ("float", None) and "int8 hurts it" in ready["notice"] in caplog.text
+    assert "LFM2_BACKEND" not in caplog.text
+
+    ready = start(backend="int8")
+    assert ready["backend"] == "int8" and "int8 has hurt this model" in ready["warning"] in caplog.text
+    monkeypatch.setattr("lfm2_diffusion.engine.loading.memory_budget", lambda: 400_000_000)
+    ready = start()
+    assert ready["backend"] == "int8" and ready["warning"] in caplog.text and "In float32 it needs" in caplog.text
