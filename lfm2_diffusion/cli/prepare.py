@@ -15,13 +15,16 @@ def run(settings: Settings, arguments: Namespace) -> None:
     on_cpu = settings.model_copy(update={"backend": "float"}) if settings.backend == "cuda" else settings
     with showing_progress() as report:
         loader = Loader(on_cpu, report, on_unwritable=unwritable.__setitem__)
+        path = loader.cache_dir
         if not settings.model:
             card = loader.default_engine().card
         else:
             model = loader.model()
             card = model.card
             if settings.backend == "int8" or (settings.backend == "float" and card.scheme.approximate_cache):
-                loader.named_engine(model)  # other starts leave nothing in the warm cache
+                loader.named_engine(model)
+            else:  # its start would leave nothing in the warm cache
+                path = model.files[0].parent
     for folder, error in unwritable.items():
         raise LoadError(f"{folder} cannot be written ({error.strerror}): set LFM2_CACHE_DIR to a writable folder.")
-    print(f"{card.name} is ready.")
+    print(f"{card.name} is ready in {path}")

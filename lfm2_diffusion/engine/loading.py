@@ -59,7 +59,7 @@ class Loader:
     def __post_init__(self) -> None:
         self.cpus: float = self.settings.threads or cpu_budget()
         self.threads = thread_count(self.cpus)
-        self._cache_dir = self.settings.cache_dir or default_folder()
+        self.cache_dir = self.settings.cache_dir or default_folder()
         # What this machine cannot do is refused before anything is fetched.
         self.kernel = pick_kernel(self.settings.kernel)
         if self.settings.backend != "int8" or self.kernel == "torch" or sys.modules.get("torch"):
@@ -214,19 +214,19 @@ class Loader:
         return self._int8(blueprint, stored.weights), stored.fidelity
 
     def _stored(self, blueprint: Blueprint) -> Stored:
-        cache, chats = WarmCache(self._cache_dir, blueprint), chats_for(self.cpus)
+        cache, chats = WarmCache(self.cache_dir, blueprint), chats_for(self.cpus)
         if stored := cache.load(chats):
             return stored
         stored = self._quantize(blueprint, chats)
         try:
             cache.save(stored, chats)
         except OSError as error:
-            self.on_unwritable(self._cache_dir, error)
+            self.on_unwritable(self.cache_dir, error)
         return cache.load(chats) or stored  # mapped, they are shared between processes
 
     def _cache_agreement(self, model: Model, planner: Planner, backend: Backend) -> Agreement | None:
         """Measured once on each backend, as the model writes on it."""
-        warm_cache = WarmCache(self._cache_dir, model)
+        warm_cache = WarmCache(self.cache_dir, model)
         if figure := warm_cache.load_cache_figure(self.settings.backend):
             return figure.agreement
         self._tell("checking")
@@ -237,7 +237,7 @@ class Loader:
         try:
             warm_cache.save_cache_figure(self.settings.backend, agreement)
         except OSError as error:
-            self.on_unwritable(self._cache_dir, error)
+            self.on_unwritable(self.cache_dir, error)
         return agreement
 
     def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:

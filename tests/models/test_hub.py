@@ -153,7 +153,7 @@ def test_prepare_chooses_as_a_start_does_which_then_needs_no_hub(
     monkeypatch.setenv("LFM2_CACHE_DIR", str(tmp_path / "warm"))
     monkeypatch.setenv("LFM2_BACKEND", backend)
     assert main(["prepare", "--threads", "1"]) == 0
-    assert capsys.readouterr().out == f"{chosen} is ready.\n" and cause in caplog.text
+    assert capsys.readouterr().out == f"{chosen} is ready in {tmp_path / 'warm'}\n" and cause in caplog.text
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     reports = []
