@@ -85,7 +85,7 @@ class Planner:
             threshold=threshold,
             tolerance=tolerance,
             order=order,
-            cache=request.cache,
+            cache=request.cache if "cache" in request.model_fields_set else card.cache,
             grows=grows,
             seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
             rare_settings=_rare_settings(request, layout, grows),

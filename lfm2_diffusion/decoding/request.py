@@ -86,7 +86,7 @@ class Options(NullIsDefault):
     mode: Mode | None = None
     order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
     cache: CacheUse = Field(
-        default="block", description="`none` recomputes everything, where the cache is approximate."
+        default="block", description="`none` recomputes what an approximate cache holds. By default the model's."
     )
     cache_salt: str = Field(
         default="",

@@ -36,7 +36,7 @@ class Engine:
     threads: int
     max_answers: int
     pool_bytes: int
-    fidelity: "Fidelity | None" = None  # of int8 against float32
+    fidelity: "Fidelity | None" = None  # of int8 and of an approximate cache
     notice: str | None = None  # why this is not the default model
 
     batcher: Batcher = field(init=False)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lfm2_diffusion.decoding.card import Card, FillExample
 from lfm2_diffusion.decoding.causal_prefix import CausalPrefix
@@ -29,6 +29,9 @@ SMOL_FILL_EXAMPLES = (
 
 
 class NemotronConfig(LlamaConfig, Ends):
+    head_dim: PositiveInt | None = 128
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 1e6
     mask_token_id: NonNegativeInt
     block_size: PositiveInt = 32
 

@@ -112,6 +112,14 @@ def test_yarn_at_the_released_sizes(size, factor):
     assert rotary.table(16385)[-2:, -1].tolist() == pytest.approx([1, 1.0693], abs=1e-4)
 
 
+def test_a_config_that_leaves_things_out_has_ministrals_defaults():
+    left_out = ("head_dim", "rms_norm_eps", "rope_parameters")
+    config = {name: value for name, value in released_config("nemotron-3b").items() if name not in left_out}
+    found, expected = NemotronConfig.model_validate(config), ministral_config(config)
+    assert (found.head_size, found.rms_norm_eps) == (expected.head_dim, expected.rms_norm_eps)
+    assert found.rope_theta == expected.rope_parameters["rope_theta"]
+
+
 def test_shards_match_ministral_too(tmp_path):
     folder = small_nemotron(tmp_path, shard_bytes=200_000)
     blueprint, shards = read(folder), list(folder.glob("model-*.safetensors"))
