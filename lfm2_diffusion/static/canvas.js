@@ -35,7 +35,8 @@ export class Canvas {
 		if (!frame) return;
 		this.frame = frame;
 		const [start, stop] = frame.block ?? [0, 0];
-		const reached = Math.max(stop, frame.tokens.findLastIndex(Boolean)) + SLOTS_AHEAD;
+		const lastWord = frame.tokens.findLastIndex(Boolean);
+		const reached = Math.max(stop, lastWord) + SLOTS_AHEAD;
 		const length = settled ? run.length : Math.min(frame.tokens.length, run.shaped ? reached : Infinity);
 		const last = run.ended && frame === run.latest;
 		const changed = new Set(run.changed);
@@ -54,7 +55,9 @@ export class Canvas {
 			const token = frame.tokens[slot];
 			const active = !last && slot >= start && slot < stop;
 			const [gone, coming] = token === null ? run.around(slot, index) : [];
-			const room = token ?? gone ?? ((slot < known && coming) || null);
+			// Past the last word, a narrow mask can widen for its guess without moving any.
+			const widens = active && slot > lastWord && (coming?.length ?? 0) < BLANK_WIDTH && !coming?.includes("\n");
+			const room = token ?? gone ?? ((slot < known && !widens && coming) || null);
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
 			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
 			const tint = token === null ? undefined : level(run, slot, scale);

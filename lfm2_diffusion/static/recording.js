@@ -4,13 +4,11 @@ import { byId, iconButton } from "./dom.js";
 import { Player } from "./player.js";
 import { parseRun } from "./saved-run.js";
 
-const SPEED = 1 / 6;
-
 export async function playRecording() {
 	const run = parseRun(await (await fetch("static/recording.ndjson")).text());
 	const canvas = new Canvas(run);
 	const draw = () => canvas.draw(player.index, true);
-	const player = new Player(run, () => SPEED, draw);
+	const player = new Player(run, () => 0, draw);
 	byId("recorded-prompt").textContent = run.ask.messages[0].content;
 	byId("recorded-model").textContent = run.first?.model ?? "";
 	byId("recorded-prompt").after(

@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 from pytest import approx
 
-from tests.page.visitor import BLUE, SKY
+from tests.page.visitor import BLUE, DATA, SKY, dump, parse
 
 MASKS = "canvas => [...canvas.children].map(slot => slot.matches('.mask'))"
 LEVELS = "canvas => [...canvas.children].map(slot => +slot.style.getPropertyValue('--level'))"
@@ -78,3 +78,59 @@ def test_colours_and_the_map_follow_the_frames(visitor):
     assert dict(marks.evaluate_all("marks => marks.map(m => [m.y.baseVal.value, m.x.baseVal.value + 1])")) == steps
     fills = marks.evaluate_all("marks => marks.map(mark => getComputedStyle(mark).fill)")
     assert fills[0] != fills[-1]
+
+
+def verified_run():
+    """The fox is revealed early and stands. Its jump follows a slip, and is masked again."""
+    first, *_, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    canvases = [
+        (["The", None, " fox", None, None], [0, 2]),
+        (["The", " quik", " fox", None, " jumps"], [1, 4]),
+        (["The", " quick", " fox", None, " jumps"], [1]),
+        (["The", " quick", " fox", None, None], []),
+        (["The", " quick", " fox", " ran", "."], [3, 4]),
+    ]
+    frames = [
+        {"step": step, "tokens": tokens, "revealed": revealed, "block": [0, 5], "guesses": [f"g{step}"] * 5}
+        for step, (tokens, revealed) in enumerate(canvases, 1)
+    ]
+    frames[2]["corrected"] = [1]
+    settings = first["settings"] | {"mode": "diffusion", "tolerance": 0.1}
+    return dump([first | {"tokens": [None] * 5, "settings": settings}, *frames, done])
+
+
+def test_a_token_that_is_taken_back_becomes_a_mask_in_its_own_room(visitor):
+    visitor.open_run(verified_run())
+    assert visitor.answer() == "The quick fox ran."
+
+    def boxes_at(step):
+        visitor.slider.fill(str(step))
+        return [visitor.slot(slot).bounding_box() for slot in range(5)]
+
+    before, after = boxes_at(3), boxes_at(4)
+    assert [box["x"] for box in after] == approx([box["x"] for box in before], abs=0.1)
+    assert after[4]["width"] == approx(before[4]["width"], abs=0.1)
+    expect(visitor.slot(4)).to_contain_class("mask remasked")
+    expect(visitor.slot(4)).to_have_attribute("data-guess", "g4")
+    expect(visitor.slot(3)).not_to_contain_class("remasked")
+    expect(visitor.turn.locator(".map .taken-back")).to_have_count(2)
+
+
+def test_the_first_run_alone_is_explained(visitor):
+    visitor.open_run(verified_run())
+    expect(visitor.turn.locator(".explanation")).to_contain_text("is taken back")
+    visitor.answer()
+    visitor.ask(SKY)
+    expect(visitor.page.locator(".explanation:visible")).to_have_count(1)
+    expect(visitor.turn.locator(".explanation")).to_be_hidden()
+
+
+def test_the_opening_run_has_masks_between_words_within_a_second(visit):
+    visitor = visit(paced=True)
+    visitor.stop_clock()
+    visitor.button("Play the recording again").click()
+    for _ in range(20):
+        visitor.page.clock.run_for(50)
+        if visitor.page.locator("#recording .token ~ .mask ~ .token").count():
+            return
+    raise AssertionError("It played from the left.")
