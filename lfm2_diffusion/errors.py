@@ -1,4 +1,4 @@
-"""The two errors whose messages are written for people."""
+"""The errors whose messages are written for people."""
 
 
 class LoadError(Exception):
@@ -11,3 +11,7 @@ class RequestError(ValueError):
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
+
+
+class PromptTooLong(RequestError):
+    """A client can mend this one by shortening the chat."""

@@ -7,7 +7,7 @@ from urllib.request import urlopen
 
 RECORDING = Path(__file__).parent.parent / "lfm2_diffusion/static/recording.ndjson"
 REQUEST = {"prompt": "What is a rainbow? Answer in one sentence.", "max_tokens": 40, "details": True, "delta": True}
-UNSHOWN = {"ids", "confidence", "alternatives"}
+UNSHOWN = {"ids", "confidence", "alternatives", "ms"}
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
         logits = logits.masked_fill(_ruled_out(sampling.allowed, logits.shape[1]).to(logits.device), -torch.inf)
     logprobs = logits.log_softmax(-1)
 
-    weights = _weights(logits, sampling) if sampling.temperature else None
+    weights = nucleus_weights(logits, sampling) if sampling.temperature else None
     ids = logits.argmax(-1) if weights is None else _draw(weights, sampling)
     if sampling.draft_ids:
         drafts = _or_chosen(sampling.draft_ids, ids)[:, None]
@@ -70,20 +70,21 @@ def _ruled_out(allowed: Sequence[bytes | None], vocabulary: int) -> Tensor:
     return torch.from_numpy(np.stack([np.unpackbits(row, count=vocabulary, bitorder="little") == 0 for row in rows]))
 
 
-def _weights(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Tempered, with 1 for the likeliest and 0 for what `top_k` and `min_p` rule out. Ties at an edge stay."""
+def nucleus_weights(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Tempered, with 1 for the likeliest and 0 for what `top_k`, `min_p` and `top_p` rule out. Ties at an edge stay."""
     weights = ((logits - logits.amax(-1, keepdim=True)).double() / sampling.temperature).exp()
     if 0 < sampling.top_k < logits.shape[1]:
         weights = weights * (weights >= weights.topk(sampling.top_k).values[:, -1:])
-    return weights * (weights >= sampling.min_p)
-
-
-def _draw(weights: Tensor, sampling: Sampling) -> Tensor:
-    """Cuts each row's cumulative distribution, in the order of ids, at its uniform."""
+    weights = weights * (weights >= sampling.min_p)
     if sampling.top_p < 1:
         falling = weights.sort(descending=True).values
         mass = falling.cumsum(-1)
         last = (mass < sampling.top_p * mass[:, -1:]).sum(-1, keepdim=True)
         weights = weights * (weights >= falling.gather(1, last))
+    return weights
+
+
+def _draw(weights: Tensor, sampling: Sampling) -> Tensor:
+    """Cuts each row's cumulative distribution, in the order of ids, at its uniform."""
     mass = weights.cumsum(-1)
     return (mass <= mass.new_tensor(sampling.uniforms)[:, None] * mass[:, -1:]).sum(-1)

@@ -47,7 +47,7 @@ class Sampling:
     alternatives: int = 0
     watched_ids: Sequence[int] = ()
     constrained: bool = False  # only watched ids are possible
-    given_ids: Sequence[int | None] = ()  # by output row: the token to score in place of a chosen one
+    given_ids: Sequence[int | None] = ()  # by output row: the token to score, among all ids, in place of a choice
     draft_ids: Sequence[int | None] = ()  # by output row: the token to choose if it could be drawn,
     tolerance: float = 1.0  # and has this share of the likeliest token's probability
     allowed: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first

@@ -63,7 +63,16 @@ class TorchBackend:
         pass
 
     def run(self, batch: Sequence[tuple[TorchCache, Pass]]) -> list[Result]:
-        return [result_of(pass_, logits) for (_, pass_), logits in zip(batch, self._logits(batch), strict=True)]
+        passes = zip((pass_ for _, pass_ in batch), self._logits(batch), strict=True)
+        return [result_of(pass_, self._ban(pass_, logits)) for pass_, logits in passes]
+
+    def _ban(self, pass_: Pass, logits: Tensor) -> Tensor:
+        """A row that scores a token chooses none, and keeps the model's whole distribution."""
+        given = (pass_.sampling and pass_.sampling.given_ids) or [None] * len(logits)
+        rows = self._banned.new_tensor([row for row, token in enumerate(given) if token is None])
+        with torch.inference_mode():
+            logits[rows[:, None], self._banned] = -torch.inf
+        return logits
 
     def _logits(self, batch: Sequence[tuple[TorchCache, Pass]]) -> Sequence[Tensor]:
         rows = [(cache, Rows.of(pass_, self._device)) for cache, pass_ in batch]
@@ -72,8 +81,7 @@ class TorchBackend:
     def _forward(self, batch: Sequence[tuple[TorchCache, Rows]], adapter: bool) -> Tensor:
         with torch.inference_mode():
             operations = TorchOperations(self._vectors, self._product, self._low_rank if adapter else {}, batch)
-            logits = self._network.forward(operations, self._embedding[operations.ids].to(self._dtype))
-            return logits.index_fill_(1, self._banned, -torch.inf)
+            return self._network.forward(operations, self._embedding[operations.ids].to(self._dtype))
 
 
 def adapts(batch: Sequence[tuple[TorchCache, Pass]]) -> bool:

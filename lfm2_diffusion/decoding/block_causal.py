@@ -12,9 +12,11 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.masked import Masked
 from lfm2_diffusion.decoding.prefix import PREFIX_ROWS
+from lfm2_diffusion.decoding.request import Read, Request
 from lfm2_diffusion.decoding.reveal import EvenPace, reveal_some
 from lfm2_diffusion.decoding.scheme import Decoder, many_of
 from lfm2_diffusion.decoding.sight import Sight
+from lfm2_diffusion.errors import RequestError
 
 TYPICAL_SLOTS = 48  # in a chat
 
@@ -28,6 +30,11 @@ class BlockCausal(Masked):
     @property
     def sight(self) -> Sight:
         return Sight(self.shifted, self.grid)
+
+    def adjust(self, card: Card, request: Request, read: Read, slots: int) -> Request:
+        if read.bidirectional_spans:
+            raise RequestError("read", "This model reads its prompt in fixed blocks, so it cannot honour djev_bidir.")
+        return super().adjust(card, request, read, slots)
 
     def denoise(self, card: Card, canvas: Canvas) -> Decoder:
         """A pass runs a whole block of the grid, and reveals in `block_size` of it. It also caches what has settled."""

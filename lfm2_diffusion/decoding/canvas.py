@@ -1,9 +1,9 @@
 """The answer being written. Decoders change it, and `Writing` takes a picture of it after each pass."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from lfm2_diffusion.backends.passes import Choice, Sampling
+from lfm2_diffusion.backends.passes import Choice, Penalties, Sampling
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.shapes.grammar import Cursor
 
@@ -20,7 +20,7 @@ class Canvas:
         self.block = range(0)
         self.revealed: set[int] = set()  # since the last frame
         self.corrected: set[int] = set()  # those of them that showed another token before
-        self.predicted = 0  # tokens of the caller's prediction that were right
+        self.predicted: Collection[int] = ()  # the slots in which the caller's prediction was right
         self.likelihoods: dict[str, float] | None = None  # of the plan's labels, as logarithms
         self.prompt_choices: tuple[Choice, ...] = ()  # if the plan asks: the prompt's own tokens, but the first
         self.mask_id = mask_id
@@ -82,13 +82,15 @@ class Canvas:
             if shown is not None:
                 self.corrected.add(slot)
 
+    def penalties(self, more: Sequence[int] = ()) -> Penalties | None:
+        """With the settled tokens, and `more`, as the answer so far."""
+        settled = (token for token in self.ids if token is not None)
+        return self.plan.penalties and self.plan.penalties._replace(answer_ids=[*settled, *more])
+
     def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
         """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
         plan = self.plan
         uniforms = [random.Random(f"{plan.seed} {slot} {draw}").random() for slot in slots] if plan.temperature else ()
-        penalties = plan.penalties
-        if penalties:
-            penalties = penalties._replace(answer_ids=[token for token in self.ids if token is not None])
         return Sampling(
             plan.temperature,
             plan.top_p,
@@ -99,6 +101,6 @@ class Canvas:
             allowed=[plan.all_but_ends if slot < plan.ending.least else None for slot in slots],
             top_k=plan.top_k,
             min_p=plan.min_p,
-            penalties=penalties,
+            penalties=self.penalties(),
             entropy=plan.order == "entropy" or callable(plan.order),
         )

@@ -1,17 +1,15 @@
 """The scheme in which a bidirectional block follows causal text. Such a model can also write from the left."""
 
 import random
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 from lfm2_diffusion.backends.passes import Pass, Traits
 from lfm2_diffusion.decoding import autoregressive, blocks, gaps, labels
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.prefix import Prefix
+from lfm2_diffusion.decoding.prefix import PREFIX_ROWS, Prefix
 from lfm2_diffusion.decoding.read import read
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme, many_of
 from lfm2_diffusion.decoding.speculative import Speculation
@@ -24,7 +22,6 @@ TYPICAL_BLOCKS = 3  # in a chat
 class CausalPrefix(Scheme):
     modes = ("diffusion", "ar", "speculative")
     spare_positions = 32
-    fixed_options: ClassVar[Mapping[str, float]] = {}
 
     shifted: bool = False  # row i of a denoise pass is about position i + 1
     adapter_denoises: bool = False  # otherwise an adapter only drafts
@@ -48,6 +45,10 @@ class CausalPrefix(Scheme):
         else:
             verified = VerifiedDenoising(canvas, denoiser, card.neighbour_rule).write if plan.tolerance else None
             yield from blocks.denoise(card, canvas, denoiser, verified)
+
+    def widest_read(self, card: Card) -> int:
+        """Its pass cannot be cut, and the others wait for it."""
+        return min(card.max_canvas, PREFIX_ROWS)
 
     def typical_passes(self, card: Card, prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
         ids = prompt + answer

@@ -1,14 +1,22 @@
-"""Logits as log-probabilities, for a search that asks several things of one row."""
+"""What a search samples by: logits as log-probabilities, and a draw among whole texts."""
+
+import math
+import random
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lfm2_diffusion.backends.passes import Choice, Logits
+from lfm2_diffusion.backends.passes import Choice, Logits, Penalties
 from lfm2_diffusion.decoding.plan import Plan
 
 
 class Distributions:
-    def __init__(self, logits: Logits) -> None:
+    def __init__(self, logits: Logits, penalties: Penalties | None = None) -> None:
         rows = logits if isinstance(logits, np.ndarray) else logits.cpu().numpy()
+        if penalties:
+            rows = np.stack([_penalized(row, penalties) for row in rows])
         rows = rows - rows.max(1, keepdims=True)
         self.logprobs = rows - np.log(np.exp(rows).sum(1, keepdims=True))
 
@@ -31,3 +39,24 @@ class Distributions:
         row = self.logprobs[0]
         listed = tuple((token, float(row[token])) for token in (*plan.watched_ids, *self.likeliest(plan.alternatives)))
         return [Choice(token, float(row[token]), listed) for token in ids]
+
+
+def draw(logprobs: Sequence[float], plan: Plan, rng: random.Random) -> int:
+    """The place of one of several texts, chosen as a token would be. Of equals, greed takes the first."""
+    ranked = sorted(range(len(logprobs)), key=lambda place: -logprobs[place])
+    if not plan.temperature or logprobs[ranked[0]] == -math.inf:
+        return ranked[0]
+    tempered = (math.exp((logprobs[place] - logprobs[ranked[0]]) / plan.temperature) for place in ranked)
+    mass = list(accumulate(weight for weight in tempered if weight >= plan.min_p))[: plan.top_k or None]
+    kept = 1 + sum(total < plan.top_p * mass[-1] for total in mass)
+    return rng.choices(ranked[:kept], cum_weights=mass[:kept])[0]
+
+
+def _penalized(logits: NDArray[np.float32], penalties: Penalties) -> NDArray[np.float32]:
+    logits, counts = logits.copy(), np.bincount(np.array(penalties.answer_ids, int), minlength=len(logits))
+    for token, change in penalties.bias:
+        logits[token] += change
+    repeated = [*{*penalties.prompt_ids, *penalties.answer_ids}]
+    logits[repeated] *= np.where(logits[repeated] > 0, 1 / penalties.repetition, penalties.repetition)
+    logits -= penalties.frequency * counts + penalties.presence * (counts > 0)
+    return logits

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.distributions import Distributions
+from lfm2_diffusion.decoding.distributions import Distributions, draw
 from lfm2_diffusion.decoding.plan import PlannedGap
 from lfm2_diffusion.decoding.prefix import Prefix
 from lfm2_diffusion.decoding.scheme import Decoder
@@ -66,21 +66,22 @@ def by_likelihood(canvas: Canvas, prefix: Prefix, denoiser: Denoiser, gap: Plann
             continue
         _show(canvas, gap, tried)
         ids = [*(choice.id for choice in tried), *following[:-1]]
-        odds = Distributions((yield from prefix.logits_after(gap.slots.start, ids, max(len(following), 1))))
+        logits = yield from prefix.logits_after(gap.slots.start, ids, max(len(following), 1))
+        odds = Distributions(logits)
         going_on = cursor.going_on if len(tried) < len(gap.slots) else None
         if _may_end(gap, cursor, len(tried)):
             found.append((likelihood + odds.of_text(following), Filling(tried, is_whole=True)))
         if len(tried) > len(longest.choices):
             longest = Filling(tried, is_whole=False)
         if going_on:
+            if penalties := canvas.penalties(ids[: len(tried)]):  # they bear on what is written, not on fixed text
+                odds = Distributions(logits[:1], penalties)
             best = odds.likeliest(1 if tried else FIRST_TOKENS, going_on)
             nexts = [*dict.fromkeys(([] if tried else proposed) + best)][::-1]
             candidates += [([*tried, one], cursor.after(one.id)) for one in odds.choices(nexts, plan)]
 
     rng = random.Random(f"{plan.seed} {gap.slots.start}")
-    # With Gumbel noise, the best is a draw from the tempered likelihoods.
-    drawn = [(score - plan.temperature * math.log(rng.expovariate(1)), filling) for score, filling in found]
-    return max(drawn, key=lambda pair: pair[0], default=(0, longest))[1]
+    return found[draw([score for score, _ in found], plan, rng)][1] if found else longest
 
 
 def _proposals(
@@ -133,7 +134,8 @@ def by_confidence(canvas: Canvas, sight: Sight, gap: PlannedGap) -> Search:
     tried: list[Choice] = []
     cursor, whole = gap.grammar.start(), None
     while len(tried) < len(gap.slots) and (len(tried) < length or not whole) and (going_on := cursor.going_on):
-        sampling = replace(canvas.sampling([gap.slots[len(tried)]]), allowed=[going_on])
+        penalties = canvas.penalties([one.id for one in tried])
+        sampling = replace(canvas.sampling([gap.slots[len(tried)]]), allowed=[going_on], penalties=penalties)
         tried += yield pass_over([one.id for one in tried], max(length - len(tried), 1), 0, 1, sampling)
         _show(canvas, gap, tried)
         cursor = cursor.after(tried[-1].id) or cursor

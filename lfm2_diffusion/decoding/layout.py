@@ -71,7 +71,7 @@ class Layouts:
             }
             given |= {"stop": request.stop, "stop_token_ids": extras.stop_token_ids}
             given |= {"min_tokens": request.min_tokens, "ignore_eos": request.ignore_eos}
-            given |= {"continue_final_message": request.continue_final_message}
+            given |= {"continue_final_message": request.continue_final_message, "closed": request.closed}
             if rivals := [one.field for one in shapes[1:]] + [name for name, value in given.items() if value]:
                 raise RequestError(rivals[0], f"Give {shapes[0].field} or {rivals[0]}, not both.")
         if (read := extras.read) and (read.read_only or read.canvas is not None or read.length):

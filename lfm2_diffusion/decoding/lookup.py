@@ -1,7 +1,7 @@
 """Drafts that cost no pass: what followed the last few tokens where they stood before (arXiv 2304.04487)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 # By place in the source, how many tokens before it equal the last ones of the text.
@@ -23,18 +23,19 @@ class Lookup:
         for token in (*prompt, GAP, *prediction, GAP):
             self._add(token)
         self._prediction = range(len(prompt) + 1, len(prompt) + 1 + len(prediction))
-        self._predicted: set[int] = set()
+        self._predicted: dict[int, int] = {}  # by place in the source, the slot
         self.matches: Matches = {self._prediction.start: PREDICTION_TRUST} if prediction else {}
         self.length = 0  # of the answer so far
 
     @property
-    def predicted(self) -> int:
-        """How many of the prediction's tokens were foreseen in their place."""
-        return len(self._predicted)
+    def predicted(self) -> Collection[int]:
+        """The slots of the answer in which a token of the prediction was foreseen."""
+        return self._predicted.values()
 
     def append(self, token: int) -> None:
-        foreseen = [place for place in self.matches if place in self._prediction and self._source[place] == token]
-        self._predicted.update(foreseen[:1])
+        foreseen = (place for place in self.matches if place in self._prediction and self._source[place] == token)
+        if (place := next(foreseen, None)) is not None:
+            self._predicted.setdefault(place, self.length)
         self.matches = self.after(self.matches, token)
         self._add(token)
         self.length += 1

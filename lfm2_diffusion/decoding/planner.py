@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,9 +10,10 @@ from lfm2_diffusion.decoding import steering
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.layout import Layout, Layouts
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.prefix import PREFIX_ROWS
 from lfm2_diffusion.decoding.request import MAX_STEPS, Extras, Message, Mode, Read, Request
 from lfm2_diffusion.decoding.texts import check_ids, cleaned, encode, refuse_huge
-from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.text.answer import Ending, Trim
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
@@ -43,16 +45,15 @@ class Planner:
         prompt_ids = self._prompt_ids(messages, layout, extras, request.continue_final_message)
         canvas = layout.slots[: max(self.context - len(prompt_ids), 1)] if layout.elastic else layout.slots
         request = card.scheme.adjust(card, request, read, len(canvas))
-        if layout.gaps or layout.labels:  # they are searches by the model's own likelihood
-            request = steering.left_out(request)
+        if layout.gaps:
+            steering.refuse(request, steering.LENGTHS, "A gap finds its own end")
         if extras.scores_prompt and "ar" not in card.scheme.modes:
             raise RequestError("echo", "Only a model with the mode ar can give logprobs for a prompt.")
         suffix_ids = encode(self.tokenizer, "suffix", extras.suffix or "", limit)
         longest = max([len(canvas) - bool(layout.gaps), *(len(label.scored_ids) for label in layout.labels)])
         if (total := len(prompt_ids) + len(suffix_ids) + longest) > self.context:
-            raise RequestError("max_tokens", f"Prompt and answer take {total} tokens; the limit is {self.context}.")
-        if any(not 0 <= start < stop <= len(prompt_ids) for start, stop in read.bidirectional_spans):
-            raise RequestError("read", f"A bidirectional span must lie within the prompt's {len(prompt_ids)} tokens.")
+            raise PromptTooLong("max_tokens", f"Prompt and answer take {total} tokens; the limit is {self.context}.")
+        self._check_spans(read.bidirectional_spans, len(prompt_ids))
 
         tail_ids = suffix_ids or (card.closing_ids if layout.closed else ())
         mode = self._mode(request, layout, extras)
@@ -106,6 +107,18 @@ class Planner:
     def _layouts(self) -> Layouts:
         return Layouts(self.card, self.tokenizer, self.max_prompt_tokens)
 
+    def _check_spans(self, spans: Sequence[tuple[int, int]], prompt_tokens: int) -> None:
+        """Spans that overlap run as one pass, which cannot be cut to let others go on."""
+        first = last = 0
+        for start, stop in sorted(spans):
+            if not 0 <= start < stop <= prompt_tokens:
+                raise RequestError("read", f"A bidirectional span must lie within the prompt's {prompt_tokens} tokens.")
+            first, last = first if start < last else start, max(last, stop)
+            if last - first > PREFIX_ROWS and self.card.scheme.lookahead == "block":
+                raise RequestError(
+                    "read", f"A bidirectional span has {last - first} tokens; the limit is {PREFIX_ROWS}."
+                )
+
     def _ending(self, request: Request, layout: Layout, extras: Extras) -> Ending:
         card, suffix = self.card, extras.suffix or ""
         ids = frozenset((*(() if request.ignore_eos else card.end_ids), *extras.stop_token_ids))
@@ -129,7 +142,10 @@ class Planner:
         needs_diffusion = bool(layout.fixed or layout.gaps or extras.suffix or extras.read)
         is_watched = extras.shows_canvas and not (layout.grammar or request.prediction)
         denoises = (
-            is_watched or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in self.card.scheme.modes
+            is_watched
+            or layout.closed
+            or request.model_fields_set & DIFFUSION_FIELDS
+            or "speculative" not in self.card.scheme.modes
         )
         usual: Mode = self.default_mode or ("diffusion" if denoises else "speculative")
         mode = request.mode or ("diffusion" if needs_diffusion else usual)
@@ -187,7 +203,7 @@ class Planner:
         if not ids:
             raise RequestError("prompt", "empty prompt")
         if len(ids) > limit:
-            raise RequestError("prompt", f"The prompt has {len(ids)} tokens; the limit is {limit}.")
+            raise PromptTooLong("prompt", f"The prompt has {len(ids)} tokens; the limit is {limit}.")
         return tuple(ids)
 
 

@@ -17,6 +17,8 @@ class Prefix:
     def __init__(self, canvas: Canvas) -> None:
         self.length = 0
         self._canvas = canvas
+        spans = sorted(canvas.plan.read.bidirectional_spans, key=lambda span: span[1])
+        self._span_ends = {position: stop for start, stop in spans for position in range(start, stop)}
 
     def extend(self, slots: int) -> Generator[Pass, list[Choice], None]:
         """Runs the prompt and the first `slots` of the canvas, and chooses nothing."""
@@ -29,7 +31,9 @@ class Prefix:
 
     def score(self, ids: Sequence[int]) -> Generator[Pass, list[Choice], list[Choice]]:
         """How likely each of `ids` is, if the answer begins with them."""
-        sampling = replace(self._canvas.sampling(range(len(ids))), given_ids=ids)
+        sampling = self._canvas.sampling(range(len(ids)))
+        penalties = sampling.penalties and sampling.penalties._replace(drafted=[ids[:at] for at in range(len(ids))])
+        sampling = replace(sampling, given_ids=ids, penalties=penalties)
         return (yield _continued((yield from self.lead_up_to(0)), ids[:-1], len(ids), sampling))
 
     def score_prompt(self) -> Generator[Pass, list[Choice], None]:
@@ -72,8 +76,7 @@ class Prefix:
         return stop
 
     def _sees(self, position: int) -> int:
-        spans = self._canvas.plan.read.bidirectional_spans
-        return max((stop for start, stop in spans if start <= position < stop), default=position + 1)
+        return self._span_ends.get(position, position + 1)
 
 
 def _continued(stem: Pass, ids: Sequence[int], outputs: int, sampling: Sampling | None) -> Pass:

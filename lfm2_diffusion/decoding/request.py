@@ -54,7 +54,7 @@ class Options(NullIsDefault):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The budget of denoising passes.")
+    steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The pace of denoising, in passes.")
     block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
     temperature: Number = Field(default=0.0, ge=0, le=MAX_TEMPERATURE, description="0 takes the likeliest token.")
     top_p: Number = Field(default=1.0, ge=0, le=1, description="Sample among the likeliest tokens with this share.")
@@ -91,7 +91,7 @@ class Options(NullIsDefault):
     cache_salt: str = Field(
         default="",
         max_length=MAX_SALT_LENGTH,
-        description="Only requests with the same salt reuse each other's prompt.",
+        description="Requests with the same salt reuse each other's prompt. By default, at most one caller's do.",
     )
     response_format: ResponseFormat = Field(default=ResponseFormat(), description="JSON, of a schema if one is given.")
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -101,6 +101,10 @@ class Options(NullIsDefault):
         fail_fast=True,
         description="The answer to start from: fixed text and token ids, null for one mask, an object for a gap.",
     )
+    closed: bool | None = Field(
+        default=None, description="The canvas is the whole answer. By default it is unless `max_tokens` leaves it open."
+    )
+    grow: bool = Field(default=False, description="A model that sees all its masks is shown only some at a time.")
     template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
     continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
     show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
@@ -123,10 +127,6 @@ class Request(Options):
         default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
     max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
-    closed: bool | None = Field(
-        default=None, description="The canvas is the whole answer. By default it is unless `max_tokens` leaves it open."
-    )
-    grow: bool = Field(default=False, description="A model that sees all its masks is shown only some at a time.")
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")

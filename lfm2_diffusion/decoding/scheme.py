@@ -2,12 +2,13 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from lfm2_diffusion.backends.passes import Pass, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.request import Mode, Read, Request
+from lfm2_diffusion.errors import RequestError
 
 if TYPE_CHECKING:
     from lfm2_diffusion.decoding.card import Card
@@ -25,14 +26,19 @@ class Scheme(ABC):
     approximate_cache: ClassVar[bool] = False
     takes_shapes: ClassVar[bool] = True
     spare_positions: ClassVar[int] = 0  # of a cache, beyond its text, for rows that are none of it
-    fixed_options: ClassVar[Mapping[str, float]] = {"tolerance": 0.0}  # a request's values for these are ignored
+
+    @property
+    def verifies(self) -> bool:
+        return "ar" in self.modes
 
     @abstractmethod
     def decoder(self, card: "Card", canvas: Canvas, traits: Traits) -> Decoder: ...
 
     def adjust(self, card: "Card", request: Request, read: Read, slots: int) -> Request:
-        """The request as this scheme will run it."""
-        return request.model_copy(update=self.fixed_options)
+        """The request as this scheme will run it. Raises `RequestError` for what it cannot honour."""
+        if request.tolerance and not self.verifies:
+            raise RequestError("tolerance", "This model has no causal mode to verify with, so tolerance must be 0.")
+        return request
 
     def widest_read(self, card: "Card") -> int:
         return card.max_canvas

@@ -37,5 +37,6 @@ class Sight:
         choices = []
         for slot, token in enumerate(ids):
             text = [*canvas.plan.prompt_ids, *ids[:slot], *[canvas.mask_id] * (len(ids) - slot)]
-            choices += yield self.pass_over(canvas, text, [slot], replace(canvas.sampling([slot]), given_ids=[token]))
+            sampling = replace(canvas.sampling([slot]), given_ids=[token], penalties=canvas.penalties(ids[:slot]))
+            choices += yield self.pass_over(canvas, text, [slot], sampling)
         return choices

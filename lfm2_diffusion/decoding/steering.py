@@ -6,6 +6,7 @@ from lfm2_diffusion.backends.passes import Penalties
 from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.decoding.texts import check_ids
+from lfm2_diffusion.errors import RequestError
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
 LENGTHS = ("min_tokens", "ignore_eos")
@@ -18,8 +19,10 @@ def in_use(request: Request, names: Sequence[str] = FIELDS) -> dict[str, object]
     }
 
 
-def left_out(request: Request) -> Request:
-    return request.model_copy(update={name: Request.model_fields[name].default for name in FIELDS})
+def refuse(request: Request, names: Sequence[str], cause: str) -> None:
+    """Raises `RequestError` for the first that is in use."""
+    for name in in_use(request, names):
+        raise RequestError(name, f"{cause}, so {name} cannot be honoured. Leave it out.")
 
 
 def penalties(card: Card, request: Request, prompt_ids: Sequence[int]) -> Penalties | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.text.chat import clean, has_piled_marks
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -28,7 +28,8 @@ def cleaned(field: str, text: str) -> str:
 
 def refuse_huge(field: str, characters: int, limit: int) -> None:
     if characters > limit * MAX_CHARACTERS_PER_TOKEN:
-        raise RequestError(field, f"The {field} has {characters} characters; the limit is {limit} tokens.")
+        error = PromptTooLong if field == "prompt" else RequestError
+        raise error(field, f"The {field} has {characters} characters; the limit is {limit} tokens.")
 
 
 def check_ids(card: Card, field: str, ids: Iterable[int]) -> None:

@@ -7,16 +7,15 @@ entropy-bounded rule of arXiv 2505.24857.
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from lfm2_diffusion.backends.choosing import choose
-from lfm2_diffusion.backends.passes import NoisePass, Traits
+from lfm2_diffusion.backends.choosing import choose, nucleus_weights
+from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
 from lfm2_diffusion.decoding import steering
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.card import Card
@@ -26,6 +25,7 @@ from lfm2_diffusion.decoding.request import Read, Request
 from lfm2_diffusion.decoding.scheme import Decoder, Scheme
 from lfm2_diffusion.errors import RequestError
 
+COLDEST_SCALE = 0.01  # of the schedule, by a request's temperature: far below it, logits overflow
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution
 
 
@@ -34,7 +34,6 @@ class UniformNoise(Scheme):
     """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
 
     takes_shapes = False
-    fixed_options: ClassVar[Mapping[str, float]] = {"temperature": 0.0, "top_p": 1.0, "tolerance": 0.0}
 
     steps: int
     hottest: float
@@ -49,15 +48,15 @@ class UniformNoise(Scheme):
 
     def adjust(self, card: Card, request: Request, read: Read, slots: int) -> Request:
         """A block that the canvas cuts short has as many steps as any."""
-        refused = [*steering.in_use(request, steering.PENALTIES + steering.LENGTHS)]
-        if refused := refused + ["order"] * (request.order not in ("confidence", "entropy", "left_to_right")):
-            raise RequestError(refused[0], f"This model has its own sampler, and cannot honour that {refused[0]}.")
-        request = steering.left_out(request)
+        request = super().adjust(card, request, read, slots)
+        steering.refuse(request, steering.PENALTIES + steering.LENGTHS, "This model has its own sampler")
+        if request.order not in ("confidence", "entropy", "left_to_right"):
+            raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
         width = read.length or len(read.canvas or ()) or request.block_size or card.block_size
         if read.read_only:
             width = slots
         usual = None if read.read_only else math.ceil(slots / width) * self.steps
-        return request.model_copy(update={"block_size": width, "steps": request.steps or usual, **self.fixed_options})
+        return request.model_copy(update={"block_size": width, "steps": request.steps or usual})
 
     def widest_read(self, card: Card) -> int:
         return card.block_size
@@ -96,11 +95,13 @@ def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: in
     seeded = row_of([None if token == card.mask_id else token for token in plan.read.canvas or ()])
     free = fixed < 0
     ids = torch.where(free, torch.where(seeded < 0, noise(), seeded), fixed)
-    belief = None
+    belief, scale = None, max(plan.temperature or 1, COLDEST_SCALE)
+    narrowing = Sampling(temperature=1, top_p=plan.top_p, top_k=plan.top_k, min_p=plan.min_p)
+    narrows = narrowing != Sampling(temperature=1)
     earlier: deque[list[int]] = deque(maxlen=schedule.stable_steps)
     for left in range(steps, 0, -1):
         logits = yield NoisePass(ids.tolist(), position, [position + width] * width, range(width), None, belief=belief)
-        belief = _restricted(logits / schedule.temperature(left / steps), canvas, fixed)
+        belief = _restricted(logits / (schedule.temperature(left / steps) * scale), canvas, fixed)
         predicted = Categorical(logits=belief, validate_args=False)
         entropy, likeliest = predicted.entropy(), belief.argmax(-1).tolist()
         kept = _kept(entropy, logits, plan, schedule.entropy_bound) | ~free
@@ -110,7 +111,9 @@ def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: in
         earlier.append(likeliest)
         _show(canvas, logits, likeliest, kept.tolist(), finished)
         # Also after the last pass: the next block's noise comes after these numbers.
-        drawn = torch.multinomial(predicted.probs, 1, generator=rng)[:, 0]
+        drawn = torch.multinomial(nucleus_weights(belief, narrowing) if narrows else predicted.probs, 1, generator=rng)[
+            :, 0
+        ]
         ids = torch.where(kept, drawn, noise())
         if finished:
             return

@@ -77,7 +77,7 @@ def _frame(
         completion_tokens=answer.completion_tokens,
         finish_reason=answer.finish_reason,
         cached_tokens=cached_tokens,
-        predicted_tokens=canvas.predicted,
+        predicted_tokens=sum(slot < answer.completion_tokens for slot in canvas.predicted),
         unused=frozenset(slot for slot, token in enumerate(ids if canvas.plan.gaps else ()) if token == canvas.mask_id),
         gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
         likelihoods=canvas.likelihoods,

@@ -34,6 +34,7 @@ class Answer:
     cached_tokens: int = 0
     passes: int = 0
     seconds: float = 0.0  # of the steps that it took part in
+    paused: bool = False  # it keeps its cache, but has given up its place
     abandoned: bool = False  # any thread may set this, and the next step closes it
 
 
@@ -47,13 +48,17 @@ class Batcher:
         self.batches = 0
         self._card, self._tokenizer, self._backend, self._traits = card, tokenizer, backend, backend.traits
 
-    def open(self, plan: Plan) -> Answer | None:
-        """None while there is no room for it."""
+    @property
+    def running(self) -> list[Answer]:
+        return [answer for answer in self.answers if not answer.paused]
+
+    def open(self, plan: Plan, pool_share: float = 1.0) -> Answer | None:
+        """None while there is no room for it, within that share of the pool."""
         self._close_abandoned()
-        if len(self.answers) >= self.max_answers:
+        if len(self.running) >= self.max_answers:
             return None
         writing = Writing(self._card, self._tokenizer, self._traits, plan)
-        if not (context := self.pool.take(plan)):
+        if not (context := self.pool.take(plan, pool_share)):
             return None
         leader, shared = None, len(context.ids)
         for other in self.answers if writing.waiting and writing.waiting.prefix_rows else ():
@@ -72,13 +77,13 @@ class Batcher:
         began = time.perf_counter()
         self._close_abandoned()
         outcomes: list[Outcome] = []
-        for answer in list(self.answers):
+        for answer in self.running:
             try:
                 if self._prepare(answer):
                     outcomes.append(self._frame(answer))
             except Exception as error:
                 outcomes.append(self._fail(answer, error))
-        batch = self._schedule([(answer, answer.pass_) for answer in self.answers if answer.pass_])
+        batch = self._schedule([(answer, answer.pass_) for answer in self.running if answer.pass_])
         results = self._run(batch) if batch else []
         seconds = time.perf_counter() - began
         for (answer, pass_), result in zip(batch, results, strict=True):
@@ -95,7 +100,7 @@ class Batcher:
     def _prepare(self, answer: Answer) -> bool:
         """Finds its next pass, less what its cache has. True if the answer needs none."""
         if leader := answer.leader:
-            if leader in self.answers and leader.read < answer.shared:
+            if leader in self.running and leader.read < answer.shared:
                 return False
             answer.leader = None
             self.pool.catch_up(answer.context)

@@ -174,7 +174,8 @@ class Engine:
         defaults = self.plan(Request(prompt="?"), Extras(shows_canvas=True)).settings
         del defaults["stop"]
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
-        ranges |= {name: (value, value) for name, value in scheme.fixed_options.items()}
+        if not scheme.verifies:
+            ranges["tolerance"] = (0, 0)
         return {
             "model": card.name,
             "backend": self.backend_name,

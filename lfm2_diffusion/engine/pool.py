@@ -61,13 +61,13 @@ class Pool:
         self._busy: list[Context] = []
         self._idle: list[Context] = []  # the longest unused first
 
-    def take(self, plan: Plan) -> Context | None:
-        """A cache with as much of the prompt as any has, or None while open answers leave no room.
+    def take(self, plan: Plan, share: float = 1.0) -> Context | None:
+        """A cache with as much of the prompt as any has, or None while open answers leave no room in that share.
 
         An answer that is larger than the whole pool gets its cache once it is alone.
         """
         capacity = plan.positions + -plan.positions % self._traits.cache_step
-        if self._busy and self._size(capacity + sum(context.capacity for context in self._busy)) > self.limit_bytes:
+        if self._busy and self._size(capacity + sum(one.capacity for one in self._busy)) > share * self.limit_bytes:
             return None
         source, shared = self._best_for(plan)
         # Whoever could use these can use the new answer's cache as well.

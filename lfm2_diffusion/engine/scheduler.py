@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from lfm2_diffusion.engine.job import Job, ServiceError, Step
 from lfm2_diffusion.settings import Settings
 
 IDLE_SECONDS, IDLE_POOL_BYTES = 120.0, 64 << 20  # after so long without work, only so much stays for reuse
+CHOICES_POOL_SHARE = 0.75  # a job's further answers leave the rest of the pool to newcomers
 FAILED = ServiceError("internal", "The model failed on this request.")
 
 log = logging.getLogger(__name__)
@@ -129,30 +131,45 @@ class Scheduler:
             return bool(self._line)
 
     def _admit(self, batcher: Batcher) -> None:
-        """A free place goes to the job with the fewest open answers, so that one of many choices shuts nobody out."""
+        """A place goes to the job that has the fewest. One that has none takes it from a job with several, whose answer
+        pauses: so a request of many choices shuts nobody out."""
         with self._changed:
-            self._pool_full = False
-            while len(self._answers) < batcher.max_answers:
-                unopened = (job for job in self._line if job.opened < len(job.plans))
-                if not (job := min(unopened, key=lambda job: job.opened - job.finished, default=None)):
+            self._pool_full, has_room = False, True
+            while True:
+                running = {answer: self._answers[answer][0] for answer in batcher.running}
+                places = Counter(running.values())
+                paused = {job: answer for answer, (job, _) in reversed(self._answers.items()) if answer.paused}
+                wanting = (job for job in self._line if job in paused or (has_room and job.opened < len(job.plans)))
+                if not (job := min(wanting, key=places.__getitem__, default=None)):
                     break
-                if error := job.interruption():
-                    self._end(batcher, job, error)
-                    continue
-                try:
-                    answer = batcher.open(job.plans[job.opened])
-                except Exception as failure:
-                    log_failure(failure)
-                    self._end(batcher, job, FAILED)
-                    continue
-                if answer is None:
-                    self._pool_full = True
-                    break
-                if not job.opened:
-                    job.begin()
-                self._answers[answer] = job, job.opened
-                job.opened += 1
+                if len(running) >= batcher.max_answers:
+                    [(richest, most)] = places.most_common(1)
+                    if places[job] or most == 1:
+                        break
+                    next(answer for answer in reversed(running) if running[answer] is richest).paused = True
+                if job in paused:
+                    paused[job].paused = False
+                elif not (has_room := self._open_next(batcher, job, CHOICES_POOL_SHARE if places[job] else 1.0)):
+                    self._pool_full = not places[job]
             self._tell_places()
+
+    def _open_next(self, batcher: Batcher, job: Job, pool_share: float) -> bool:
+        """Opens the job's next answer, or ends the job. False if the pool has no room."""
+        if error := job.interruption():
+            self._end(batcher, job, error)
+            return True
+        try:
+            answer = batcher.open(job.plans[job.opened], pool_share)
+        except Exception as failure:
+            log_failure(failure)
+            self._end(batcher, job, FAILED)
+            return True
+        if answer:
+            if not job.opened:
+                job.begin()
+            self._answers[answer] = job, job.opened
+            job.opened += 1
+        return bool(answer)
 
     def _deliver(self, batcher: Batcher, outcomes: Sequence[Outcome]) -> None:
         # Asked first: that lets go of the GIL, which a woken reader would keep while the model waits.
@@ -196,11 +213,11 @@ class Scheduler:
         job.send(last_event)
 
     def _room(self) -> int:
-        """How many more answers could be opened now."""
-        return 0 if self._pool_full else self._settings.max_answers - len(self._answers)
+        """How many more jobs could begin now."""
+        return 0 if self._pool_full else self._settings.max_answers - len({job for job, _ in self._answers.values()})
 
     def _tell_places(self) -> None:
-        """A job's place is how many answers must end before it begins. One that need not wait hears when it has."""
+        """A job's place is how many jobs must end before it begins. One that need not wait hears when it has."""
         for ahead, job in enumerate((job for job in self._line if not job.opened), 1 - self._room()):
             if ahead > 0:
                 job.tell_place(ahead)

@@ -27,11 +27,11 @@ export function readLink(fragment) {
 }
 
 /** @param {{ ask: Ask, model: string | null }} link @param {Model} served */
-export function askOf({ ask, model }, { model: name }) {
+export function askOf({ ask, model }, { model: name, limits }) {
 	if (model === name) return ask;
 	if (ask.canvas?.some(Number.isInteger))
 		throw new Refusal(`it edits an answer by ${model}, and this server runs ${name}`);
 	const made = model ? `was made with ${model}` : "is cut short, and does not name its model";
 	notify(`This link ${made}. This server runs ${name}, so the answer may differ.`);
-	return ask;
+	return limits.tolerance[1] ? ask : { ...ask, tolerance: 0 };
 }

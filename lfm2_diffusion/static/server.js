@@ -8,6 +8,8 @@ const [QUIET_S, SILENT_S] = [15, 120];
 const LOST = { code: "connection", error: "The connection was lost." };
 const SILENT = { code: "silent", error: "The server has stopped answering." };
 const STOPPED = { code: "stopped", error: "Stopped." };
+/** Only this tab reuses its prompts. */
+const SALT = crypto.getRandomValues(new Uint32Array(4)).join();
 
 /** @typedef {(status: string) => void} Say Tells what a request is waiting for. */
 
@@ -95,8 +97,8 @@ export async function* exchange(route, build, stop, say) {
 	};
 	/** @returns {Promise<Response>} */
 	const post = async () => {
-		const body = JSON.stringify(build(await ready(signal, say)));
-		const headers = { "Content-Type": "application/json", ...(key && { "X-API-Key": key }) };
+		const body = JSON.stringify({ cache_salt: SALT, ...build(await ready(signal, say)) });
+		const headers = { "Content-Type": "application/json", "X-Requested-With": "page", ...(key && { "X-API-Key": key }) };
 		heard();
 		const response = await fetch(route, { method: "POST", headers, body, signal });
 		if (response.status !== 401) return response;

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import partial
 from pathlib import Path
 
 from flask import Flask, Response
@@ -11,6 +12,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from lfm2_diffusion.engine.service import Load, Service, load_engine
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import classify, errors, ndjson, openapi, probes, telemetry
+from lfm2_diffusion.web.access import check_access
 from lfm2_diffusion.web.body import body_limit
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai import routes as openai
@@ -45,6 +47,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app.register_blueprint(openai.blueprint(gate))
     app.register_blueprint(tokens.blueprint(gate))
     app.register_blueprint(telemetry.blueprint(service))
+    app.before_request(partial(check_access, settings))  # after telemetry has started its clock
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
     app.add_url_rule("/openapi.json", "openapi", openapi.document)
 

@@ -14,7 +14,6 @@ from lfm2_diffusion.web.lines import ClassifyReply
 
 def blueprint(gate: Gate) -> Blueprint:
     routes = Blueprint("classify", __name__)
-    routes.before_request(gate.check_key)
 
     @routes.post("/api/classify")
     def classify() -> Response:

@@ -8,7 +8,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 
 from lfm2_diffusion.engine.job import Code, Job, ServiceError
 from lfm2_diffusion.engine.scheduler import log_failure
-from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.errors import PromptTooLong, RequestError
 
 STATUSES: dict[Code, int] = {
     "overloaded": 429,
@@ -20,9 +20,9 @@ STATUSES: dict[Code, int] = {
     "shutdown": 503,
     "deadline": 504,
 }
-HTTP_CODES = {401: "invalid_api_key", 405: "method_not_allowed", 413: "too_large"}
+HTTP_CODES = {401: "invalid_api_key", 403: "cross_site", 405: "method_not_allowed", 413: "too_large"}
 OPENAI_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/models"
-OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,13 @@ class Failure:
     code: str
     message: str
     field: str | None = None
+    openai_code: str | None = None  # where OpenAI has a more telling one
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         match error:
+            case PromptTooLong():
+                return cls(400, "invalid_request", str(error), error.field, "context_length_exceeded")
             case RequestError():
                 return cls(400, "invalid_request", str(error), error.field or None)
             case ServiceError():
@@ -56,7 +59,7 @@ class Failure:
     def openai(self) -> dict[str, Any]:
         kind = OPENAI_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         param = "extra_args" if self.field == "read" else self.field  # as vLLM names it
-        return {"error": {"message": self.message, "type": kind, "param": param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": param, "code": self.openai_code or self.code}}
 
 
 def respond(error: Exception) -> Response:

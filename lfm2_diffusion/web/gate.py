@@ -1,24 +1,21 @@
-"""The way to the model for the current request: its key, its allowance and its place in the queue."""
+"""The way to the model for the current request: its salt, its allowance and its place in the queue."""
 
-import hmac
-import ipaddress
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from flask import Response, g, request
-from werkzeug.datastructures import WWWAuthenticate
-from werkzeug.exceptions import Unauthorized
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Step
 from lfm2_diffusion.engine.service import Service
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.web.callers import allowance_of, default_salt
 
-PUBLIC_ALLOWANCE = 16
 LARGE_BODY_BYTES = 8192
 STREAM_HEADERS = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
 
@@ -29,18 +26,6 @@ class Gate:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._settings, self._service = settings, service
         self._large_bodies = ThreadPoolExecutor(1, "large bodies")
-
-    def check_key(self) -> None:
-        key = self._settings.api_key
-        if key is None or request.method == "OPTIONS":  # a browser's preflight carries no key
-            return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        # A proxy may want Authorization for itself, as that of a private Space does.
-        offered = (given if scheme.lower() == "bearer" else "", request.headers.get("X-API-Key", ""))
-        wanted = key.get_secret_value().encode()
-        if not any(hmac.compare_digest(one.strip().encode(errors="replace"), wanted) for one in offered):
-            message = "This server needs its API key, as Authorization: Bearer KEY or as X-API-Key: KEY."
-            raise Unauthorized(message, www_authenticate=WWWAuthenticate("bearer"))
 
     def engine(self) -> Engine:
         return self._service.engine()
@@ -79,27 +64,12 @@ class Gate:
 
     def _submit(self, plans: Sequence[Plan], every_frame: bool) -> Job:
         visitor, allowance = allowance_of(request.remote_addr or "", self._settings)
+        salt = default_salt(request, self._settings)
+        plans = [plan if plan.cache_salt else replace(plan, cache_salt=salt) for plan in plans]
         job = g.job = self._service.scheduler.submit(
             plans, visitor=visitor, allowance=allowance, gone=_watch_client(), every_frame=every_frame
         )
         return job
-
-
-def allowance_of(address: str, settings: Settings) -> tuple[str, int]:
-    """Who is asking, and how many requests they may have open.
-
-    A private address is a local client or a proxy with many visitors behind it, so it gets most of the queue.
-    """
-    shared = settings.max_answers + settings.queue_size * 3 // 4
-    host = address.partition(":")[0] if address.count(":") == 1 else address.lstrip("[").partition("]")[0]
-    try:
-        parsed = ipaddress.ip_address(host)
-    except ValueError:
-        return "unknown", settings.per_address or shared
-    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
-    # One subscriber has a whole IPv6 /64.
-    visitor = parsed.packed[:8].hex()
-    return visitor, settings.per_address or (min(PUBLIC_ALLOWANCE, shared) if parsed.is_global else shared)
 
 
 def _watch_client() -> Callable[[], bool]:

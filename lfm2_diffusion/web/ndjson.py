@@ -19,7 +19,6 @@ from lfm2_diffusion.web.space_query import read_query
 
 def blueprint(gate: Gate) -> Blueprint:
     routes = Blueprint("ndjson", __name__)
-    routes.before_request(gate.check_key)
 
     @routes.route("/api/generate", methods=["GET", "POST"])
     def generate() -> ResponseReturnValue:

@@ -41,6 +41,7 @@ OPENAI_ERROR = {
 REFUSALS = {
     "400": "The request is wrong, or past a limit.",
     "401": "The API key is missing or wrong.",
+    "403": "Another site's page made the request.",
     "413": "The body is too large.",
     "429": "The queue or the address's allowance is full. See Retry-After.",
     "503": "The model is loading, has failed, or is shutting down.",

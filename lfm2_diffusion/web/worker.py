@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import socket
 import struct
 import threading
@@ -12,12 +13,17 @@ from gunicorn.workers.gthread import ThreadWorker
 
 SILENCE_SECONDS = 20  # a client that neither sends nor reads for this long is dropped
 DRAIN_SECONDS = 5  # after SIGTERM; Docker kills at 10
+SPARE_FILES = 64  # for the model, the Hub and the logs
 FAREWELL_SECONDS = 2  # after SIGINT, for streams to send their last line
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
     def run(self) -> None:
         self.log.error_log.addFilter(_without_client_text)
+        # gunicorn dies if `accept` finds no file left. Past this many, connections wait in the backlog.
+        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
+            self.worker_connections = min(self.cfg.worker_connections, max(files - SPARE_FILES, files // 2))
+            self.max_keepalived = max(self.worker_connections - self.cfg.threads, self.worker_connections // 2)
         super().run()
         # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.
         os._exit(0)

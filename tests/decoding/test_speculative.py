@@ -125,6 +125,12 @@ def test_a_prediction_is_drafted_from_the_first_pass_and_found_again_after_a_cha
     assert write(WORDS, prediction=TEXT)[0][-1].predicted_tokens < 3
 
 
+def test_what_a_prediction_foresaw_past_a_stop_is_rejected(write):
+    last = write(TEXT, prediction=TEXT, stop=" brown", free_rows=200)[0][-1]
+    assert last.text == "The quick" and last.ids[last.completion_tokens + 3] is not None
+    assert last.predicted_tokens == last.completion_tokens
+
+
 @given(st.lists(st.integers(0, 3), max_size=MAX_MATCHES // 2), st.lists(st.integers(0, 3), min_size=1, max_size=16))
 def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
     lookup = Lookup(prompt, ())

@@ -11,6 +11,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.choosing import choose
 from lfm2_diffusion.backends.passes import Penalties, Sampling
+from lfm2_diffusion.decoding.distributions import Distributions
 from lfm2_diffusion.web.lines import ECHOED, first_line, frame_line
 from tests.decoding.scripted import play
 
@@ -32,8 +33,8 @@ TASKS = st.sampled_from(
         {},
         {"canvas": ["Bees are", None, None]},
         {"canvas": [None, " is", None], "max_tokens": 20},
-        {"canvas": ["A", {}, "."]},
-        {"template": "The ___ is"},
+        {"canvas": ["A", {}, "."], "min_tokens": 0},
+        {"template": "The ___ is", "min_tokens": 0},
         {"max_tokens": 80, "grow": True, "stop": "e"},
         {"max_tokens": 20, "steps": 19, "order": "random"},
         {"max_tokens": 30, "steps": 1, "block_size": 7, "order": "entropy"},
@@ -58,9 +59,31 @@ def test_the_reference_rules_are_those_of_transformers():
     torch.testing.assert_close(drawn / 1000, expected[0].softmax(-1), atol=0.002, rtol=0)
 
 
-@pytest.mark.parametrize(("penalty", "repeats"), [({}, 6), ({"frequency_penalty": 1}, 3), ({"presence_penalty": 2}, 6)])
+@pytest.mark.parametrize(
+    "penalties", [Penalties([(5, 2.0)], 1.7, 0.6, -0.4, range(20), [5, 5, 30]), Penalties([(7, -9.0)])]
+)
+def test_a_gap_is_penalised_as_any_token_is(penalties):
+    logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
+    [expected] = choose(logits, Sampling(alternatives=50, penalties=penalties))
+    found = Distributions(logits.numpy(), penalties).logprobs[0].tolist()
+    assert dict(enumerate(found)) == pytest.approx(dict(expected.alternatives), abs=1e-5)
+
+
+@pytest.mark.parametrize("fields", [{"structured_outputs": {"choice": ["Paris", "Rome"]}}, {"template": "It is ___."}])
+def test_a_bias_rules_a_word_out_of_labels_and_gaps(toy_engine, causal_engine, fields):
+    for engine in (toy_engine, causal_engine):
+        plain = engine.answer(Request(prompt="What is the capital of France?", **fields))
+        written = plain.ids[engine.plan(Request(prompt="Hi", **fields)).canvas.index(None)]
+        biased = engine.answer(Request(prompt="What is the capital of France?", logit_bias={written: -100}, **fields))
+        assert biased.text != plain.text
+
+
+@pytest.mark.parametrize(
+    ("penalty", "repeats"),
+    [({}, 6), ({"frequency_penalty": 0.6}, 3), ({"presence_penalty": 1}, 6), ({"presence_penalty": 2}, 1)],
+)
 def test_frequency_counts_each_use_and_presence_one(causal_engine, penalty, repeats):
-    script = [{400: 20.0, 401 + slot: 17.5} for slot in range(6)]
+    script = [{400: 20.0, 401 + slot: 18.5} for slot in range(6)]
     assert play(causal_engine, script, mode="ar", max_tokens=6, **penalty)[0][-1].ids.count(400) == repeats
 
 

@@ -87,9 +87,10 @@ def test_the_denoiser_picks_the_first_mask_among_what_is_tolerated(write, share,
     assert frames[1].ids[0] == frames[-1].ids[0] == first
 
 
-def test_no_token_stands_that_could_not_be_drawn(write):
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.4}, {"min_p": 0.95}])
+def test_no_token_stands_that_could_not_be_drawn(write, narrowing):
     script = [{word: 20.0, word + 300: 19.9} for word in WORDS]
-    frames, _ = write(script, guesses=[word + 300 for word in WORDS], temperature=1, top_k=1, seed=0)
+    frames, _ = write(script, guesses=[word + 300 for word in WORDS], temperature=1, seed=0, **narrowing)
     assert list(frames[-1].ids) == WORDS[:16]
 
 

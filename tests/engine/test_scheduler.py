@@ -29,7 +29,7 @@ def submit(scheduler, *prompts, visitor="a", allowance=1000, gone=lambda: False,
 def work_off(scheduler):
     """Runs what is queued, on this thread. Returns the prompts of the open answers, each time that they change."""
     batcher, step, steps = scheduler.batcher, scheduler.batcher.step, []
-    batcher.step = lambda: steps.append([answer.plan.messages[0].content for answer in batcher.answers]) or step()
+    batcher.step = lambda: steps.append([answer.plan.messages[0].content for answer in batcher.running]) or step()
     scheduler.drain(60)
     scheduler.serve(batcher)
     return [prompts for prompts, _ in groupby(steps) if prompts]
@@ -76,6 +76,30 @@ def test_a_job_of_many_choices_shares_the_places_with_those_behind_it():
     many, other = submit(scheduler, "a", "b", "c", "d"), submit(scheduler, "other")
     assert work_off(scheduler) == [["a", "other"], ["other", "b"], ["other", "c"], ["d"]]
     assert (texts(many), texts(other)) == (list("abcd"), ["other"])
+
+
+def test_a_newcomer_takes_a_place_from_a_job_that_has_them_all():
+    scheduler, late = make(max_answers=3), []
+    many, step = submit(scheduler, "first answer", "second answer", "third answer"), scheduler.batcher.step
+
+    def step_and_arrive():
+        if scheduler.batcher.batches == 2:
+            scheduler._closed, closed = None, scheduler._closed
+            late.append(submit(scheduler, "hi"))
+            scheduler._closed = closed
+        return step()
+
+    scheduler.batcher.step = step_and_arrive
+    all_three, shared = ["first answer", "second answer", "third answer"], ["first answer", "second answer", "hi"]
+    assert work_off(scheduler)[:3] == [all_three, shared, all_three]
+    assert next(late[0].events()) == Place(0)
+    assert (texts(many), texts(late[0])) == (all_three, ["hi"])
+
+
+def test_many_choices_leave_some_of_the_pool_to_others():
+    scheduler = make(max_answers=8, pool_megabytes=1)
+    submit(scheduler, *"abcd", slots=250)
+    assert work_off(scheduler) == [["a", "b", "c"], ["d"]]
 
 
 def test_what_does_not_fit_the_pool_waits_and_is_told_so():

@@ -342,12 +342,20 @@ def test_shards_without_the_vision_tower_give_the_same_answer(engine, copy):
     assert run(load(copy, backend="float", threads=1))[-1].ids == run(engine)[-1].ids
 
 
+@pytest.mark.parametrize("fields", [{"temperature": 2}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_the_sampler_follows_the_request(engine, fields):
+    def guesses(**fields):
+        return [frame.choices for frame in engine.generate(Request(prompt=QUESTION, seed=3, **fields))]
+
+    assert guesses(**fields) != guesses() == guesses(temperature=1)
+
+
 def test_ndjson_streams_the_answer_of_generate(server, engine, library):
     ready = server.get("/api/ready").json()
-    assert (ready["modes"], ready["mask_id"], ready["limits"]["temperature"]) == (["diffusion"], MASK, [0, 0])
-    # As the page asks: with every default spelt out. A second try adds a temperature.
+    assert (ready["modes"], ready["mask_id"], ready["limits"]["tolerance"]) == (["diffusion"], MASK, [0, 0])
+    # As the page asks: with every default spelt out.
     settings = {name: value for name, value in ready["defaults"].items() if name != "steps_per_token"}
-    first, *frames, done = server.generate(messages=CHAT, details=True, seed=3, **settings | {"temperature": 0.7})
+    first, *frames, done = server.generate(messages=CHAT, details=True, seed=3, **settings)
     ids, _ = generate(library, engine.plan(Request(prompt=QUESTION)).prompt_ids, 3, 16)
     assert (first["tokens"], first["settings"]) == ([None] * 16, settings | {"stop": []})
     assert all(

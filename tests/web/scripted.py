@@ -6,6 +6,7 @@ Words ahead of a `|` direct it: `pace=0.05` seconds a pass, `endless`, and `fail
 
 import math
 import os
+import resource
 import time
 from itertools import cycle, islice
 from pathlib import Path
@@ -134,6 +135,11 @@ def load(settings, report):
 
 def app():
     return create_app(load=load)
+
+
+def app_with_few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    return app()
 
 
 def impatient_app():

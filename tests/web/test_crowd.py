@@ -6,6 +6,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import openai
@@ -15,7 +16,7 @@ import requests
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web import create_app
-from lfm2_diffusion.web.gate import allowance_of
+from lfm2_diffusion.web.callers import allowance_of
 from tests.serving import eventually, serve
 from tests.web.raw import ENDLESS, connect, lines, occupy, send, user
 from tests.web.scripted import APP, SHORT_SILENCE_SECONDS, load
@@ -119,6 +120,17 @@ def test_answers_are_written_together_up_to_the_bound_and_the_rest_wait():
             second.close()
             assert list(stream)[-1]["text"] == "hi"
         assert passes(server) > server.metric("lfm2_batches_total")
+
+
+def test_more_connections_than_files_do_not_end_the_worker():
+    with serve(app="tests.web.scripted:app_with_few_files()") as server:
+        with ExitStack() as idle:
+            for _ in range(300):
+                idle.enter_context(connect(server))
+            [worker] = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
+            eventually(lambda: len(list(Path(f"/proc/{worker}/fd").iterdir())) > 180)
+        assert server.generate(prompt="still here")[-1]["text"] == "still here"
+        assert server.log.count("Booting worker") == 1
 
 
 def test_connections_that_linger_or_stall_do_not_hold_up_health(scripted):

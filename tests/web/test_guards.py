@@ -7,12 +7,14 @@ import openai
 import pytest
 import requests
 
+from lfm2_diffusion.settings import Settings
 from tests.serving import eventually, serve
 from tests.web.raw import connect, user
-from tests.web.scripted import APP
+from tests.web.scripted import APP, engine_for
 
 KEY = "open-sesame"
 ORIGIN = "https://app.example"
+OPEN = {"/", "/static/<path:filename>", "/health", "/api/ready", "/metrics", "/openapi.json"}
 GUARDED = [
     ("GET", "/api/generate?prompt=hi", None),
     ("HEAD", "/api/generate?prompt=hi", None),
@@ -39,6 +41,41 @@ def test_the_key_guards_the_model(guarded, method, path, body):
         assert (response.status_code, response.headers["WWW-Authenticate"].strip()) == (401, "Bearer")
     assert call(f"Bearer {KEY}").status_code == call(f"bearer  {KEY}").status_code == 200
     assert KEY[:-1] not in guarded.log
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "status"), [({"api_key": KEY}, {}, 401), ({}, {"Sec-Fetch-Site": "cross-site"}, 403)]
+)
+def test_every_route_is_closed_unless_it_is_known_to_be_open(app_of, settings, headers, status):
+    app = app_of(engine_for(Settings()), **settings)
+    app.add_url_rule("/new", "new", lambda: "a route that somebody adds")
+    for rule in app.url_map.iter_rules():
+        for method in rule.methods - {"OPTIONS"}:
+            with app.test_client().open(re.sub("<.*>", "main.js", rule.rule), method=method, headers=headers) as reply:
+                assert reply.status_code == (200 if rule.rule in OPEN else status), (method, rule)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Sec-Fetch-Site": "same-origin", "Origin": "https://behind.a.proxy"}, 200),
+        ({"Sec-Fetch-Site": "none"}, 200),
+        ({"Sec-Fetch-Site": "cross-site", "Origin": ORIGIN}, 200),
+        ({"Origin": "http://localhost"}, 200),
+        ({"Origin": "http://behind.a.proxy", "X-Requested-With": "page"}, 200),
+        ({"Sec-Fetch-Site": "cross-site", "Origin": "https://other.example"}, 403),
+        ({"Sec-Fetch-Site": "same-site", "Origin": "http://localhost:3000"}, 403),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://["}, 403),
+        ({"Referer": "http://other.example/page"}, 403),
+    ],
+)
+def test_another_sites_page_runs_the_model_only_if_it_is_named(app_of, headers, status):
+    client = app_of(engine_for(Settings()), cors_origins=ORIGIN).test_client()
+    with client.post("/v1/completions", data='{"prompt": "hi"}', headers=headers) as reply:
+        assert reply.status_code == status and ("LFM2_CORS_ORIGINS" in reply.text) == (status == 403)
 
 
 def test_the_page_and_the_probes_need_no_key(guarded, client_of):

@@ -78,7 +78,7 @@ def test_any_query_is_clamped_as_the_space_does(query):
     assert 8 <= request.steps <= 128
     assert 8 <= request.block_size <= 64
     assert 0 <= request.temperature <= 1
-    assert 0.5 <= request.threshold <= 1
+    assert request.threshold is None or 0.5 <= request.threshold <= 1
 
 
 @seeded

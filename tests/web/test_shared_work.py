@@ -30,6 +30,60 @@ def test_reuse_is_reported_on_every_route_and_a_salt_prevents_it(causal_server, 
     assert last.usage.prompt_tokens_details.cached_tokens == second["cached_tokens"]
 
 
+def sender(address, **headers):
+    return {
+        "environ_overrides": {"REMOTE_ADDR": address},
+        "headers": {name.replace("_", "-"): value for name, value in headers.items()},
+    }
+
+
+ONE, OTHER = "8.8.8.8", "8.8.4.4"  # only names for callers: the app runs in this process
+PLAIN_NGINX = {"environ_overrides": {"SERVER_PROTOCOL": "HTTP/1.0"}}
+
+
+@native
+@pytest.mark.parametrize(
+    ("hops", "first", "second", "reuses"),
+    [
+        (0, {}, {}, True),
+        (0, sender(ONE), sender(ONE), True),
+        (0, sender(ONE), sender(OTHER), False),
+        (0, sender("2606:4700::1"), sender("2606:4700::2"), False),
+        (0, sender("172.17.0.1"), sender("172.17.0.1"), False),
+        (0, *[sender("127.0.0.1", X_Forwarded_For=ONE)] * 2, False),
+        (0, PLAIN_NGINX, PLAIN_NGINX, False),
+        (1, *[sender("10.0.0.1", X_Forwarded_For=ONE)] * 2, True),
+        (1, sender("10.0.0.1", X_Forwarded_For=ONE), sender("10.0.0.1", X_Forwarded_For=f"{ONE}, {OTHER}"), False),
+        (2, *[sender("10.0.0.1", X_Forwarded_For=ONE)] * 2, False),
+    ],
+)
+def test_without_a_salt_only_a_caller_who_can_be_told_apart_reuses(app_of, causal_engine, hops, first, second, reuses):
+    client = app_of(causal_engine, proxy_hops=hops).test_client()
+
+    def cached(who, **fields):
+        usage = client.post("/v1/completions", json={"prompt": "My secret is", "max_tokens": 1} | fields, **who).json[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert (cached(first), cached(second) > 0) == (0, reuses)
+    assert (cached(first, cache_salt="ours"), cached(second, cache_salt="ours") > 0) == (0, True)
+
+
+@native
+def test_in_a_space_only_the_choices_of_one_request_share_their_prompt(app_of, causal_engine, monkeypatch):
+    monkeypatch.setenv("SPACE_ID", "owner/name")
+    app = app_of(causal_engine)
+    for _ in range(2):
+        usage = (
+            app.test_client()
+            .post("/v1/completions", json={"prompt": "My secret is", "max_tokens": 1, "n": 2})
+            .json["usage"]
+        )
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 0
+    assert app.extensions["service"].scheduler.totals.cached_tokens == 2 * (usage["prompt_tokens"] - 1)
+
+
 @native
 def test_choices_written_together_are_those_written_alone_streamed_or_not(causal_server, client_of):
     def create(**options):

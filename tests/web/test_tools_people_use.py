@@ -144,9 +144,10 @@ def test_offsets_are_into_the_text_and_an_indent_stays(toy):
 
 @pytest.mark.parametrize("length", [0, 2])
 def test_echo_scores_the_prompt_as_transformers_does(causal_folder, client_of, length):
-    prompt = "The capital of France is Paris. " * 8
-    ids = AutoTokenizer.from_pretrained(causal_folder).encode(prompt)
-    logits = ministral(causal_folder)(torch.tensor([ids])).logits[0, :-1].index_fill(1, torch.tensor(100), -torch.inf)
+    tokenizer = AutoTokenizer.from_pretrained(causal_folder)
+    prompt = f"The capital of France is {tokenizer.decode([100])}. " * 8  # the mask, which is never chosen
+    ids = tokenizer.encode(prompt)
+    logits = ministral(causal_folder)(torch.tensor([ids])).logits[0, :-1]
     expected = logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
     fields = {"model": "any", "prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": length}
     with serve(causal_folder, backend="float", threads=1) as server:
@@ -154,10 +155,63 @@ def test_echo_scores_the_prompt_as_transformers_does(causal_folder, client_of, l
         chunks = [chunk.choices[0] for chunk in client_of(server).completions.create(**fields, stream=True)]
     [choice] = reply.choices
     found = choice.logprobs.token_logprobs
-    assert len(ids) > 48 and len(found) == len(ids) + length == reply.usage.total_tokens
+    assert len(ids) > 48 and 100 in ids and len(found) == len(ids) + length == reply.usage.total_tokens
     assert found[0] is None and found[1 : len(ids)] == pytest.approx(expected, abs=1e-3)
     assert choice.text.startswith(prompt) and choice.text == "".join(chunk.text for chunk in chunks)
     assert [at for one in chunks if one.logprobs for at in one.logprobs.text_offset] == choice.logprobs.text_offset
+
+
+def test_a_banned_id_is_scored_by_the_native_kernels_too(causal):
+    [choice] = causal.completions.create(model="", prompt=[300, 100, 301], echo=True, logprobs=0, max_tokens=0).choices
+    assert choice.logprobs.token_logprobs[1] > -50
+
+
+def test_echo_scores_the_prompt_of_an_answer_that_needs_no_pass(causal):
+    def create(**options):
+        return causal.completions.create(model="", prompt="Two plus two is", echo=True, logprobs=1, **options).choices[
+            0
+        ]
+
+    alone, forced = create(max_tokens=0), create(extra_body={"structured_outputs": {"regex": " four"}})
+    assert forced.text == "Two plus two is four"
+    assert forced.logprobs.token_logprobs[: len(alone.logprobs.tokens)] == alone.logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("words", [5000, 50_000])
+def test_a_chat_that_is_too_long_has_openais_code(toy, toy_server, words):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        toy.chat.completions.create(model="", messages=[{"role": "user", "content": "word " * words}])
+    assert refusal.value.code == "context_length_exceeded"
+    assert toy_server.post("/api/generate", {"prompt": "word " * words}).json()["code"] == "invalid_request"
+
+
+def test_an_earlier_refusal_is_that_turns_text(toy, toy_server):
+    def tokens(**turn):
+        messages = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", **turn},
+            {"role": "user", "content": "Why?"},
+        ]
+        return messages, toy_server.post("/tokenize", {"messages": messages}).json()["tokens"]
+
+    messages, ids = tokens(content=[{"type": "refusal", "refusal": "No."}])
+    assert ids == tokens(refusal="No.")[1] == tokens(content="No.")[1]
+    assert toy.responses.create(model="", input=messages).usage.input_tokens == len(ids)
+
+
+@pytest.mark.parametrize("allowed", ["one", "two"])
+def test_only_an_allowed_tool_is_called(toy, allowed):
+    flat = [{"type": "function", "name": name} for name in ("one", "two")]
+    nested = [{"type": "function", "function": {"name": name}} for name in ("one", "two")]
+    choice = {"mode": "required", "tools": [tool for tool in nested if tool["function"]["name"] == allowed]}
+    [call] = (
+        said(toy, tools=nested, tool_choice={"type": "allowed_tools", "allowed_tools": choice})
+        .choices[0]
+        .message.tool_calls
+    )
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": allowed}]}
+    [item] = toy.responses.create(model="", input="Hi", tools=flat, tool_choice=choice).output
+    assert call.function.name == item.name == allowed
 
 
 def test_echo_without_a_causal_mode_gives_text_alone(toy):

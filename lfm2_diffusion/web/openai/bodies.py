@@ -1,9 +1,10 @@
 """The bodies of the two completions routes, and the plans that they ask for."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
@@ -32,10 +33,17 @@ class TextPart(BaseModel):
 def _as_parts(content: object) -> object:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    for part in content if isinstance(content, list) else ():
-        if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
+    return list(map(as_text_part, content)) if isinstance(content, list) else content
+
+
+def as_text_part(part: object, kinds: Collection[str] = ("text",)) -> object:
+    """An earlier refusal is what that turn said."""
+    match part:
+        case {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+        case {"type": str(kind)} if kind not in kinds:
             raise ValueError(f"This server reads only text, not a part of type {kind[:40]}")
-    return content
+    return part
 
 
 Parts = Annotated[list[TextPart], Field(fail_fast=True)]
@@ -114,13 +122,12 @@ class Body(Options):
         usual = card.max_tokens if self.steps or self.fills_a_middle else card.open_ended_tokens
         length = max(usual, len(read.canvas or ()) if read else 0) if self.length is None else max(self.length, 1)
         is_laid_out = self.length is None and (self.canvas or self.template)
-        fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty} | self.model_dump(
+        fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty, "grow": True} | self.model_dump(
             include=set(Options.model_fields), exclude_unset=True
         )
         options = Request(
             max_tokens=None if is_laid_out else min(length, card.max_canvas),
             prediction="".join(part.text for part in self.prediction.content),
-            grow=True,
             **fields,
         )
         extras = Extras(
@@ -166,12 +173,21 @@ def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Pl
 class ChatMessage(WithContent):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: list[EarlierCall] = Field(default=[], fail_fast=True)
+    refusal: str = ""
 
     def message(self) -> Message:
-        text = "\n".join([part.text for part in self.content] + [call.text for call in self.tool_calls])
+        said = [part.text for part in self.content] + [self.refusal] * bool(self.refusal)
+        text = "\n".join(said + [call.text for call in self.tool_calls])
         if self.role == "tool":
             return Message(role="user", content=f"The result of that call: {text}")
         return Message(role="system" if self.role == "developer" else self.role, content=text)
+
+
+def _name_of(tool: object) -> object:
+    match tool:
+        case {"function": {"name": name}}:
+            return name
+    return None
 
 
 class ChatBody(Body):
@@ -183,6 +199,17 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template variables, such as `enable_thinking`.")
     tools: Any = Field(None, description="Used only with a named or required `tool_choice`.")
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_allowed_tools(cls, fields: Any) -> Any:
+        """`allowed_tools` is a mode for some of the tools."""
+        match fields:
+            case {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}}:
+                names, tools = list(map(_name_of, allowed)), fields.get("tools")
+                kept = [tool for tool in tools if _name_of(tool) in names] if isinstance(tools, list) else tools
+                return fields | {"tool_choice": mode, "tools": kept}
+        return fields
 
     @property
     def calls_a_tool(self) -> bool:

@@ -2,11 +2,13 @@
 
 from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from lfm2_diffusion.decoding.request import Read
+from lfm2_diffusion.web.body import MAX_FIELD_NAME
 
 MAX_CHOICES = 64
+MAX_SPANS = 256
 
 Positive = Annotated[StrictInt, Field(ge=1)]
 Integers = Annotated[tuple[StrictInt, ...], Field(fail_fast=True)]
@@ -14,7 +16,9 @@ Flag = Annotated[StrictBool, BeforeValidator(lambda value: bool(value) if value 
 
 
 class ReadOptions(BaseModel):
-    """A diffusion read. Other keys are ignored."""
+    """A diffusion read. Keys that are meant for something else are ignored."""
+
+    model_config = ConfigDict(extra="allow")
 
     diffusion_seed_canvas: Integers | None = Field(
         default=None, description="Token ids; the mask id marks an open slot."
@@ -28,11 +32,14 @@ class ReadOptions(BaseModel):
     diffusion_constrained: Flag | None = Field(default=None, description="Only `logprob_token_ids` are possible.")
     diffusion_samples: Annotated[Positive, Field(le=MAX_CHOICES)] | None = Field(default=None, description="Like `n`.")
     djev_bidir: Integers | None = Field(
-        default=None, description="Start, end pairs: prompt spans that attend both ways."
+        default=None, max_length=2 * MAX_SPANS, description="Start, end pairs: prompt spans that attend both ways."
     )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name.startswith(("diffusion", "djev_")) and value is not None:
+                raise ValueError(f"{name[:MAX_FIELD_NAME]} is unknown")
         if self.diffusion_seed_canvas == ():
             raise ValueError("diffusion_seed_canvas is empty")
         if self.diffusion_pinned is not None and self.diffusion_seed_canvas is None:

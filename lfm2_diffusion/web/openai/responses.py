@@ -4,21 +4,23 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import MAX_MESSAGES, Integer, Options
+from lfm2_diffusion.decoding.request import MAX_MESSAGES, Integer
 from lfm2_diffusion.engine.job import Job, Place, Step
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
-from lfm2_diffusion.web.openai.bodies import Lenient
+from lfm2_diffusion.web.openai.bodies import Lenient, as_text_part
 from lfm2_diffusion.web.openai.tools import Call
+from lfm2_diffusion.web.openai.unsupported import NOT_IN_RESPONSES, refuse_fields
 
 Json = dict[str, Any]
+TextKind = Literal["input_text", "output_text", "text", "reasoning_text"]
 
 STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 # A chat completion's field, and where a request for a response has it.
@@ -26,6 +28,8 @@ RENAMED = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tok
 
 
 def _as_parts(content: object) -> object:
+    if isinstance(content, list):
+        return [as_text_part(part, get_args(TextKind)) for part in content]
     return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
@@ -34,7 +38,7 @@ def _as_items(given: object) -> object:
 
 
 class Part(Lenient):
-    type: Literal["input_text", "output_text", "text", "reasoning_text"]
+    type: TextKind
     text: str
 
 
@@ -59,7 +63,7 @@ Items = Annotated[list[Item], Field(min_length=1, max_length=MAX_MESSAGES, fail_
 
 
 class ResponsesBody(Lenient):
-    """OpenAI's request for a response. It also takes the options of `/api/generate`."""
+    """OpenAI's request for a response. It also takes the options of a chat completion."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -77,16 +81,34 @@ class ResponsesBody(Lenient):
         others: Json = self.model_extra or {}
         if name := next((name for name in STATEFUL if others.get(name)), None):
             raise RequestError(name, f"This server stores nothing, so it has no {name}: send the whole input.")
+        refuse_fields(others, NOT_IN_RESPONSES)
+        if isinstance(others.get("include"), list) and "message.output_text.logprobs" in others["include"]:
+            raise RequestError("include", "This route cannot include logprobs. /v1/chat/completions has them.")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form, choice = self.text.format, self.tool_choice
-        return {name: value for name, value in others.items() if name in Options.model_fields} | {
-            "messages": system + [_message(item) for item in self.input if item.type != "reasoning"],
-            "max_tokens": self.max_output_tokens,
-            "response_format": {"type": form.get("type")} | ({"json_schema": form} if "schema" in form else {}),
-            "tools": [{"function": tool} for tool in self.tools if tool.get("type") == "function"],
-            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
-            "stream": self.stream,
-        }
+        own: Json = {"max_completion_tokens": self.max_output_tokens} if self.max_output_tokens else {}
+        if form.get("type") not in (None, "text"):
+            own["response_format"] = {"type": form["type"]} | ({"json_schema": form} if "schema" in form else {})
+        return (
+            others
+            | own
+            | {
+                "messages": system + [_message(item) for item in self.input if item.type != "reasoning"],
+                "tools": [{"function": tool} for tool in self.tools if tool.get("type") == "function"],
+                "tool_choice": _tool_choice(choice),
+                "stream": self.stream,
+            }
+        )
+
+
+def _tool_choice(choice: str | Json) -> str | Json:
+    match choice:
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            return {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": mode, "tools": [{"function": one} for one in tools]},
+            }
+    return choice if isinstance(choice, str) else {"function": choice}
 
 
 def _message(item: Item) -> Json:
@@ -98,7 +120,8 @@ def _message(item: Item) -> Json:
 
 class ResponseReply:
     def __init__(self, model: str, body: ResponsesBody, plan: Plan) -> None:
-        self._plan, self._call = plan, Call() if body.tool_choice not in ("auto", "none") else None
+        mode = body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.get("mode")
+        self._plan, self._call = plan, Call() if mode not in ("auto", "none") else None
         self._item_id = ("fc_" if self._call else "msg_") + secrets.token_hex(12)
         self._numbers = count()
         self._begun: Json = {

@@ -17,7 +17,6 @@ from lfm2_diffusion.web.openai.unsupported import refuse_unsupported
 
 def blueprint(gate: Gate) -> Blueprint:
     routes = Blueprint("openai", __name__, url_prefix="/v1")
-    routes.before_request(gate.check_key)
     started = int(time.time())
 
     @routes.get("/models")
@@ -79,5 +78,5 @@ def read_completion(model: type[Body], fields: dict[str, Any]) -> Body:
         if error.field == "vllm_xargs":
             error.field = "read"
         raise
-    refuse_unsupported(fields, sampling=body.temperature > 0, choices=body.n)
+    refuse_unsupported(fields, is_chat=model is ChatBody, sampling=body.temperature > 0, choices=body.n)
     return body

@@ -41,7 +41,6 @@ class DetokenizeBody(Lenient):
 
 def blueprint(gate: Gate) -> Blueprint:
     routes = Blueprint("tokens", __name__)
-    routes.before_request(gate.check_key)
 
     @routes.post("/tokenize")
     def tokenize() -> dict[str, Any]:

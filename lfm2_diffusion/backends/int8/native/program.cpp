@@ -299,7 +299,9 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (!pass.logits) chosen[index].resize(pass.outputs.size() * each);
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
-      for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
+      if (sampling.given[output] < 0) {  // a row that scores a token chooses none
+        for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
+      }
       if (sampling.penalties) penalize(*sampling.penalties, output, logits);
       if (sampling.constrained) keep_only(sampling.watched, logits, vocabulary());
       rule_out(sampling.allowed[output], logits, vocabulary());

@@ -81,11 +81,15 @@ float entropy_of(const float* logits, const float* weights, int vocabulary, floa
   return sum_of(surprise) / sum + std::log(sum);
 }
 
+// The least weight within `top_p`.
+float nucleus_edge(const float* weights, int vocabulary, float top_p) {
+  if (top_p >= 1) return 0;
+  const double wanted = top_p * mass_from(weights, vocabulary, 0);
+  return edge_where([&](float least) { return mass_from(weights, vocabulary, least) >= wanted; });
+}
+
 // Cuts the cumulative distribution, in the order of ids, at `uniform`. Returns -1 if rounding leaves the cut beyond it.
-int cut_distribution(const float* weights, int vocabulary, float top_p, double uniform) {
-  const double wanted = top_p < 1 ? top_p * mass_from(weights, vocabulary, 0) : 0;
-  const float edge =
-      top_p < 1 ? edge_where([&](float least) { return mass_from(weights, vocabulary, least) >= wanted; }) : 0;
+int cut_distribution(const float* weights, int vocabulary, float edge, double uniform) {
   double left = uniform * mass_from(weights, vocabulary, edge);
   for (int id = 0; id < vocabulary; ++id) {
     if (weights[id] >= edge && (left -= weights[id]) < 0) return id;
@@ -104,16 +108,19 @@ void choose_one(const Draw& draw, int vocabulary, float* weights) {
   *chosen = *best;
   const float most = best->logprob, sum = weigh(logits, vocabulary, most, 1, weights), log_sum = std::log(sum);
   *last = {-1, draw.entropy ? entropy_of(logits, weights, vocabulary, most, sum) : 0};
+  float edge = 0;
   if (draw.temperature > 0) {
     weigh(logits, vocabulary, most, draw.temperature, weights);
     if (draw.top_k > 0 || draw.min_p > 0) narrow_weights(draw, vocabulary, weights);
+    edge = nucleus_edge(weights, vocabulary, draw.top_p);
   }
+  const bool could_draw = draw.draft >= 0 && weights[draw.draft] > 0 && weights[draw.draft] >= edge;
   if (draw.given >= 0) {
     *chosen = {draw.given, logits[draw.given]};
-  } else if (draw.draft >= 0 && weights[draw.draft] > 0 && logits[draw.draft] - most >= std::log(draw.tolerance)) {
+  } else if (could_draw && logits[draw.draft] - most >= std::log(draw.tolerance)) {
     *chosen = {draw.draft, logits[draw.draft]};
   } else if (draw.temperature > 0) {
-    const int id = cut_distribution(weights, vocabulary, draw.top_p, draw.uniform);
+    const int id = cut_distribution(weights, vocabulary, edge, draw.uniform);
     if (id >= 0) *chosen = {id, logits[id]};
   }
   for (Candidate* one = chosen; one < last; ++one) one->logprob = one->logprob - most - log_sum;
