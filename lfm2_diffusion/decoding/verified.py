@@ -24,6 +24,7 @@ from lfm2_diffusion.shapes.grammar import Cursor
 CANDIDATES = 8  # of each model's, for the first mask
 REACH = 2  # on smol, half of the sure guesses behind so many masks stand, and a quarter of those behind one more
 STEERING = 3  # the weight of the denoiser against the causal model, where it alone sees a draft to lead up to
+LEAST_LEFT = 0.3  # of a mask's probability: what echoes leave of less is noise, and is scaled up no further
 PATIENCE = 2  # passes in a row that may settle nothing, so that no order takes many passes a token
 
 
@@ -184,13 +185,17 @@ class VerifiedDenoising:
 
 
 def _without_echoes(guesses: Mapping[int, Choice], known: Mapping[int, int], watched: int) -> dict[int, Choice]:
-    """Masks do not know of each other, so several near one word all guess it. The surest keeps it."""
+    """Masks do not know of each other, so several near one word all guess it. The surest keeps it.
+
+    A guess's probability is then among the tokens that are left to it.
+    """
     taken, distinct, first = dict(known), dict(guesses), min(guesses)
     for slot in sorted(guesses.keys() - {first}, key=lambda slot: -guesses[slot].logprob):
         guess, near = guesses[slot], {taken.get(other) for other in range(slot - REACH, slot + REACH + 1)}
         others = (one for one in (guess[:2], *guess.alternatives[watched:]) if one[0] not in near)
         token, logprob = next(others, guess[:2])
-        taken[slot], distinct[slot] = token, guess._replace(id=token, logprob=logprob)
+        left = 1 - sum(math.exp(value) for other, value in guess.alternatives[watched:] if other in near - {token})
+        taken[slot], distinct[slot] = token, guess._replace(id=token, logprob=logprob - math.log(max(left, LEAST_LEFT)))
     return distinct
 
 
