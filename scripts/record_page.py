@@ -76,7 +76,7 @@ def perform(film: Film, prompt: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("--prompt", default="Explain in one sentence what bees do.")
+    parser.add_argument("--prompt", default="What is a rainbow? Answer in one sentence.")
     parser.add_argument("--out", type=Path, default=Path("docs/media/page.gif"))
     arguments = parser.parse_args()
     with sync_playwright() as playwright:

@@ -59,7 +59,8 @@ export class Canvas {
 			const widens = active && slot > lastWord && (coming?.length ?? 0) < BLANK_WIDTH && !coming?.includes("\n");
 			const room = token ?? gone ?? ((slot < known && !widens && coming) || null);
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
-			const guess = token === null ? (frame.guesses?.[slot]?.trim() ?? "") : "";
+			const guessed = token === null ? frame.guesses?.[slot] : null;
+			const guess = guessed == null ? "" : guessed.replaceAll("\n", "↵").trim() || "·";
 			const tint = token === null ? undefined : level(run, slot, scale);
 			const was = token === null ? gone : run.replaced(slot, index);
 			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot)]);
