@@ -38,7 +38,7 @@ def measure_throughput(subject: Subject) -> Figures:
 
     plain = partial(ours, subject, mode="ar")
     crowds = {ONE: (plain, STORIES[:1]), MANY: (plain, STORIES)}
-    crowds[f"{MANY}, `diffusion`"] = (partial(ours, subject, mode="diffusion"), STORIES)
+    crowds[f"{MANY}, `speculative`"] = (partial(ours, subject, mode="speculative"), STORIES)
     if subject.llama_server:
         crowds[f"{MANY}, {llama_cpp.NAME}"] = (partial(peer, subject, subject.llama_cpp(CLIENTS)), STORIES)
     for contender, _ in crowds.values():

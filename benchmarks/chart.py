@@ -14,7 +14,7 @@ from benchmarks import llama_cpp
 from benchmarks.modes import rate
 from lfm2_diffusion.engine.timing import Figures
 
-COLOURS = {llama_cpp.NAME: "#b4b8bf", "ar": "#b9bef5", "speculative": "#7d85e6", "diffusion": "#414bcb"}
+COLOURS = {llama_cpp.NAME: "#b4b8bf", "ar": "#b9bef5", "speculative": "#414bcb"}
 LABELS = {llama_cpp.NAME: "llama.cpp, Q8_0", "ar": "left to right (ar)"}
 
 

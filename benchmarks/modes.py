@@ -1,4 +1,4 @@
-"""The modes of a trained model beside llama.cpp, each through its own server, one request at a time."""
+"""A trained model with and without speculation, beside llama.cpp, each through its own server, one request at a time."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ def measure(subject: Subject) -> Figures:
     contenders: dict[str, Contender] = {}
     if subject.llama_server:
         contenders[llama_cpp.NAME] = partial(peer, subject, subject.llama_cpp(clients=1))
-    contenders |= {mode: partial(ours, subject, mode=mode) for mode in ("ar", "speculative", "diffusion")}
+    contenders |= {mode: partial(ours, subject, mode=mode) for mode in ("ar", "speculative")}
     kinds = {"Open questions": prompts.open_questions(), "Edits": prompts.edits()}
     answers = {kind: race(contenders, asked[: subject.prompts]) for kind, asked in kinds.items()}
     return {"subject": str(subject), "answers": answers}

@@ -41,7 +41,7 @@ def measure_forms(subject: Subject) -> Figures:
         plan = subject.engine.plan(Request.model_validate({"prompt": prompt, "structured_outputs": {"json": schema}}))
         return llama_cpp.ask(url, plan.prompt_ids, MAX_TOKENS, json_schema=schema)
 
-    contenders = {mode: partial(shaped, mode) for mode in ("ar", "diffusion")}
+    contenders = {mode: partial(shaped, mode) for mode in ("ar", "speculative")}
     if subject.llama_server:
         contenders[llama_cpp.NAME] = partial(peer, subject.llama_cpp(clients=1))
     figures = race(contenders, list(wanted)[: subject.prompts])

@@ -35,7 +35,7 @@ export class Canvas {
 		if (!frame) return;
 		this.frame = frame;
 		const [start, stop] = frame.block ?? [0, 0];
-		const lastWord = frame.tokens.findLastIndex(Boolean);
+		const lastWord = frame.tokens.findLastIndex((token, slot) => token || run.around(slot, index)[0]);
 		const reached = Math.max(stop, lastWord) + SLOTS_AHEAD;
 		const length = settled ? run.length : Math.min(frame.tokens.length, run.shaped ? reached : Infinity);
 		const last = run.ended && frame === run.latest;
@@ -55,8 +55,8 @@ export class Canvas {
 			const token = frame.tokens[slot];
 			const active = !last && slot >= start && slot < stop;
 			const [gone, coming] = token === null ? run.around(slot, index) : [];
-			// Past the last word, a narrow mask can widen for its guess without moving any.
-			const widens = active && slot > lastWord && (coming?.length ?? 0) < BLANK_WIDTH && !coming?.includes("\n");
+			// Past the last word of a sliding block, a narrow mask can widen for its guess.
+			const widens = run.ask.tolerance && active && slot > lastWord && /^.{0,5}$/.test(coming ?? "");
 			const room = token ?? gone ?? ((slot < known && !widens && coming) || null);
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
 			const guessed = token === null ? frame.guesses?.[slot] : null;

@@ -68,7 +68,7 @@ class Lane {
 		const { node, slots } = this.canvas;
 		const newest = slots[Math.max(0, shown - 1)];
 		node.scrollTop = newest ? newest.offsetTop + newest.offsetHeight - node.clientHeight + 4 : 0;
-		this.#method.textContent = player.atEnd && run.cutOff ? "Cut off at the length limit" : this.method;
+		this.#method.textContent = this.method + (player.atEnd && run.cutOff ? ". Cut off at the length limit" : "");
 		this.#clock.textContent = `${((player.atEnd ? run.figures.ms : ms) / 1000).toFixed(2)} s`;
 		this.#bar.style.setProperty("--share", String(shown / (run.length || 1)));
 	}

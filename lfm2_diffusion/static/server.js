@@ -98,7 +98,11 @@ export async function* exchange(route, build, stop, say) {
 	/** @returns {Promise<Response>} */
 	const post = async () => {
 		const body = JSON.stringify({ cache_salt: SALT, ...build(await ready(signal, say)) });
-		const headers = { "Content-Type": "application/json", "X-Requested-With": "page", ...(key && { "X-API-Key": key }) };
+		const headers = {
+			"Content-Type": "application/json",
+			"X-Requested-With": "page",
+			...(key && { "X-API-Key": key }),
+		};
 		heard();
 		const response = await fetch(route, { method: "POST", headers, body, signal });
 		if (response.status !== 401) return response;

@@ -87,13 +87,28 @@ def test_every_measure_of_lfm2_runs(tmp_path, capsys):
 def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_TOKENS", 8)
     monkeypatch.setattr(batching, "LONG_PROMPT_TOKENS", 600)
-    names = ["modes", "levers", "throughput", "fairness", "reuse", "company", "forms", "grammar", "gaps", "labels"]
+    names = [
+        "modes",
+        "denoising",
+        "levers",
+        "throughput",
+        "fairness",
+        "reuse",
+        "company",
+        "forms",
+        "grammar",
+        "gaps",
+        "labels",
+    ]
     main([str(causal_folder), *names, "--threads", "1", "--rounds", "1", "--prompts", "2", "--work", str(tmp_path)])
     figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
 
     assert capsys.readouterr().out.count("|---") == len(names)
     texts = {name: [one["text"] for one in answers] for name, answers in figures["modes"]["answers"]["Edits"].items()}
     assert texts["ar"] == texts["speculative"] and len(texts["ar"]) == 2
+    assert (
+        sum(one["ahead"] + one["early"] + one["taken_back"] + one["slips"] for one in figures["denoising"]["ar"]) == 0
+    )
     assert all(second["cached_tokens"] >= 0.9 * first["prompt_tokens"] for first, second in figures["reuse"]["turns"])
     assert figures["reuse"]["turns"][-1][0]["prompt_tokens"] > 512
     assert all(map(all, figures["company"].values()))
@@ -110,12 +125,12 @@ def answers(*seconds, tokens_a_pass=1):
     return [{"tokens": n, "passes": n // tokens_a_pass, "seconds": time, "text": str(time)} for n, time in counts]
 
 
-RACED = {"llama.cpp": answers(0.5, 1.5), "ar": answers(0.1, 0.9), "diffusion": answers(0.125, 0.375, tokens_a_pass=2)}
+RACED = {"llama.cpp": answers(0.5, 1.5), "ar": answers(0.1, 0.9), "speculative": answers(0.125, 0.375, tokens_a_pass=2)}
 
 
 def test_the_modes_table_weighs_prompts_by_their_tokens():
     shown = markdown(modes.table({"answers": {"Edits": RACED}}))
-    assert "| Edits | diffusion | 100 | 2.00 | 200.0 | 2.00x | 0.80x | 4.00x | 0 of 2 |" in shown
+    assert "| Edits | speculative | 100 | 2.00 | 200.0 | 2.00x | 0.80x | 4.00x | 0 of 2 |" in shown
 
 
 @pytest.mark.skipif(not find_spec("matplotlib"), reason="needs benchmarks/requirements.txt")

@@ -181,3 +181,18 @@ def test_a_model_that_sees_only_its_block_says_so(visit, causal_server):
     visitor.canvas.locator(".token:not(:empty)").first.click()
     visitor.card.locator(".alternative:enabled").first.click()
     expect(visitor.turn).to_contain_text("sees only the rest of its block")
+
+
+def test_in_a_verified_run_an_alternative_keeps_the_text_before_it(visit, causal_server):
+    visitor = visit(causal_server.url)
+    visitor.set("Random", Length=16, Tolerance=0.05)
+    visitor.ask("Hi")
+    *frames, _ = visitor.reply()
+    slot = next(
+        frame["revealed"][-1] for frame in frames[1:] if None in frame["ids"][: max(frame["revealed"], default=0)]
+    )
+    visitor.slot(slot).click()
+    visitor.card.locator(".alternative:enabled").first.click()
+    visitor.version(2)
+    *before, chosen = visitor.request()["canvas"]
+    assert before == frames[-1]["ids"][:slot] and chosen != frames[-1]["ids"][slot]

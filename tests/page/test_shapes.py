@@ -105,7 +105,8 @@ def test_each_label_gets_a_bar_of_its_score(visitor):
     visitor.button("Send").click()
     rows = visitor.turn.locator(".meter")
     expect(rows).to_have_count(3)
-    assert visitor.request() == {
+    asked = visitor.request()
+    assert asked.pop("cache_salt") and asked == {
         "question": "What colour is it?",
         "labels": ["green", "red", MARKUP],
         "texts": ["grass"],

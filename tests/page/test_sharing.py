@@ -160,3 +160,18 @@ def test_an_export_is_a_gif_in_which_words_come(visitor):
         ink = [sum(frame.convert("L").histogram()[:60]) for frame in ImageSequence.Iterator(gif)]
     assert len(ink) == len(visitor.reply()) - 1
     assert ink[0] < ink[len(ink) // 2] < ink[-1]
+
+
+def test_each_tab_has_a_salt_that_no_link_carries(visit):
+    one, other = visit(), visit()
+    for visitor, prompt in ((one, "Hi"), (one, "Hello"), (other, "Hi")):
+        visitor.ask(prompt)
+    salt = one.request(0)["cache_salt"]
+    assert salt == one.request(1)["cache_salt"] != other.request()["cache_salt"]
+    assert "cache_salt" not in one.copied("Copy link")
+
+
+def test_a_link_of_a_model_that_verifies_runs_on_one_that_does_not(visit, toy_server):
+    request = {"messages": [{"role": "user", "content": FRANCE}], "threshold": 0.9, "tolerance": 0.1}
+    fragment = urlencode({"v": 1, "request": json.dumps(request), "model": "another"})
+    assert visit(f"{toy_server.url}/#{fragment}").answer() == PARIS
