@@ -10,9 +10,11 @@ from lfm2_diffusion.decoding.request import Extras, Read, Request
 from lfm2_diffusion.decoding.texts import check_ids, cleaned, encode, refuse_huge
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.shapes import gaps
+from lfm2_diffusion.shapes.compiler import compile_all
 from lfm2_diffusion.shapes.gaps import Gap, Item, Opening
-from lfm2_diffusion.shapes.grammar import Compiler, Grammar
+from lfm2_diffusion.shapes.grammar import Grammar
 from lfm2_diffusion.shapes.spec import Shape
+from lfm2_diffusion.shapes.vocabulary import Vocabulary
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 LABEL_LEAD = "In a word, it is"  # in a chat, labels are scored as the end of this sentence
@@ -79,33 +81,38 @@ class Layouts:
         if (request.max_tokens or 0) > (limit := self.card.max_canvas):
             raise RequestError("max_tokens", f"max_tokens is {request.max_tokens}; the limit is {limit}.")
         if shapes:
-            return self._shaped(shapes[0], request, is_chat=extras.raw_prompt is None)
+            return self._shaped(shapes[0], request, extras)
         if extras.suffix and self.card.scheme.takes_shapes and not (read or request.canvas or request.template):
             return self._middle(request, extras)
         if request.template is None:
-            layout = self._canvas("canvas", request.canvas or (), request.max_tokens)
-            return layout if request.closed is None or layout.gaps else replace(layout, closed=request.closed)
+            layout = self._canvas("canvas", request.canvas or (), request, extras)
+            return layout if request.closed is None else replace(layout, closed=request.closed)
         if request.canvas is not None:
             raise RequestError("template", "Give canvas or template, not both.")
         if gaps.BLANK not in request.template:
             raise RequestError("template", f"The template has no gap: write {gaps.BLANK} for one.")
         refuse_huge("template", len(request.template), limit)
-        return self._canvas(
-            "template", tuple(gaps.split_template(cleaned("template", request.template))), request.max_tokens
-        )
+        items = tuple(gaps.split_template(cleaned("template", request.template)))
+        return self._canvas("template", items, request, extras)
 
     @cached_property
-    def _compiler(self) -> Compiler:
+    def _vocabulary(self) -> Vocabulary:
+        """Made for the first grammar, so that a server without any pays nothing."""
         card = self.card
         closing = next((token for token in card.closing_ids if token not in card.end_ids), None)
-        return Compiler(self.tokenizer, card.vocabulary, card.end_ids, card.banned_ids, closing)
+        return Vocabulary(self.tokenizer, card.vocabulary, card.end_ids, card.banned_ids, closing)
 
-    def _shaped(self, shape: Shape, request: Request, is_chat: bool) -> Layout:
+    def _grammars(self, shapes: list[Shape], extras: Extras) -> list[Grammar]:
+        return compile_all(shapes, {}, self._vocabulary, self.card.max_canvas)
+
+    def _shaped(self, shape: Shape, request: Request, extras: Extras) -> Layout:
         self._needs_masks(shape.field)
+        is_chat = extras.raw_prompt is None
         if not shape.labels:
             slots = (None,) * (request.max_tokens or self.card.open_ended_tokens)
-            hint = shape.hint if request.show_schema else ""
-            return Layout(slots, elastic=not request.max_tokens, grammar=self._compiler.compile(shape), hint=hint)
+            [grammar] = self._grammars([shape], extras)
+            hint = shape.hint() if request.show_schema and is_chat else ""
+            return Layout(slots, elastic=not request.max_tokens, grammar=grammar, hint=hint)
         labels = []
         for text in sorted(shape.labels):
             ids = encode(self.tokenizer, shape.field, text, self.card.max_canvas - 1)
@@ -121,19 +128,22 @@ class Layouts:
     def _middle(self, request: Request, extras: Extras) -> Layout:
         prompt = extras.raw_prompt or ""
         before = prompt if isinstance(prompt, str) else ""
-        grammar = self._compiler.compile(gaps.middle(before, extras.suffix or "", self.card.end_markers))
+        shape = gaps.middle(before, extras.suffix or "", self.card.end_markers)
+        [grammar] = self._grammars([shape], extras)
         length = request.max_tokens or self.card.max_tokens
         after = encode(self.tokenizer, "suffix", extras.suffix or "", self.max_prompt_tokens)
         return Layout((None,) * (length + 1), gaps=(PlannedGap(range(length), 1, grammar, after),))
 
-    def _canvas(self, field: str, items: tuple[Item, ...], max_tokens: int | None) -> Layout:
-        limit = self.card.max_canvas
+    def _canvas(self, field: str, items: tuple[Item, ...], request: Request, extras: Extras) -> Layout:
+        limit, max_tokens = self.card.max_canvas, request.max_tokens
         refuse_huge(field, sum(len(item) for item in items if isinstance(item, str)), limit)
         check_ids(self.card, field, [item for item in items if isinstance(item, int)])
         items = tuple(None if item == self.card.mask_id else item for item in items if item != "")
         items = tuple(cleaned(field, item) if isinstance(item, str) else item for item in items)
         if any(isinstance(item, Gap) for item in items):
-            layout = self._with_gaps(field, items)
+            if request.closed is False:
+                raise RequestError("closed", f"A {field} with gaps is the whole answer, so closed cannot be false.")
+            layout = self._with_gaps(field, items, extras)
         else:
             slots: list[int | None] = []
             for item in items:
@@ -148,7 +158,7 @@ class Layouts:
             )
         return layout
 
-    def _with_gaps(self, field: str, items: tuple[Item, ...]) -> Layout:
+    def _with_gaps(self, field: str, items: tuple[Item, ...], extras: Extras) -> Layout:
         self._needs_masks(field)
         parts = gaps.parts_of(items, self.tokenizer)
         if (count := sum(isinstance(part, Opening) for part in parts)) > gaps.MAX_GAPS:
@@ -173,11 +183,10 @@ class Layouts:
             shown[len(shown) - len(self.tokenizer.encode(last)) :] = self.tokenizer.encode(last + closing)
         else:
             shown += card.closing_ids
+        grammars = self._grammars([one.shape(field, card.end_markers) for one, _, _ in openings], extras)
         planned = tuple(
-            PlannedGap(
-                at, one.min_tokens, self._compiler.compile(one.shape(field, card.end_markers)), tuple(shown[stop:])
-            )
-            for one, at, stop in openings
+            PlannedGap(at, one.min_tokens, grammar, tuple(shown[stop:]))
+            for (one, at, stop), grammar in zip(openings, grammars, strict=True)
         )
         # A model that sees only a block to its right reads the rest in the prompt.
         form = "".join(gaps.text_of(item, self.tokenizer) for item in items)

@@ -19,11 +19,11 @@ class ShapedCanvas(Canvas):
 
     def __init__(self, plan: Plan, mask_id: int, grammar: Grammar) -> None:
         super().__init__(plan, mask_id)
-        self.cursor, self.frontier, self._end_id = grammar.start(), 0, grammar.end_ids[0]
+        self.cursor, self.frontier, self._end_id = grammar.start(), 0, grammar.vocabulary.end_ids[0]
         self._advance()
 
     def reveal(self, slot: int, choice: Choice | None = None) -> None:
-        """A slot that has been forced since its pass stays so."""
+        """A slot that has been forced since its pass stays so. Raises `RequestError` if the grammar cannot go on."""
         if self.ids[slot] is None:
             super().reveal(slot, choice)
             self._advance()
@@ -38,12 +38,13 @@ class ShapedCanvas(Canvas):
                 self._force(slot, self.cursor.forced)
             if (token := self.ids[slot]) is None:
                 return
-            if self.cursor.ends_with(token):
+            if cursor := self.cursor.after(token):
+                self.cursor, self.frontier = cursor, slot + 1
+            elif self.cursor.ends_with(token) or (self.cursor.is_whole and not self.cursor.going_on):
                 self._force(slot, self._end_id)
                 self.frontier = len(self.ids)
-            elif cursor := self.cursor.after(token):
-                self.cursor, self.frontier = cursor, slot + 1
             else:
+                self.cursor.refuse_dead_end(token)
                 for later in range(slot, max(self.block.stop, slot + 1)):  # they were guessed beside it
                     self.ids[later] = None
                 self.choices[slot] = None

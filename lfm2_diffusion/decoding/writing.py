@@ -1,5 +1,6 @@
 """One answer under way: its decoder, and the frames that show its canvas. Whoever holds it runs its passes."""
 
+import math
 from dataclasses import replace
 
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
@@ -8,8 +9,10 @@ from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.shaped_canvas import ShapedCanvas
-from lfm2_diffusion.text.answer import Answer, read_answer, slot_texts
+from lfm2_diffusion.text.answer import Answer, Ending, read_answer, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
+
+MAX_PASSES_PER_SLOT = 16  # no decoder comes near it: a gap's search, the dearest, takes about 8
 
 
 class Writing:
@@ -19,23 +22,27 @@ class Writing:
         self._canvas = ShapedCanvas(plan, card.mask_id, plan.grammar) if plan.grammar else Canvas(plan, card.mask_id)
         self._decoder = card.scheme.decoder(card, self._canvas, traits)
         self._block = range(0)  # of the last pass: the canvas already has the next one's
-        self._answer = read_answer(tokenizer, self._canvas.ids, plan.ending)
+        self._passes_left = most_passes(plan)
+        self._answer = self._read(plan.ending)
         if not self._answer.finish_reason:
             self.waiting = next(self._decoder)
 
     def record(self, result: Result) -> None:
-        """Takes the result of the waiting pass."""
+        """Takes the result of the waiting pass. Raises `RequestError` if a grammar meets a limit or a dead end."""
         canvas, ending = self._canvas, self._canvas.plan.ending
         self._block = canvas.block
         try:
             self.waiting = self._decoder.send(result)
         except StopIteration:
             self.waiting, ending = None, replace(ending, when_full=True)
-        self._answer = read_answer(self._tokenizer, canvas.ids, ending)
+        self._passes_left -= 1
+        self._answer = self._read(ending)
         if self._answer.finish_reason:
             self.waiting = None
         elif self.waiting is None:
             raise RuntimeError("The decoder ended before the answer.")
+        elif not self._passes_left:
+            raise RuntimeError("The decoder took more passes than its plan can need.")
 
     def frame(self, step: int, seconds: float, cached_tokens: int) -> Frame:
         """With what has been revealed since the last one."""
@@ -43,6 +50,20 @@ class Writing:
         self._canvas.revealed.clear()
         self._canvas.corrected.clear()
         return frame
+
+    def _read(self, ending: Ending) -> Answer:
+        """Only a valid answer says `stop`."""
+        answer, grammar = read_answer(self._tokenizer, self._canvas.ids, ending), self._canvas.plan.grammar
+        if answer.finish_reason == "stop" and grammar and grammar.check and not grammar.check(answer.text):
+            return replace(answer, finish_reason="length")
+        return answer
+
+
+def most_passes(plan: Plan) -> int:
+    """Whatever the decoder. A read's `max_steps` is for each block."""
+    slots = len(plan.canvas) + sum(len(label.scored_ids) for label in plan.labels)
+    blocks = math.ceil(len(plan.canvas) / plan.block_size) if plan.read.max_steps else 1
+    return len(plan.prompt_ids) + MAX_PASSES_PER_SLOT * slots + plan.steps * blocks
 
 
 def first_frame(card: Card, tokenizer: Tokenizer, plan: Plan) -> Frame:

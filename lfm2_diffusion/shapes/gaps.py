@@ -9,7 +9,7 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.shapes.spec import Labels, Shape
+from lfm2_diffusion.shapes.spec import MAX_GRAMMAR_CHARACTERS, Labels, Shape, lark_regex
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 USUAL_TOKENS = 12
@@ -27,7 +27,7 @@ class Gap(NullIsDefault):
 
     min_tokens: Annotated[StrictInt, Field(ge=0)] = 1
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
-    regex: str | None = None
+    regex: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
     choice: Labels | None = None
 
     @model_validator(mode="after")
@@ -55,7 +55,7 @@ class Opening:
         if gap.choice:
             body = " | ".join(map(json.dumps, gap.choice))
         else:
-            body = _pattern(SOME_TEXT if gap.regex is None else gap.regex)
+            body = lark_regex(SOME_TEXT if gap.regex is None else gap.regex)
         longest = max(USUAL_TOKENS, gap.min_tokens, *(len(f" {text} ".encode()) for text in gap.choice or ()))
         trail = MAYBE_SPACE if after[:1].isalnum() else ""
         return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")
@@ -82,7 +82,7 @@ def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Op
         elif place and items[place - 1] is None and isinstance(last, Opening):
             parts[-1] = Opening(last.min_tokens + 1, last.max_tokens + 1, last.rule)
         else:
-            parts.append(Opening(1, 1, _pattern("(?s:.*)")))
+            parts.append(Opening(1, 1, lark_regex("(?s:.*)")))
         before = (before + text_of(item, tokenizer))[-2:]
     return parts
 
@@ -104,7 +104,7 @@ def owes_a_space(text: str) -> bool:
 def middle(before: str, after: str, markers: Sequence[str]) -> Shape:
     """Any text between a prompt and a suffix that doubles no space."""
     doubled = [" (?s:.*)"] * owes_a_space(before) + ["(?s:.*) "] * after.startswith(" ")
-    return _shape("suffix", " & ~".join(map(_pattern, [r"(?s:.*\S.*)", *doubled])), markers)
+    return _shape("suffix", " & ~".join(map(lark_regex, [r"(?s:.*\S.*)", *doubled])), markers)
 
 
 def _shape(field: str, rule: str, markers: Sequence[str]) -> Shape:
@@ -115,9 +115,3 @@ def _shape(field: str, rule: str, markers: Sequence[str]) -> Shape:
 def _telling_start(marker: str) -> str:
     """Ruling out only the whole marker would let the rest of it leak."""
     return marker[:2] if not marker[1].isalnum() else marker[:-1]
-
-
-def _pattern(regex: str) -> str:
-    """As a Lark literal."""
-    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
-    return "/" + re.sub(r"(?s)\\.?|[/\n\r]", lambda match: escapes.get(match[0], match[0]), regex or "(?:)") + "/"

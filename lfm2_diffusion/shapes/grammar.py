@@ -1,16 +1,21 @@
 """Which tokens a grammar allows next, by `llguidance`."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher
 
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.shapes.spec import Shape, refuse_long
-from lfm2_diffusion.text.tokenizer import Tokenizer
+from lfm2_diffusion.shapes.vocabulary import Vocabulary
 
-MAX_ERROR_CHARACTERS = 300
+# Or else the library follows forced text to its end at every step, and a short grammar can force gigabytes.
+NO_FORCING = '%llguidance {"no_forcing": true}'
+FORCED_BYTES_PER_TOKEN = 8
+FORCING_SECONDS = 1.0  # of the thread's own processor time, for one run of forced text
+MAX_CAUSE_CHARACTERS = 300
 
 
 class Cursor:
@@ -24,117 +29,179 @@ class Cursor:
         return self
 
 
-@dataclass(frozen=True)
+class Ahead(NamedTuple):
+    """What follows a place without a choice."""
+
+    run: tuple[int, ...]
+    matcher: LLMatcher  # past the run
+    mask: bytes | None = None  # the matcher's, if it is known
+
+
 class Grammar:
-    matcher: LLMatcher  # at the start; only ever copied
-    end_ids: Sequence[int]
-    closing_id: int | None  # how the model begins to end, if not with an end token
+    """The answers of a request share it, and the text that is forced at their start is found once."""
+
+    def __init__(
+        self,
+        field: str,
+        matcher: LLMatcher,
+        vocabulary: Vocabulary,
+        max_tokens: int,
+        check: Callable[[str], bool] | None,
+    ) -> None:
+        """`check` judges a whole text, where the matcher is not the last word. Raises `RequestError`."""
+        self.field, self.vocabulary, self.check, self._max_tokens = field, vocabulary, check, max_tokens
+        self._start = self.ahead_of(matcher)
+        GrammarCursor(self, self._start._replace(run=())).refuse_dead_end()
 
     def start(self) -> "GrammarCursor":
-        return GrammarCursor(self, self.matcher.deep_copy())
+        return GrammarCursor(self, self._start._replace(matcher=self._start.matcher.deep_copy()))
+
+    def ahead_of(self, matcher: LLMatcher) -> Ahead:
+        """Moves the matcher over all that it forces. Raises `RequestError` if no answer has room for that."""
+        mask = matcher.compute_bitmask()
+        if self._forced_byte(matcher, mask) is None:
+            return Ahead((), matcher, mask)
+        if (scout := self._scout(matcher)).is_error():
+            return Ahead((), scout)
+        matcher.compute_ff_bytes()  # which is safe now
+        if len(forced := matcher.compute_ff_tokens()) > self._max_tokens:
+            raise self._too_much(f"{self._max_tokens} tokens")
+        run = []
+        for token in forced:
+            if token in self.vocabulary.end_ids and _is_whole_after(matcher, token):
+                matcher.consume_token(token)
+            if not (_takes(matcher, token, self.vocabulary) and matcher.consume_token(token)):
+                break
+            run.append(token)
+        return Ahead(tuple(run), matcher)
+
+    def _scout(self, matcher: LLMatcher) -> LLMatcher:
+        """A copy that has gone on byte by byte to the next choice, the end or an error."""
+        scout, deadline = matcher.deep_copy(), time.thread_time() + FORCING_SECONDS
+        most = FORCED_BYTES_PER_TOKEN * self._max_tokens
+        for _ in range(most + 1):
+            if (token := self._forced_byte(scout, scout.compute_bitmask())) is None:
+                return scout
+            if time.thread_time() > deadline:
+                raise self._too_much(f"{FORCING_SECONDS:g} s of parsing")
+            scout.consume_token(token)
+        raise self._too_much(f"{most} bytes")
+
+    def _forced_byte(self, matcher: LLMatcher, mask: bytes) -> int | None:
+        return None if matcher.is_error() or matcher.is_accepting() else self.vocabulary.common_start(mask)
+
+    def _too_much(self, limit: str) -> RequestError:
+        return refusal(self.field, f"It is too large: it forces more than the limit of {limit} in a row.")
 
 
 class GrammarCursor(Cursor):
-    def __init__(self, grammar: Grammar, matcher: LLMatcher) -> None:
-        self._grammar, self._matcher = grammar, matcher
+    """At a dead end it allows only an end token, and does not take that. So a draft may lead there without harm."""
+
+    def __init__(self, grammar: Grammar, place: LLMatcher | Ahead) -> None:
+        self._grammar, self._vocabulary, self._place = grammar, grammar.vocabulary, place
         self._next: dict[int, GrammarCursor | None] = {}
-        self.forced = grammar.end_ids[0] if matcher.is_stopped() else next(iter(matcher.compute_ff_tokens()), None)
-        self._check()
+
+    @cached_property
+    def forced(self) -> int | None:  # type: ignore[override]
+        run, matcher, _ = self._ahead
+        return run[0] if run else self._vocabulary.end_ids[0] if matcher.is_stopped() else None
 
     @cached_property
     def allowed(self) -> bytes:  # type: ignore[override]
-        bits = bytearray(self._matcher.compute_bitmask())
-        self._check()
-        if (closing := self._grammar.closing_id) is not None and self.ends_with(closing):
-            bits[closing // 8] |= 1 << closing % 8
-        return bytes(bits)
+        return self._ways_on or self._vocabulary.mask_of(self._vocabulary.end_ids[:1])
 
     @property
     def is_whole(self) -> bool:
-        return self._matcher.is_accepting()
+        return not self._ahead.run and self._ahead.matcher.is_accepting()
 
     @property
     def going_on(self) -> bytes | None:
         """`allowed`, without the ways to end. None if that leaves nothing."""
-        bits = bytearray(self.allowed)
-        for token in (*self._grammar.end_ids, self._grammar.closing_id):
-            if token is not None and not self._takes(token):
-                bits[token // 8] &= ~(1 << token % 8)
-        return bytes(bits) if any(bits) else None
+        ends = (*self._vocabulary.end_ids, self._vocabulary.closing_id)
+        return _without(self.allowed, [token for token in ends if token is not None and not self._takes(token)])
 
     def after(self, token: int) -> "GrammarCursor | None":
         if token not in self._next:
-            matcher = self._matcher.deep_copy()
-            taken = self.forced in (None, token) and self._takes(token) and matcher.consume_token(token)
-            self._next[token] = GrammarCursor(self._grammar, matcher) if taken else None
+            self._next[token] = GrammarCursor(self._grammar, self._moved(token)) if self._takes(token) else None
         return self._next[token]
 
     def ends_with(self, token: int) -> bool:
         """Whether the text is whole here, and the token says that it is over."""
-        closes = token == self._grammar.closing_id and not self._takes(token)
-        return (token in self._grammar.end_ids or closes) and self.is_whole
+        if token in self._vocabulary.end_ids:
+            return self.is_whole or (not self._ahead.run and _is_whole_after(self._ahead.matcher, token))
+        return token == self._vocabulary.closing_id and not self._takes(token) and self.is_whole
 
-    def _takes(self, token: int) -> bool:
-        return token not in self._grammar.end_ids and self._matcher.validate_tokens([token]) == 1
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise RuntimeError("The grammar became too complex to follow.")
-
-
-class Compiler:
-    """Safe on any thread, and it compiles without the GIL."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int], banned_ids: Collection[int], closing: int | None
-    ) -> None:
-        self._vocabulary = _Vocabulary(tokenizer, size, end_ids, banned_ids)
-        self._end_ids, self._closing = end_ids, closing
-
-    def compile(self, shape: Shape) -> Grammar:
-        """Raises `RequestError`."""
-        refuse_long(shape.field, shape.grammar)
-        try:
-            source = grammar_from(shape.syntax, shape.grammar)
-        except ValueError as error:
-            raise _refusal(shape, str(error)) from None
-        matcher = LLMatcher(self._vocabulary.trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # finds a grammar that no text fits
-        if trial.is_error():
-            raise _refusal(shape, trial.get_error().replace("NoExtensionBias", "No text fits it"))
-        return Grammar(matcher, self._end_ids, self._closing)
-
-
-@dataclass
-class _Vocabulary:
-    """What `TokenizerWrapper` reads. The bytes are our tokenizer's, so the grammar judges the text that we send."""
-
-    tokenizer: Tokenizer
-    size: int
-    end_ids: Sequence[int]
-    banned_ids: Collection[int]
-    bos_token_id: None = None
+    def refuse_dead_end(self, misfit: int | None = None) -> None:
+        """Raises `RequestError` if another try here is no use: nothing is allowed, or a token that did not fit is."""
+        if not self._ways_on or (misfit is not None and _has(self._ways_on, misfit)):
+            raise refusal(self._grammar.field, _explained(self._ahead.matcher.get_error()))
 
     @cached_property
-    def trie(self) -> LLTokenizer:
-        """Made for the first grammar, so that a server without any pays nothing."""
-        spellings = [self.tokenizer.token_bytes(token) for token in range(self.size)]
-        self.eos_token_id = self.end_ids[0]
-        textless = (token for token, spelling in enumerate(spellings) if not spelling)
-        self.special_token_ids = sorted({*textless, *self.end_ids, *self.banned_ids})
-        self.tokens = [spelling or b"<%d>" % token for token, spelling in enumerate(spellings)]
-        return LLTokenizer(TokenizerWrapper(self), eos_token=list(self.end_ids))
+    def _ahead(self) -> Ahead:
+        """Most drafts are dropped before anything asks for it."""
+        return self._place if isinstance(self._place, Ahead) else self._grammar.ahead_of(self._place)
 
-    def __call__(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text)
+    @cached_property
+    def _ways_on(self) -> bytes | None:
+        (run, matcher, mask), vocabulary = self._ahead, self._vocabulary
+        if run:
+            return vocabulary.mask_of(run[:1])
+        bits = bytearray(mask or matcher.compute_bitmask())
+        if matcher.is_error():
+            return None
+        if (closing := vocabulary.closing_id) is not None and self.ends_with(closing):
+            bits[closing // 8] |= 1 << closing % 8
+        early = [token for token in vocabulary.end_ids if _has(bits, token) and not self.ends_with(token)]
+        return _without(bits, [*vocabulary.banned_ids, *early])
+
+    def _takes(self, token: int) -> bool:
+        run, matcher, _ = self._ahead
+        return token == run[0] if run else _takes(matcher, token, self._vocabulary)
+
+    def _moved(self, token: int) -> LLMatcher | Ahead:
+        if self._ahead.run:
+            return self._ahead._replace(run=self._ahead.run[1:])
+        matcher = self._ahead.matcher.deep_copy()
+        matcher.consume_token(token)
+        return matcher
 
 
-def _refusal(shape: Shape, cause: str) -> RequestError:
+def refusal(field: str, cause: str) -> RequestError:
     """The library adds numbered lines of the grammar, and marks under them."""
-    lines = (
-        line.strip()
-        for line in cause.removeprefix("at 1(8): ").splitlines()
-        if "|" not in line[:8] and line.strip(" ^")
-    )
-    return RequestError(shape.field, f"The {shape.field} cannot be honoured: {' '.join(lines)[:MAX_ERROR_CHARACTERS]}")
+    cause = re.sub(r"at \d+\(\d+\): (?=failed to compile JSON)|at 1\(8\): |<non-verbose/>", "", cause)
+    lines = (line.strip() for line in cause.splitlines() if not re.match(r"\s*\d*\s*\|", line) and line.strip(" ^"))
+    return RequestError(field, f"The {field} cannot be honoured: {' '.join(lines)[:MAX_CAUSE_CHARACTERS]}")
+
+
+def _explained(error: str) -> str:
+    """Of a matcher that cannot go on."""
+    first_line = error.partition("\n")[0]
+    if not error or "NoExtension" in first_line:
+        return "No text fits it. It may need a byte or token that the model cannot write, or go on after an end token."
+    if "panic" in first_line:  # the rest is a backtrace
+        return "The parser failed on it, as it does where a rule's stop= takes text back. Try suffix= for that."
+    if re.search(r"fuel|too (big|large|many|complex)|max is", first_line, re.IGNORECASE):
+        return f"It is too large for a limit of the parser: {error}"
+    return error
+
+
+def _takes(matcher: LLMatcher, token: int, vocabulary: Vocabulary) -> bool:
+    is_writable = token not in vocabulary.end_ids and token not in vocabulary.banned_ids
+    return is_writable and matcher.validate_tokens([token]) == 1
+
+
+def _is_whole_after(matcher: LLMatcher, end_id: int) -> bool:
+    """A grammar may name an end token as its last."""
+    trial = matcher.deep_copy()
+    return trial.consume_token(end_id) and trial.is_accepting()
+
+
+def _has(bits: bytes | bytearray, token: int) -> bool:
+    return bool(bits[token // 8] >> token % 8 & 1)
+
+
+def _without(bits: bytes | bytearray, tokens: Sequence[int]) -> bytes | None:
+    left = bytearray(bits)
+    for token in tokens:
+        left[token // 8] &= ~(1 << token % 8)
+    return bytes(left) if left.count(0) < len(left) else None

@@ -96,6 +96,9 @@ def test_a_suffix_is_a_gap_of_at_most_max_tokens(engine):
         ({"canvas": [{"min_tokens": 3, "max_tokens": 2}]}, "more than max_tokens"),
         ({"canvas": [{"regex": "("}]}, "unclosed group"),
         ({"canvas": [{"regex": "a\\"}]}, "cannot be honoured"),
+        ({"canvas": ["a ", {}], "closed": False}, "closed cannot be false"),
+        ({"template": "a ___", "closed": False}, "closed cannot be false"),
+        ({"canvas": ["x ", {"regex": "a{20000}"}] * 32}, "too large"),
         ({"canvas": [{"length": 3}]}, "length"),
     ],
 )

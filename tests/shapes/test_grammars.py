@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.shapes.outline import MAX_PIECES, outline
+from lfm2_diffusion.shapes.outline import outline
 from tests.decoding.scripted import play
 
 NAMES = st.text('ab "\\é🦊\n', min_size=1, max_size=3)
@@ -73,6 +73,7 @@ def test_an_answer_fits_its_schema_and_its_text_only_grows(way, schema, seed, te
         ({"regex": r" [a-c]{3}/[0-9]{1,4}\.\.\. "}, r" [a-c]{3}/[0-9]{1,4}\.\.\. "),
         ({"grammar": 'root ::= "Answer: " ("up" | "down")'}, "Answer: (up|down)"),
         ({"grammar": 'start: "(" /[xy]/ ")"'}, r"\([xy]\)"),
+        ({"grammar": 'start: A "&&&&&&" /&{2}/  # &&&&\nA: /[a-c]/ & ~/[ab]/'}, "c&{8}"),
         ({"json": '{"const": "<|im_end|>"}'}, r'"<\|im_end\|>"'),
     ],
 )
@@ -123,24 +124,64 @@ def test_the_model_is_shown_the_schema_unless_that_is_turned_off(engine):
     assert shown(show_schema=False) == engine.tokenizer.decode(engine.plan(Request(prompt="Hi")).prompt_ids)
 
 
-def test_an_outline_follows_references_but_not_for_ever():
+def test_an_outline_follows_references_and_names_one_that_recurs():
     tags = {"type": "array", "items": {"$ref": "#/$defs/tag"}, "description": "a few"}
     schema = record({"tags": tags, "day": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}})
-    assert outline(schema | {"$defs": {"tag": {"enum": ["é", 1]}}}) == '{"tags": ["é" | 1] (a few), "day": date | null}'
-    assert len(outline(record({str(key): {"$ref": "#"} for key in range(500)}))) < 10 * MAX_PIECES
+    tree = {"$ref": "#/$defs/Tree", "$defs": {"Tree": record({"twigs": {"items": {"$ref": "#/$defs/Tree"}}})}}
+    assert outline("", [schema | {"$defs": {"tag": {"enum": ["é", 1]}}}, tree, record({"next": {"$ref": "#"}})]) == [
+        '{"tags": ["é" | 1] (a few), "day": date | null}',
+        '{"twigs": [Tree]}',
+        '{"next": the same form}',
+    ]
+
+
+def test_an_outline_is_whole_or_refused(toy_engine):
+    wide, deep = record({str(key): {"type": "null"} for key in range(500)}), {"type": "null"}
+    for _ in range(20):
+        deep = {"items": deep}
+    assert outline("", [wide, deep]) == [
+        "{" + ", ".join(f'"{key}": null' for key in range(500)) + "}",
+        "[" * 20 + "null" + "]" * 20,
+    ]
+    twice = {str(at): record({key: {"$ref": f"#/$defs/{at + 1}"} for key in "ab"}, 0) for at in range(30)}
+    shape = {"json": {"$ref": "#/$defs/0", "$defs": twice | {"30": {"type": "null"}}}}
+    with pytest.raises(ValueError, match="outline has more than the limit of 32768 characters"):
+        frames_of(toy_engine, shape)
+    assert frames_of(toy_engine, shape, show_schema=False, max_tokens=2)[-1].text.startswith("{")
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_is_followed_where_llama_cpp_puts_it(toy_engine, kind):
+    last = toy_engine.answer(Request(prompt="Hi", response_format={"type": kind, "schema": PERSON}))
+    jsonschema.validate(json.loads(last.text), PERSON)
+
+
+def test_the_switches_of_vllm_that_are_met_change_nothing(toy_engine):
+    switches = {"disable_any_whitespace": True, "disable_fallback": True, "disable_additional_properties": False}
+    plain, switched = (frames_of(toy_engine, {"json": PERSON} | more)[-1] for more in ({}, switches))
+    assert (switched.text, switched.finish_reason) == (plain.text, "stop")
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
-        ({"structured_outputs": {"json": {"not": {}, "x-guidance": {"lenient": True}}}}, '"not"'),
+        ({"structured_outputs": {"json": {"unevaluatedItems": False}}}, "unevaluatedItems"),
+        ({"structured_outputs": {"json": {"not": {}, "x-guidance": {"lenient": True}}}}, "Unsatisfiable"),
+        ({"structured_outputs": {"json": {"not": {"minItems": "2"}}}}, "minItems must be a count"),
+        ({"structured_outputs": {"json": {"pattern": "a{2}{3}"}}}, "nothing to repeat"),
+        ({"structured_outputs": {"json": {"not": {"pattern": "(a"}}}}, "a group is not closed"),
+        ({"structured_outputs": {"json": {"not": {"pattern": "((a{999}){999}){999}"}}}}, "limit of 100000"),
+        ({"structured_outputs": {"json": {}, "disable_additional_properties": True}}, "put additionalProperties"),
+        ({"structured_outputs": {"json": {}, "whitespace_pattern": "\n"}}, "whitespace_pattern cannot"),
+        ({"structured_outputs": {"regex": "a" * 40000}}, "the limit is 32768"),
+        ({"response_format": {"schema": PERSON}}, "needs the type json_schema"),
         ({"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}}, "minimum"),
         ({"structured_outputs": {"json": {"$ref": "#"}}}, "No text fits"),
         ({"structured_outputs": {"json": {"enum": ["a" * 40000]}}}, "the limit is 32768"),
         ({"structured_outputs": {"json": "{"}}, "written as JSON"),
         ({"structured_outputs": {"regex": "(?<=a)b"}}, "look-behind"),
         ({"structured_outputs": {"grammar": "start: nothing"}}, "unknown name"),
+        ({"structured_outputs": {"grammar": "start: A\nA: /./" + " & /.*a1.*/" * 30}}, "30 of the operator &"),
         ({"structured_outputs": {"grammar": "root ::= ("}}, "GBNF"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "only one"),
         ({"structured_outputs": {"regex": "a"}, "stop": "a"}, "or stop"),

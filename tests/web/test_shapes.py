@@ -78,6 +78,16 @@ def test_a_tool_without_parameters_gets_none(client):
     assert (call.function.name, call.function.arguments) == ("ping", "{}")
 
 
+def test_a_call_that_breaks_its_parameters_says_length(client):
+    def reason(count):
+        flags = {"type": "array", "items": {"const": 1}, "minItems": count, "maxItems": count, "uniqueItems": True}
+        parameters = {"properties": {"flags": flags}, "required": ["flags"], "additionalProperties": False}
+        tools = [{"type": "function", "function": {"name": "set", "parameters": parameters}}]
+        return client.chat.completions.create(**ASK, tools=tools, tool_choice="required").choices[0].finish_reason
+
+    assert (reason(1), reason(2)) == ("tool_calls", "length")
+
+
 def test_scores_are_on_every_route(server, client):
     shape = {"structured_outputs": {"choice": ["a cat", "a dog"]}}
     done = server.generate(messages=ASK["messages"], **shape)[-1]

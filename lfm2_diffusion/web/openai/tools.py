@@ -1,8 +1,6 @@
 """A forced tool call is an answer of the shape `name {arguments}`."""
 
-import json
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,8 +8,7 @@ from pydantic import Field
 
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.shapes.outline import outline
-from lfm2_diffusion.shapes.spec import Schema, Shape, json_rule
+from lfm2_diffusion.shapes.spec import Form, Schema, Shape, written
 from lfm2_diffusion.web.body import validate
 
 MAX_TOOLS = 128
@@ -51,15 +48,11 @@ def forced_shape(tools: object, choice: Literal["required"] | Tool) -> Shape:
     functions = [tool.function for tool in validate(Tools, {"tools": tools}).tools] if tools else []
     if not (functions := [one for one in functions if choice == "required" or one.name == choice.function.name]):
         raise RequestError("tool_choice", "tool_choice needs a tool of its name in tools.")
-    schemas = [{"type": "object"} | (one.parameters or NO_PARAMETERS) for one in functions]
-    calls = [f"{json.dumps(one.name + ' ')} tool{place}" for place, one in enumerate(functions)]
-    rules = [f"tool{place}: {json_rule('tools', schema)}" for place, schema in enumerate(schemas)]
-    return Shape("tools", "\n".join([f"start: {' | '.join(calls)}", *rules]), hint=_hint(functions, schemas))
-
-
-def _hint(functions: Sequence[Function], schemas: Sequence[dict[str, Any]]) -> str:
-    forms = (f"{one.name} {outline(schema)} {one.description}" for one, schema in zip(functions, schemas, strict=True))
-    return "Answer with a call of this form:\n" + "\n".join(map(str.strip, forms))
+    forms = tuple(
+        Form(written("tools", {"type": "object"} | (one.parameters or NO_PARAMETERS)), f"{one.name} ", one.description)
+        for one in functions
+    )
+    return Shape("tools", forms=forms, wish="Answer with a call of this form:\n")
 
 
 @dataclass(frozen=True)
