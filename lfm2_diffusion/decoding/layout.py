@@ -103,7 +103,7 @@ class Layouts:
         return Vocabulary(self.tokenizer, card.vocabulary, card.end_ids, card.banned_ids, closing)
 
     def _grammars(self, shapes: list[Shape], extras: Extras) -> list[Grammar]:
-        return compile_all(shapes, {}, self._vocabulary, self.card.max_canvas)
+        return compile_all(shapes, extras.grammars, self._vocabulary, self.card.max_canvas)
 
     def _shaped(self, shape: Shape, request: Request, extras: Extras) -> Layout:
         self._needs_masks(shape.field)

@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from lfm2_diffusion.decoding.orders import OrderName, Ranking
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.shapes.gaps import Gap
+from lfm2_diffusion.shapes.grammar import Grammar
 from lfm2_diffusion.shapes.spec import ResponseFormat, Shape, StructuredOutputs
 
 MAX_MESSAGES = 512
@@ -160,3 +161,5 @@ class Extras:
     watched_ids: tuple[int, ...] = ()  # listed in place of the likeliest
     read: Read | None = None
     shape: Shape | None = None  # in place of the request's
+    # Planning fills it. `replace` passes it on, so the prompts of one request compile each grammar once.
+    grammars: dict[Shape, Grammar] = field(default_factory=dict, compare=False)

@@ -14,7 +14,8 @@ HEARTBEAT_SECONDS = 5.0  # an unchanged place is told again, so that proxies kee
 MAX_UNREAD_SLOTS = 2**19  # summed over a job's unread frames: about 17 MB
 
 Code = Literal[
-    "loading", "unavailable", "shutdown", "overloaded", "deadline", "disconnected", "unread", "internal"
+    "loading", "unavailable", "shutdown", "overloaded", "deadline", "disconnected", "unread", "internal",
+    "invalid_request",
 ]  # fmt: skip
 
 

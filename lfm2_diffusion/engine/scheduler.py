@@ -14,6 +14,7 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.batcher import Answer, Batcher, Outcome
 from lfm2_diffusion.engine.job import Job, ServiceError, Step
+from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
 
 IDLE_SECONDS, IDLE_POOL_BYTES = 120.0, 64 << 20  # after so long without work, only so much stays for reuse
@@ -161,8 +162,7 @@ class Scheduler:
         try:
             answer = batcher.open(job.plans[job.opened], pool_share)
         except Exception as failure:
-            log_failure(failure)
-            self._end(batcher, job, FAILED)
+            self._end(batcher, job, _for_the_visitor(failure))
             return True
         if answer:
             if not job.opened:
@@ -180,8 +180,7 @@ class Scheduler:
                     continue
                 job, index = self._answers[answer]
                 if isinstance(outcome, Exception):
-                    log_failure(outcome)
-                    self._end(batcher, job, FAILED)
+                    self._end(batcher, job, _for_the_visitor(outcome))
                     continue
                 self._count(job, answer.plan, outcome)
                 if outcome.finish_reason:
@@ -226,6 +225,14 @@ class Scheduler:
 def most_open_jobs(settings: Settings) -> int:
     """Each holds a thread of the server. Beyond a full line there is room for as many slow readers, and some."""
     return 2 * (settings.queue_size + settings.max_answers) + 14
+
+
+def _for_the_visitor(failure: Exception) -> ServiceError:
+    """A grammar may meet its limit only part of the way through an answer."""
+    if isinstance(failure, RequestError):
+        return ServiceError("invalid_request", str(failure))
+    log_failure(failure)
+    return FAILED
 
 
 def log_failure(error: BaseException) -> None:

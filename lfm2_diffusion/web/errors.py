@@ -11,6 +11,7 @@ from lfm2_diffusion.engine.scheduler import log_failure
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 
 STATUSES: dict[Code, int] = {
+    "invalid_request": 400,
     "overloaded": 429,
     "disconnected": 499,
     "unread": 499,

@@ -8,6 +8,7 @@ import openai
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
+from lfm2_diffusion.web.openai.bodies import CompletionBody
 from tests.web.raw import user
 
 
@@ -86,6 +87,21 @@ def test_a_call_that_breaks_its_parameters_says_length(client):
         return client.chat.completions.create(**ASK, tools=tools, tool_choice="required").choices[0].finish_reason
 
     assert (reason(1), reason(2)) == ("tool_calls", "length")
+
+
+def test_a_limit_within_an_answer_is_the_callers_error(client):
+    shape = {"structured_outputs": {"grammar": "start: /[ab]/ /[de]/ " + '"c"? ' * 2100}}
+    with pytest.raises(openai.BadRequestError, match="limit of the parser"):
+        client.chat.completions.create(**ASK, extra_body=shape)
+    with pytest.raises(openai.APIError, match="limit of the parser"):
+        list(client.chat.completions.create(**ASK, extra_body=shape, stream=True))
+
+
+def test_the_prompts_of_one_request_share_their_grammars_and_two_requests_do_not(toy_engine):
+    body = CompletionBody(prompt=["a", "b", "c"], canvas=["x ", {"regex": "[ab]+"}, " y ", {"regex": "[cd]"}, "."] * 4)
+    one, other = body.plans(toy_engine), body.plans(toy_engine)
+    assert len({gap.grammar for plan in one for gap in plan.gaps}) == 2
+    assert len({gap.grammar for plan in one + other for gap in plan.gaps}) == 4
 
 
 def test_scores_are_on_every_route(server, client):
