@@ -1,4 +1,4 @@
-"""A trained model with and without speculation, beside llama.cpp, each through its own server, one request at a time."""
+"""A trained model with and without speculation, beside llama.cpp: through their servers, one request at a time."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence

@@ -52,9 +52,17 @@ class Writing:
         return frame
 
     def _read(self, ending: Ending) -> Answer:
-        """Only a valid answer says `stop`."""
-        answer, grammar = read_answer(self._tokenizer, self._canvas.ids, ending), self._canvas.plan.grammar
-        if answer.finish_reason == "stop" and grammar and grammar.check and not grammar.check(answer.text):
+        """Only a valid answer says `stop`, and none ends before its prompt is scored."""
+        canvas, plan = self._canvas, self._canvas.plan
+        answer = read_answer(self._tokenizer, canvas.ids, ending)
+        if plan.scores_prompt and len(canvas.prompt_choices) < len(plan.prompt_ids) - 1:
+            return replace(answer, finish_reason=None)
+        if (
+            answer.finish_reason == "stop"
+            and plan.grammar
+            and plan.grammar.check
+            and not plan.grammar.check(answer.text)
+        ):
             return replace(answer, finish_reason="length")
         return answer
 

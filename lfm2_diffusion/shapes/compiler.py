@@ -12,6 +12,8 @@ from lfm2_diffusion.shapes.vocabulary import Vocabulary
 # Fuel is the library's measure of the time and memory that compiling takes. States are what following keeps.
 MAX_FUEL, MAX_STATES = 1_000_000, 250_000
 WHOLE_SHARES = 2  # of those limits and of forced text, for all the grammars of a request
+MAX_TERMINALS = 512  # a chain of them compiles in time that grows with its square
+TERMINAL = r"\b_*[A-Z][\w-]*"
 COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\])*"?|/(?:\\.|[^/\\])*/?'
 
 
@@ -38,7 +40,7 @@ def _source(shape: Shape) -> tuple[str, Callable[[str], bool] | None]:
     """In Lark, and what judges a whole text."""
     try:
         if shape.syntax == "grammar":
-            return _without_large_intersection(grammar_from("grammar", shape.grammar)), None
+            return _within_limits(grammar_from("grammar", shape.grammar)), None
         if not shape.forms:
             return shape.grammar, None
         from lfm2_diffusion.shapes.forms import Forms  # its libraries would slow every start
@@ -51,9 +53,17 @@ def _source(shape: Shape) -> tuple[str, Callable[[str], bool] | None]:
         raise refusal(shape.field, "It is nested too deeply.") from None
 
 
-def _without_large_intersection(lark: str) -> str:
-    """The product is greatest if the operands share the whole text equally."""
-    operands = 1 + re.findall(f"{COMMENT_OR_LITERAL}|&", lark).count("&")
+def _within_limits(lark: str) -> str:
+    """A caller's own grammar, checked for the work that the parser's limits miss."""
+    marks = re.findall(f"{COMMENT_OR_LITERAL}|&|{TERMINAL}", lark)
+    # An intersection's product is greatest if the operands share the whole text equally.
+    operands = 1 + marks.count("&")
     if operands > 1 and len(lark) > (most := int(operands * MAX_INTERSECTION ** (1 / operands))):
         raise ValueError(f"With {operands - 1} of the operator &, the limit is {most} characters of grammar.")
+    if (terminals := len({mark for mark in marks if re.fullmatch(TERMINAL, mark)})) > MAX_TERMINALS:
+        raise ValueError(f"It has {terminals} named terminals; the limit is {MAX_TERMINALS}.")
+    if "%json" in lark:
+        from lfm2_diffusion.shapes.forms import check_inline_schemas
+
+        check_inline_schemas(lark)
     return lark

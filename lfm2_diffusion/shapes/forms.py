@@ -1,14 +1,27 @@
 """An answer in JSON is written under a grammar that comes close to its schema, and then judged by the schema itself."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.shapes.loosening import json_rule
+from lfm2_diffusion.shapes.loosening import can_hold_patterns, json_rule
 from lfm2_diffusion.shapes.patterns import Patterns
 from lfm2_diffusion.shapes.schema import MAX_DEPTH, normalised
 from lfm2_diffusion.shapes.spec import Form
 from lfm2_diffusion.shapes.validation import MAX_SECONDS, is_valid
+
+
+def check_inline_schemas(lark: str) -> None:
+    """A caller's `%json` reaches the parser as it stands, so it must keep the limits itself. Raises `ValueError`."""
+    patterns = Patterns()
+    for found in re.finditer(r"%json\s*(?=\{)", lark):
+        try:
+            schema, _ = json.JSONDecoder().raw_decode(lark, found.end())
+        except json.JSONDecodeError:  # it is within a literal, or else the parser refuses it
+            continue
+        if not can_hold_patterns(normalised(schema, patterns), patterns):
+            raise ValueError("A %json has too many or too large patterns on one string. Send it as a schema.")
 
 
 class Forms:

@@ -27,7 +27,7 @@ NOT_HELD = {
 def json_rule(schema: Node, patterns: Patterns) -> str:
     """As the right side of a Lark rule."""
     definitions = schema["$defs"]
-    holds_patterns = _largest_intersection(schema, patterns) <= MAX_INTERSECTION
+    holds_patterns = can_hold_patterns(schema, patterns)
 
     def loosened(given: Node | bool) -> Node | bool:
         if isinstance(given, bool):
@@ -50,6 +50,10 @@ def json_rule(schema: Node, patterns: Patterns) -> str:
     root = loosened(schema)
     assert root is not True
     return "%json " + json.dumps((root or {"allOf": [False]}) | {"x-guidance": OPTIONS}, ensure_ascii=False)
+
+
+def can_hold_patterns(schema: Node, patterns: Patterns) -> bool:
+    return _largest_intersection(schema, patterns) <= MAX_INTERSECTION
 
 
 def _largest_intersection(schema: Node, patterns: Patterns) -> int:

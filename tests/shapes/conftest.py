@@ -3,7 +3,7 @@ import pytest
 WAYS = {
     "bidirectional": {},
     "blocks": {"tolerance": 0},
-    "proofread": {"tolerance": 0.3},
+    "verified": {"tolerance": 0.3},
     "ar": {"mode": "ar"},
     "speculative": {"mode": "speculative"},
 }

@@ -46,6 +46,20 @@ def test_a_grammar_without_an_end_in_reach_names_its_limit(way, shape, cause):
         answer(way[0], shape, show_schema=False, **way[1])
 
 
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("start: %json " + json.dumps({"allOf": [{"pattern": f"a{at}"} for at in range(30)]}), "too many or too large"),
+        ("start: T0\n" + "".join(f'T{at}: "a"? T{at + 1}\n' for at in range(1700)) + 'T1700: "b"', "the limit is 512"),
+    ],
+    ids=["patterns in an inline schema", "a chain of terminals"],
+)
+def test_a_grammar_that_is_dear_to_compile_is_refused_first(toy_engine, grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        toy_engine.plan(Request(prompt="Hi", structured_outputs={"grammar": grammar}))
+    assert answer(toy_engine, {"grammar": 'start: "%json {" %json {"const": 1}'}).text == "%json {1"
+
+
 @pytest.mark.parametrize("text", ['"a"', "/[ab]/", "/a{1,3}/"])
 def test_an_end_token_may_end_a_grammar_but_not_stand_within_it(way, text):
     engine, fields = way

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 import torch
 
-from lfm2_diffusion import Request
-from tests.passes import causal, logits_of
+from lfm2_diffusion import Request, load
+from tests.models.test_nemotron import ministral
 
 LABELS = ["very good", "very", " odd, 語 ", "bad"]
 
@@ -21,14 +21,12 @@ def test_the_likeliest_label_is_written_whatever_their_order(engine):
     assert chosen(engine, [" odd, 語 "]).text == " odd, 語 "
 
 
-def test_a_label_is_scored_by_all_its_tokens(causal_engine):
-    plan, backend = (
-        causal_engine.plan(Request(prompt="How was it?", structured_outputs={"choice": LABELS})),
-        causal_engine.backend,
-    )
-    for label, found in chosen(causal_engine, LABELS).likelihoods.items():
-        ids = causal_engine.tokenizer.encode(f" {label}.")
-        logits = logits_of(backend, backend.new_cache(128), causal([*plan.prompt_ids, *ids[:-1]]))[-len(ids) :]
+def test_a_label_is_scored_by_all_its_tokens(causal_folder):
+    engine, library = load(causal_folder, backend="float", threads=1), ministral(causal_folder)
+    plan = engine.plan(Request(prompt="How was it?", structured_outputs={"choice": LABELS}))
+    for label, found in chosen(engine, LABELS).likelihoods.items():
+        ids = engine.tokenizer.encode(f" {label}.")
+        logits = library(torch.tensor([[*plan.prompt_ids, *ids[:-1]]])).logits[0, -len(ids) :].detach()
         assert found == pytest.approx(float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum()), abs=1e-3)
 
 
