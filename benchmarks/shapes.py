@@ -62,12 +62,12 @@ def marks(text: str, fields: dict[str, object]) -> Figures:
 
 
 def forms_table(figures: Figures) -> list[list[str]]:
-    rows = [["", "Valid", "Fields right", "Tokens a pass", "Seconds a form", "Time against `diffusion`"]]
+    rows = [["", "Valid", "Fields right", "Tokens a pass", "Seconds a form", "Time against `speculative`"]]
     for name, answers in figures.items():
         sums = {count: total(answers, count) for count in ("valid", "right", "fields", "tokens", "passes", "seconds")}
         row = [name, f"{sums['valid']} of {len(answers)}", f"{sums['right'] / sums['fields']:.1%}"]
         row += [f"{sums['tokens'] / sums['passes']:.2f}", f"{sums['seconds'] / len(answers):.2f}"]
-        rows.append([*row, f"{sums['seconds'] / total(figures['diffusion'], 'seconds'):.2f}x"])
+        rows.append([*row, f"{sums['seconds'] / total(figures['speculative'], 'seconds'):.2f}x"])
     return rows
 
 

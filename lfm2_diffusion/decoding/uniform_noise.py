@@ -143,7 +143,7 @@ def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
 
 def _show(canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool], finished: bool) -> None:
     plan, block = canvas.plan, canvas.block
-    sampling = replace(canvas.sampling(()), given_ids=likeliest[: len(block)])
+    sampling = replace(canvas.sampling(()), temperature=0.0, given_ids=likeliest[: len(block)])
     drafts = {}
     for slot, choice, sure in zip(block, choose(logits[: len(block)], sampling), kept, strict=False):
         free = plan.canvas[slot] is None

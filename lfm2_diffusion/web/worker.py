@@ -22,7 +22,9 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self.log.error_log.addFilter(_without_client_text)
         # gunicorn dies if `accept` finds no file left. Past this many, connections wait in the backlog.
         if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
-            self.worker_connections = min(self.cfg.worker_connections, max(files - SPARE_FILES, files // 2))
+            files = max(files - SPARE_FILES, files // 2)
+            # A thread that waits for a connection's first bytes holds a second file.
+            self.worker_connections = min(self.cfg.worker_connections, max(files - self.cfg.threads, files // 2))
             self.max_keepalived = max(self.worker_connections - self.cfg.threads, self.worker_connections // 2)
         super().run()
         # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.

@@ -267,7 +267,10 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         sampling = (
             replace(sampling, draft_ids=ids, tolerance=tolerance) if tolerance else replace(sampling, given_ids=ids)
         )
-    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    logits = logits_of(backend, cache, pass_)
+    if sampling.given_ids:  # a row that scores a token bans none
+        logits[1:] = run(quantized_backend(blueprint, weights, kernel), pass_)[1:]
+    expected = choosing.choose(logits, sampling)
     for found, wanted in zip(backend.run([(cache, replace(pass_, sampling=sampling))])[0], expected, strict=True):
         assert found.id == wanted.id >= 100
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-5)

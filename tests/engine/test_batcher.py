@@ -81,7 +81,10 @@ def test_an_answer_is_the_same_in_any_company(toy_engine, causal_engine, asks, c
     engine = causal_engine if causal else toy_engine
     plans = []
     for seed, (common, own, kind, temperature, _) in enumerate(asks):
-        reads = {"read": Read(read_only=True, max_steps=2), "spans": Read(bidirectional_spans=((0, common),))}
+        reads = {
+            "read": Read(read_only=True, max_steps=2),
+            "spans": Read(bidirectional_spans=((max(common - 256, 0), common),)),
+        }
         fields = {"temperature": temperature, "seed": seed, "details": True}
         fields |= {"mode": kind} if kind in engine.card.scheme.modes else {}
         fields |= {"canvas": [None, 450, None, None, 451]} if kind == "gap" else {}

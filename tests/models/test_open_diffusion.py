@@ -182,9 +182,11 @@ def test_a_read_is_about_each_slot(model):
     *_, last = model.exact.run(model.exact.plan(Request(), extras))
     maker = Maker(model, [*prompt, card.mask_id, 40], 31)
     odds = maker.guesses().roll(int(model.kind.shifted), 0)[31:]
-    assert last.confidence == pytest.approx(
-        [float(row[token]) for row, token in zip(odds, last.ids, strict=True)], abs=1e-4
-    )
+    expected = [float(row[token]) for row, token in zip(odds, last.ids, strict=True)]
+    # The fixed slot is scored, and not chosen, so the mask counts among its ids.
+    logits = stock_logits(model.stock, model.kind, maker.ids.tolist())[32 - model.kind.shifted, : card.vocabulary]
+    expected[1] = float(logits.softmax(-1)[40])
+    assert last.confidence == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_shape_holds(model):

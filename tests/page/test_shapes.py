@@ -66,12 +66,12 @@ def test_typed_fields_become_a_schema_and_faults_keep_the_text(visitor):
 def test_a_pasted_schema_is_kept_to_or_refused_by_its_keyword(visit):
     visitor = visit(refused=[400])
     visitor.pick("Extract")
-    for schema in ({"not": {}, "type": "array", "uniqueItems": True}, {"type": "array", "const": [MARKUP]}):
+    for schema in ({"type": "array", "unevaluatedItems": False}, {"type": "array", "const": [MARKUP]}):
         visitor.field("Fields").fill(json.dumps(schema, indent=2))
         visitor.prompt.fill("Anything")
         visitor.button("Send").click()
         visitor.answer()
-    expect(visitor.earlier(0).turn.locator(".failure")).to_contain_text("uniqueItems")
+    expect(visitor.earlier(0).turn.locator(".failure")).to_contain_text("unevaluatedItems")
     assert json.loads(visitor.answer()) == [MARKUP]
     expect(visitor.page.locator("main img")).to_have_count(0)
 

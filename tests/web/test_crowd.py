@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -128,7 +129,8 @@ def test_more_connections_than_files_do_not_end_the_worker():
             for _ in range(300):
                 idle.enter_context(connect(server))
             [worker] = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()
-            eventually(lambda: len(list(Path(f"/proc/{worker}/fd").iterdir())) > 180)
+            eventually(lambda: len(list(Path(f"/proc/{worker}/fd").iterdir())) > 90)
+            time.sleep(1)  # for it to accept all that it will
         assert server.generate(prompt="still here")[-1]["text"] == "still here"
         assert server.log.count("Booting worker") == 1
 
