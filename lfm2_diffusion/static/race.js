@@ -28,7 +28,7 @@ function entries(ask, { modes, limits }) {
 			{ ...ask, mode: "diffusion", order: "confidence" },
 		],
 		["Left to right", "Writes one token a pass, in order", { ...ask, ...leftToRight }],
-		["Speculation", "Drafts with the same masks, and keeps the left-to-right text", { ...ask, mode: "speculative" }],
+		["Speculation", "Drafts with the same masks, but writes in order", { ...ask, mode: "speculative" }],
 	];
 	return all.filter(([, , { mode }]) => modes.includes(mode ?? ""));
 }
