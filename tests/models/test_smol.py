@@ -8,6 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.denoising import watch
+from benchmarks.prompts import open_questions
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.request import Extras
 from lfm2_diffusion.engine.loading import Loader
@@ -96,8 +97,10 @@ def test_speculation_takes_fewer_passes(engine, monkeypatch, free_rows, tokens_a
 
 
 def test_diffusion_is_clean_and_out_of_order(engine):
-    watched = [watch(engine.generate(Request(prompt=prompt, max_tokens=48))) for prompt in PROMPTS]
-    for prompt, one in zip(PROMPTS, watched, strict=True):
+    """On a dozen answers, so that another CPU's rounding does not decide it."""
+    prompts = open_questions()[:12]
+    watched = [watch(engine.generate(Request(prompt=prompt, max_tokens=48))) for prompt in prompts]
+    for prompt, one in zip(prompts, watched, strict=True):
         assert judge(engine.backend, engine.plan(Request(prompt=prompt)).prompt_ids, one["ids"])[1] == 0
         assert doubled_words(one["text"]) == 0
     total = {name: sum(one[name] for one in watched) for name in ("passes", "ahead", "tokens", "early")}
