@@ -183,9 +183,9 @@ class ChatMessage(WithContent):
         return Message(role="system" if self.role == "developer" else self.role, content=text)
 
 
-def _name_of(tool: object) -> object:
+def _name_of(tool: object) -> str | None:
     match tool:
-        case {"function": {"name": name}}:
+        case {"function": {"name": str(name)}}:
             return name
     return None
 
@@ -206,7 +206,7 @@ class ChatBody(Body):
         """`allowed_tools` is a mode for some of the tools."""
         match fields:
             case {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}}:
-                names, tools = list(map(_name_of, allowed)), fields.get("tools")
+                names, tools = set(map(_name_of, allowed)), fields.get("tools")
                 kept = [tool for tool in tools if _name_of(tool) in names] if isinstance(tools, list) else tools
                 return fields | {"tool_choice": mode, "tools": kept}
         return fields
