@@ -56,6 +56,10 @@ class Sampling:
     penalties: Penalties | None = None
     entropy: bool = False
 
+    def after_drafts(self, drafted: Sequence[Sequence[int]]) -> "Sampling":
+        """By output row, the unsettled ids before it, which the penalties count too."""
+        return replace(self, penalties=self.penalties._replace(drafted=drafted)) if self.penalties else self
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -28,7 +28,6 @@ def choose(canvas: Canvas, score: Scorer, end_id: int) -> Decoder:
     label = plan.labels[draw([*likelihoods.values()], plan, random.Random(plan.seed))]
 
     canvas.likelihoods = likelihoods
+    logprob = math.log(max(shares(likelihoods)[label.text], sys.float_info.min))
     for slot, token in zip(canvas.block, [*label.ids, end_id], strict=False):
-        canvas.reveal(
-            slot, Choice(token, 0.0 if slot else math.log(max(shares(likelihoods)[label.text], sys.float_info.min)))
-        )
+        canvas.reveal(slot, Choice(token, 0.0 if slot else logprob))

@@ -31,9 +31,8 @@ class Prefix:
 
     def score(self, ids: Sequence[int]) -> Generator[Pass, list[Choice], list[Choice]]:
         """How likely each of `ids` is, if the answer begins with them."""
-        sampling = self._canvas.sampling(range(len(ids)))
-        penalties = sampling.penalties and sampling.penalties._replace(drafted=[ids[:at] for at in range(len(ids))])
-        sampling = replace(sampling, given_ids=ids, penalties=penalties)
+        slots = range(len(ids))
+        sampling = replace(self._canvas.sampling(slots).after_drafts([ids[:slot] for slot in slots]), given_ids=ids)
         return (yield _continued((yield from self.lead_up_to(0)), ids[:-1], len(ids), sampling))
 
     def score_prompt(self) -> Generator[Pass, list[Choice], None]:

@@ -114,10 +114,8 @@ class Speculation:
             for token, child in node.children.items():
                 nodes.append((child, cursor.after(token)))
                 drafted[child.output] = (*drafted[node.output], token)
-        penalties = sampling.penalties and sampling.penalties._replace(drafted=drafted)
-        return replace(
-            sampling, allowed=allowed, penalties=penalties, alternatives=max(sampling.alternatives, CANDIDATES)
-        )
+        alternatives = max(sampling.alternatives, CANDIDATES)
+        return replace(sampling.after_drafts(drafted), allowed=allowed, alternatives=alternatives)
 
     def _show(self, first: int, guesses: Sequence[Choice]) -> None:
         """The last pass's guesses, in their masks."""

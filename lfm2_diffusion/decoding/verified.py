@@ -102,12 +102,10 @@ class VerifiedDenoising:
             (by_slot[slot].allowed if slot in by_slot else None) or usual
             for slot, usual in zip(slots, sampling.allowed, strict=True)
         ]
-        drafted = [run[: slot - checked.start] for slot in slots]
         return replace(
-            sampling,
+            sampling.after_drafts([run[: slot - checked.start] for slot in slots]),
             alternatives=max(sampling.alternatives, CANDIDATES),
             allowed=allowed,
-            penalties=sampling.penalties and sampling.penalties._replace(drafted=drafted),
             draft_ids=[*run, *[None] * (len(slots) - len(run))] if plan.tolerance < 1 else (),
             tolerance=plan.tolerance,
         )
