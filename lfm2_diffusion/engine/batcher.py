@@ -139,7 +139,7 @@ class Batcher:
                 batch.append((answer, pass_))
                 answer.credit, room = 0.0, room - cost
         # In a steady order, as a CUDA graph is recorded for one.
-        return sorted(batch, key=lambda chosen: id(chosen[0].context))
+        return sorted(batch, key=lambda chosen: chosen[0].context.number)
 
     def _piece(self, pass_: Pass, cost: float) -> Pass:
         """The whole pass, unless it costs more and can be cut."""

@@ -27,6 +27,7 @@ def common_prompt(plan: Plan, other: Plan, ids: Sequence[int]) -> int:
 class Context:
     """A cache, and the causal text that it holds."""
 
+    number: int  # in the order of making
     cache: Any
     capacity: int
     plan: Plan  # of the answer that has it, or had it last
@@ -58,6 +59,7 @@ class Pool:
         self.limit_bytes = limit_bytes
         self.bytes = 0
         self._backend, self._traits = backend, backend.traits
+        self._numbers = count()
         self._busy: list[Context] = []
         self._idle: list[Context] = []  # the longest unused first
 
@@ -120,7 +122,7 @@ class Pool:
             if _fits(oldest, capacity):
                 return oldest
             self._drop(oldest)
-        context = Context(self._backend.new_cache(capacity), capacity, plan)
+        context = Context(next(self._numbers), self._backend.new_cache(capacity), capacity, plan)
         self.bytes += self._size(capacity)
         return context
 
