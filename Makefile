@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' requirements.txt)
 KERNELS := $(shell find lfm2_diffusion/backends/int8/native -type f)
-QUICK := $(addprefix tests/,backends decoding engine quantization shapes text test_settings.py \
+QUICK := $(addprefix tests/,backends decoding engine quantization structured text test_settings.py \
 	models/test_lfm2.py models/test_nemotron.py web/test_ndjson.py web/test_openai.py)
 
 .PHONY: run test quick lint format space

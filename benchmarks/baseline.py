@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.ao import quantization
 
 from benchmarks.eager import BlockCache, Eager, embed
-from lfm2_diffusion.backends import choosing
+from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
 from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.models.model import Blueprint
@@ -53,7 +53,7 @@ class Baseline:
         pass
 
     def run(self, batch: Sequence[tuple[BlockCache, Pass]]) -> list[Result]:
-        return [choosing.result_of(pass_, self.logits(cache, pass_)) for cache, pass_ in batch]
+        return [sampler.result_of(pass_, self.logits(cache, pass_)) for cache, pass_ in batch]
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from benchmarks import prompts
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.timing import Figures
+from lfm2_diffusion.tasks.request import Request
 from training.evaluate import doubled_words, judge
 
 SETTINGS: dict[str, dict[str, object]] = {

@@ -7,9 +7,9 @@ from unittest.mock import patch
 from benchmarks import prompts
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.lookup import Lookup
-from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.decoding.speculative.ngram import Lookup
 from lfm2_diffusion.engine.timing import Figures
+from lfm2_diffusion.tasks.request import Request
 
 # By name: the request's fields, and whether drafts are looked up. A block of one has no room for a mask.
 LEVERS: dict[str, tuple[dict[str, object], bool]] = {

@@ -7,8 +7,8 @@ from functools import partial
 from benchmarks import llama_cpp, prompts
 from benchmarks.serving import last_line
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.timing import Figures, medians
+from lfm2_diffusion.tasks.request import Request
 
 Contender = Callable[[str], Figures]  # from a prompt to the answer's `tokens`, `passes` and `text`
 

@@ -9,8 +9,8 @@ from benchmarks.batching import STORIES
 from benchmarks.modes import ours, race, total
 from benchmarks.prompts import CASES, MAX_TOKENS
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.timing import Figures
+from lfm2_diffusion.tasks.request import Request
 
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 

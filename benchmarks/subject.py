@@ -10,11 +10,11 @@ from pathlib import Path
 from benchmarks import llama_cpp, random_checkpoint
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.model import Blueprint
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.request import Request
 from tests.serving import Server, serve
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Literal
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.orders import Guess
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.tasks.request import Request
 
 if TYPE_CHECKING:
     from lfm2_diffusion.engine.engine import Engine

@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import Message, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.causal import read_smol
 from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.request import Message, Request
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from training.device import GPU
 

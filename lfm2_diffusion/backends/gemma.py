@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from lfm2_diffusion.backends.choosing import result_of
 from lfm2_diffusion.backends.passes import NoisePass, Pass, Result, Traits
+from lfm2_diffusion.backends.sampler import result_of
 from lfm2_diffusion.errors import LoadError
 
 VISION = ("vision_tower", "embed_vision")

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from lfm2_diffusion.backends.backend import Weights
-from lfm2_diffusion.backends.choosing import result_of
 from lfm2_diffusion.backends.network import Attention, Linear, Network
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
+from lfm2_diffusion.backends.sampler import result_of
 from lfm2_diffusion.backends.torch_operations import LowRank, Product, Rows, TorchCache, TorchOperations
 
 

@@ -10,11 +10,11 @@ from lfm2_diffusion.cli.options import checked, shared_options, with_room
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.cli.terminal import animate, print_plain
 from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.request import Extras, Message, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.request import Extras, Message, Request
 
 
 def run(settings: Settings, arguments: Namespace) -> None:

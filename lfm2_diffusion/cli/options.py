@@ -5,11 +5,11 @@ from argparse import Namespace
 from pydantic import ValidationError
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.models.config import Card
 from lfm2_diffusion.settings import SettingError, flag_name
-from lfm2_diffusion.shapes.spec import StructuredOutputs
+from lfm2_diffusion.structured.spec import StructuredOutputs
+from lfm2_diffusion.tasks.request import Request
 
 SHAPE_FLAGS = {"json": "schema", "regex": "regex", "grammar": "grammar", "choice": "choice"}
 

@@ -1,8 +1,8 @@
 """One token a pass, from the left."""
 
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.prefix import Prefix
-from lfm2_diffusion.decoding.scheme import Decoder
+from lfm2_diffusion.decoding.prefill import Prefix
+from lfm2_diffusion.decoding.schemes.scheme import Decoder
 
 
 def write(canvas: Canvas) -> Decoder:

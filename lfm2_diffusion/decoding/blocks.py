@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.prefix import Prefix
-from lfm2_diffusion.decoding.reveal import EvenPace, reveal_some
-from lfm2_diffusion.decoding.scheme import Decoder
+from lfm2_diffusion.decoding.prefill import Prefix
+from lfm2_diffusion.decoding.schemes.scheme import Decoder
+from lfm2_diffusion.decoding.unmask import EvenPace, reveal_some
+from lfm2_diffusion.models.config import Card
 
 
 @dataclass(frozen=True)

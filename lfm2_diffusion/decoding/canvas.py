@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from lfm2_diffusion.backends.passes import Choice, Penalties, Sampling
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.shapes.grammar import Cursor
+from lfm2_diffusion.structured.grammar import Cursor
 
 
 class Canvas:

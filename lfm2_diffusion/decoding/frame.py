@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from lfm2_diffusion.backends.passes import Choice
-from lfm2_diffusion.text.answer import FinishReason
+from lfm2_diffusion.text.detokenizer import FinishReason
 
 
 @dataclass(frozen=True, kw_only=True)

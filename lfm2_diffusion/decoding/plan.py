@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Penalties
-from lfm2_diffusion.decoding.request import CacheUse, Message, Mode, Order, Read
-from lfm2_diffusion.shapes.grammar import Grammar
-from lfm2_diffusion.text.answer import Ending
+from lfm2_diffusion.structured.grammar import Grammar
+from lfm2_diffusion.tasks.request import CacheUse, Message, Mode, Order, Read
+from lfm2_diffusion.text.detokenizer import Ending
 
 
 class Label(NamedTuple):

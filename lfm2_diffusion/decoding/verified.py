@@ -16,10 +16,10 @@ from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.orders import Guess
-from lfm2_diffusion.decoding.prefix import Prefix
-from lfm2_diffusion.decoding.reveal import pick_guesses
-from lfm2_diffusion.decoding.scheme import Decoder
-from lfm2_diffusion.shapes.grammar import Cursor
+from lfm2_diffusion.decoding.prefill import Prefix
+from lfm2_diffusion.decoding.schemes.scheme import Decoder
+from lfm2_diffusion.decoding.unmask import pick_guesses
+from lfm2_diffusion.structured.grammar import Cursor
 
 CANDIDATES = 8  # of each model's, for the first mask
 REACH = 2  # on smol, half of the sure guesses behind so many masks stand, and a quarter of those behind one more

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, Result
-from lfm2_diffusion.decoding.card import Card
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.writing import Writing
-from lfm2_diffusion.engine.pool import Context, Pool, common_prompt
+from lfm2_diffusion.decoding.sequence import Writing
+from lfm2_diffusion.engine.kv_cache import Context, Pool, common_prompt
+from lfm2_diffusion.models.config import Card
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 # Work is counted in rows, and one that attends to much counts as several.

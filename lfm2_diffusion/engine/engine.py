@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.classification import Classification, Classified
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.planner import Planner
-from lfm2_diffusion.decoding.request import Extras, Request
-from lfm2_diffusion.decoding.writing import first_frame
+from lfm2_diffusion.decoding.sequence import first_frame
 from lfm2_diffusion.engine.batcher import Answer, Batcher
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.tasks.classify import Classification, Classified
+from lfm2_diffusion.tasks.planner import Planner
+from lfm2_diffusion.tasks.request import Extras, Request
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

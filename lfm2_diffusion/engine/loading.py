@@ -16,20 +16,20 @@ from lfm2_diffusion.backends.budget import cpu_budget, memory_budget, release_me
 from lfm2_diffusion.backends.int8.kernels import int8_backend, pick_kernel
 from lfm2_diffusion.backends.int8.layout import Int8Weights
 from lfm2_diffusion.backends.passes import Traits
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.planner import Planner
-from lfm2_diffusion.decoding.request import Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress, Report, Stage
 from lfm2_diffusion.engine.proof import own_answer, trials
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
+from lfm2_diffusion.models.config import Card
 from lfm2_diffusion.models.model import Blueprint, Model, Use
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.planner import Planner
+from lfm2_diffusion.tasks.request import Request
 
 MEGABYTE = 1 << 20
 POOL_SHARE, MOST_POOL_BYTES = 0.25, 2048 * MEGABYTE  # by default
@@ -231,7 +231,7 @@ class Loader:
             return figure.agreement
         self._tell("checking")
         self.start_torch()
-        from lfm2_diffusion.quantization.cache_check import check_cache
+        from lfm2_diffusion.engine.cache_check import check_cache
 
         agreement = check_cache(planner, backend)
         try:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.request import Extras, Request
 from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.tasks.request import Extras, Request
 
 KNOWN = {
     "What is the capital of France?": "paris",

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lfm2_diffusion.decoding.card import Card, FillExample
-from lfm2_diffusion.decoding.causal_prefix import CausalPrefix
+from lfm2_diffusion.decoding.schemes.causal import CausalPrefix
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.models.config import Card, FillExample
+from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.models.llama import LlamaConfig, network
 from lfm2_diffusion.models.model import Blueprint, Family
 from lfm2_diffusion.models.source import Ends, Source

@@ -8,12 +8,12 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.uniform_noise import UniformNoise
+from lfm2_diffusion.decoding.schemes.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models import lora
-from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.files import TensorFiles, read_config
 from lfm2_diffusion.models.model import Family, Model, Use
 from lfm2_diffusion.models.source import Source
 

@@ -6,10 +6,10 @@ from typing import Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
-from lfm2_diffusion.decoding.bidirectional import Bidirectional
-from lfm2_diffusion.decoding.card import Card
+from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
 from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.files import TensorFiles, read_config
 from lfm2_diffusion.models.model import Blueprint, Family, Use
 from lfm2_diffusion.models.rotary import RotaryConfig
 from lfm2_diffusion.models.source import Source

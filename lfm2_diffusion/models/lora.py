@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.models.checkpoint import TensorFiles, read_config
+from lfm2_diffusion.models.files import TensorFiles, read_config
 
 if TYPE_CHECKING:
     from torch import Tensor

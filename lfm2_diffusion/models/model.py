@@ -8,8 +8,8 @@ from typing import Literal
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.network import Network
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.models.checkpoint import TensorFiles
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.files import TensorFiles
 from lfm2_diffusion.models.lora import Lora
 from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.models.weights import CheckpointWeights

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lfm2_diffusion.decoding.bidirectional import Bidirectional
-from lfm2_diffusion.decoding.block_causal import BlockCausal
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.schemes.block_causal import BlockCausal
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import qwen_tokenizer
-from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.models.llama import LlamaConfig, network
 from lfm2_diffusion.models.model import Blueprint, Family
 from lfm2_diffusion.models.source import Ends, Source

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, lora, qwen_tokenizer
-from lfm2_diffusion.models.checkpoint import read_config, weight_files
+from lfm2_diffusion.models.files import read_config, weight_files
 from lfm2_diffusion.models.model import Family, Model, Use
 from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
 from lfm2_diffusion.models.source import Source

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.models.checkpoint import read_config
+from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.text.chat import ChatFormat
 from lfm2_diffusion.text.tokenizer import Tokenizer
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.network import Linear
-from lfm2_diffusion.models.checkpoint import TensorFiles
+from lfm2_diffusion.models.files import TensorFiles
 from lfm2_diffusion.models.lora import Lora
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.request import Message
 from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.tasks.request import Message
 
 CHATS = Path(__file__).with_name("chats.json")
 MAX_ANSWER_TOKENS = 96

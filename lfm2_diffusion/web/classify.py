@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from flask import Blueprint, Response
 
-from lfm2_diffusion.decoding.classification import Classification
 from lfm2_diffusion.engine.job import Step
+from lfm2_diffusion.tasks.classify import Classification
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.gate import Gate

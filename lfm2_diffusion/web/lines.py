@@ -8,11 +8,11 @@ from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from lfm2_diffusion.decoding.classification import Classified
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import Request
-from lfm2_diffusion.text.answer import FinishReason
+from lfm2_diffusion.tasks.classify import Classified
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.text.detokenizer import FinishReason
 
 FORMAT = 1
 # In frame 0, if they were given.

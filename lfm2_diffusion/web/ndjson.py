@@ -6,9 +6,9 @@ import flask
 from flask import Blueprint, Response
 from flask.typing import ResponseReturnValue
 
-from lfm2_diffusion.decoding.request import Extras, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place
+from lfm2_diffusion.tasks.request import Extras, Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short

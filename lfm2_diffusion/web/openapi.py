@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lfm2_diffusion.decoding.classification import Classification
-from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.responses import ResponsesBody

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.request import Request
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.tasks.request import Request
 
 
 class Option(NamedTuple):

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from benchmarks.random_checkpoint import random_tensors
 from lfm2_diffusion import LoadError, load
-from lfm2_diffusion.backends import choosing, int8
+from lfm2_diffusion.backends import int8, sampler
 from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
 from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights
 from lfm2_diffusion.backends.int8.portable import PortableProduct
@@ -270,7 +270,7 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
     logits = logits_of(backend, cache, pass_)
     if sampling.given_ids:  # a row that scores a token bans none
         logits[1:] = run(quantized_backend(blueprint, weights, kernel), pass_)[1:]
-    expected = choosing.choose(logits, sampling)
+    expected = sampler.choose(logits, sampling)
     for found, wanted in zip(backend.run([(cache, replace(pass_, sampling=sampling))])[0], expected, strict=True):
         assert found.id == wanted.id >= 100
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-5)
@@ -298,7 +298,7 @@ def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kerne
     backend = int8_backend(blueprint.network, blueprint.weights, [0], weights, kernel, 2)
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
     sampling = replace(Sampling(1.3, 1.0, [row / 40 for row in range(40)], entropy=True), **steering)
-    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    expected = sampler.choose(logits_of(backend, cache, pass_), sampling)
     [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
     assert [one.id for one in found] == [one.id for one in expected]
     for one, other in zip(found, expected, strict=True):
@@ -314,7 +314,7 @@ def test_the_fused_head_keeps_to_the_allowed_ids_as_torch_does(models, kernel, t
     possible = [{7}, None, {0, 9, size - 1}, set(range(3, size, 2))]
     allowed = [ids and sum(1 << token for token in ids).to_bytes(size // 8 + 1, "little") for ids in possible]
     sampling = Sampling(temperature, 1.0, [0.1, 0.4, 0.7, 0.9], allowed=allowed)
-    expected = choosing.choose(logits_of(backend, cache, pass_), sampling)
+    expected = sampler.choose(logits_of(backend, cache, pass_), sampling)
     [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
     assert dict(one[:2] for one in found) == pytest.approx(dict(one[:2] for one in expected), abs=1e-5)
     assert all(ids is None or one.id in ids for one, ids in zip(found, possible, strict=True))
@@ -324,13 +324,13 @@ def test_the_fused_head_keeps_to_the_allowed_ids_as_torch_does(models, kernel, t
 
 def test_a_draft_stands_if_it_has_the_tolerated_share_of_the_best():
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(3, -1)
-    assert [one.id for one in choosing.choose(logits, Sampling(draft_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
-    assert [one.id for one in choosing.choose(logits, Sampling(given_ids=[1, 2, None]))] == [1, 2, 0]
+    assert [one.id for one in sampler.choose(logits, Sampling(draft_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
+    assert [one.id for one in sampler.choose(logits, Sampling(given_ids=[1, 2, None]))] == [1, 2, 0]
 
 
 def test_draws_follow_the_tempered_nucleus():
     logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log().mul(0.5).expand(800, -1)
-    choices = choosing.choose(logits, Sampling(0.5, 0.75, [(row + 0.5) / 800 for row in range(800)]))
+    choices = sampler.choose(logits, Sampling(0.5, 0.75, [(row + 0.5) / 800 for row in range(800)]))
     assert [choice.id for choice in choices] == [1] * 500 + [2] * 300
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from lfm2_diffusion.backends import int8
-from lfm2_diffusion.backends.choosing import choose
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.backends.passes import Sampling
+from lfm2_diffusion.backends.sampler import choose
 from tests.passes import relative_error
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-compiles from x86-64")

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.backends import choosing
+from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Traits
-from lfm2_diffusion.decoding.request import Extras
-from lfm2_diffusion.decoding.writing import Writing, first_frame
+from lfm2_diffusion.decoding.sequence import Writing, first_frame
+from lfm2_diffusion.tasks.request import Extras
 
 
 def position_of(pass_, row):
@@ -63,7 +63,7 @@ def play(
     while pass_ := writing.waiting:
         assert pass_.stop <= plan.positions
         passes.append(pass_)
-        writing.record(choosing.choose(logits_for(pass_), pass_.sampling))
+        writing.record(sampler.choose(logits_for(pass_), pass_.sampling))
         frames.append(writing.frame(len(passes), 0.01 * len(passes), 0))
         after_each(frames[-1])
     return frames, passes

@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lfm2_diffusion.decoding.reveal import EvenPace, pick_slots
+from lfm2_diffusion.decoding.unmask import EvenPace, pick_slots
 
 CONFIDENCE = st.dictionaries(st.integers(0, 24), st.floats(0, 1), min_size=1)
 BUDGET, THRESHOLD = st.integers(1, 30), st.floats(0, 1)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.lookup import MAX_MATCHES, Lookup
+from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, Lookup
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.backends.choosing import choose
 from lfm2_diffusion.backends.passes import Penalties, Sampling
-from lfm2_diffusion.decoding.distributions import Distributions
+from lfm2_diffusion.backends.sampler import choose
+from lfm2_diffusion.tasks.distributions import Distributions
 from lfm2_diffusion.web.lines import ECHOED, first_line, frame_line
 from tests.decoding.scripted import play
 

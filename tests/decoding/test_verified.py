@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.denoising import watch
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.request import Extras, Read
+from lfm2_diffusion.tasks.request import Extras, Read
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))

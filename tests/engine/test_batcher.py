@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
-from lfm2_diffusion.decoding.request import Extras, Read
 from lfm2_diffusion.engine import batcher as module
+from lfm2_diffusion.tasks.request import Extras, Read
 
 pytestmark = pytest.mark.skipif(usable_kernels() == ["torch"], reason="only the native kernels keep every bit")
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.gemma import GemmaBackend
 from lfm2_diffusion.cli import main
-from lfm2_diffusion.decoding.request import Extras, Read
 from lfm2_diffusion.models import hub
+from lfm2_diffusion.tasks.request import Extras, Read
 from tests.gemma_checkpoint import EOS, MASK, THOUGHT_END, THOUGHT_START, TURN_END, WINDOW, small_gemma
 from tests.serving import serve
 

@@ -10,10 +10,10 @@ from transformers.models.ministral3.modeling_ministral3 import Ministral3RotaryE
 
 from benchmarks.random_checkpoint import RELEASED, released_config
 from lfm2_diffusion import load
-from lfm2_diffusion.decoding.request import Extras, Read, Request
 from lfm2_diffusion.models import llama
 from lfm2_diffusion.models.causal import NemotronConfig
 from lfm2_diffusion.models.lora import Lora
+from lfm2_diffusion.tasks.request import Extras, Read, Request
 from tests.checkpoints import read, small_nemotron
 from tests.passes import both_ways, causal, float_backend, run, some_ids
 
@@ -64,7 +64,7 @@ def test_a_denoise_pass_matches_ministral(causal_folder):
 
 
 def test_a_bidirectional_span_of_the_prompt_matches_ministral(causal_folder, monkeypatch):
-    monkeypatch.setattr("lfm2_diffusion.decoding.prefix.PREFIX_ROWS", 8)
+    monkeypatch.setattr("lfm2_diffusion.decoding.prefill.PREFIX_ROWS", 8)
     engine = load(causal_folder, backend="float", threads=1)
     extras = Extras(raw_prompt=tuple(IDS), read=Read(bidirectional_spans=((5, 19),)))
     frames = list(engine.run(engine.plan(Request(max_tokens=1), extras)))

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.request import Extras, Read
-from lfm2_diffusion.quantization import cache_check
+from lfm2_diffusion.engine import cache_check
 from lfm2_diffusion.quantization.samples import read_chats
+from lfm2_diffusion.tasks.request import Extras, Read
 from tests import open_checkpoints
 from tests.checkpoints import edit_config, read
 from tests.open_checkpoints import KINDS, stock_logits

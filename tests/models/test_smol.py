@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.denoising import watch
 from benchmarks.prompts import open_questions
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.request import Extras
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.causal import SMOL_ADAPTER, SMOL_SYSTEM
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.request import Extras
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
 from training.evaluate import doubled_words, judge, write_all

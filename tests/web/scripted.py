@@ -12,12 +12,12 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from lfm2_diffusion.backends.passes import Choice, Pass, Traits
-from lfm2_diffusion.decoding.card import Card
-from lfm2_diffusion.decoding.planner import Planner
-from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.text.tokenizer import WholeTexts
 from lfm2_diffusion.web import create_app, worker
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.request import Extras
+from lfm2_diffusion.tasks.request import Extras
 from lfm2_diffusion.web.openai.bodies import ChatBody
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}

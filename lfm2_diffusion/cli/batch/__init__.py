@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from lfm2_diffusion.cli.batch.answers import Defaults, answer_rows, check
 from lfm2_diffusion.cli.batch.flags import answering_flags, model_flags, refuse_other_flags
 from lfm2_diffusion.cli.batch.output import encoded, has_failed, read_progress
 from lfm2_diffusion.cli.batch.rows import read_rows
-from lfm2_diffusion.cli.batch.tasks import Defaults, answers, check
 from lfm2_diffusion.cli.options import checked, shared_options
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import load_engine
@@ -79,7 +79,7 @@ def _finish(
         flags = model_flags(settings, engine) | flags
         refuse_other_flags(target, progress.flags, flags)
         output.truncate(progress.whole_bytes)
-        answered = answers(engine, islice(read_rows(source, column), progress.rows, None), defaults)
+        answered = answer_rows(engine, islice(read_rows(source, column), progress.rows, None), defaults)
         for row, answer in tqdm(answered, total=total, initial=progress.rows, unit="row", disable=None):
             output.write(encoded(row, answer, flags))
             output.flush()

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
+from lfm2_diffusion.cli.batch.answers import Defaults
 from lfm2_diffusion.cli.batch.output import checksum
-from lfm2_diffusion.cli.batch.tasks import Defaults
 from lfm2_diffusion.cli.options import SHAPE_FLAGS
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.tasks.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
 from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_shape
 

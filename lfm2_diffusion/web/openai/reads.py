@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from lfm2_diffusion.decoding.request import Read
+from lfm2_diffusion.tasks.request import Read
 from lfm2_diffusion.web.body import MAX_FIELD_NAME
 
 MAX_CHOICES = 64

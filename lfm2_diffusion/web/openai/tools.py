@@ -8,7 +8,7 @@ from pydantic import Field
 
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.shapes.spec import Form, Schema, Shape, written
+from lfm2_diffusion.structured.spec import Form, Schema, Shape, written
 from lfm2_diffusion.web.body import validate
 
 MAX_TOOLS = 128

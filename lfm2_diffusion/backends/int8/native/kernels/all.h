@@ -8,6 +8,6 @@
 #include "quantize.h"
 
 #include "attention.h"
-#include "choose.h"
+#include "sampler.h"
 #include "linear.h"
 #include "short_conv.h"

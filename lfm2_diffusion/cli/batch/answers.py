@@ -1,0 +1,134 @@
+"""From a batch's rows to their answers, in our own format or in OpenAI's."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, starmap, tee
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from lfm2_diffusion.cli.batch.rows import CUSTOM_ID, Row, is_openai
+from lfm2_diffusion.cli.options import with_room
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.job import Step
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.tasks.request import Message, Request
+from lfm2_diffusion.web.body import validate
+from lfm2_diffusion.web.errors import Failure
+from lfm2_diffusion.web.lines import done_line
+from lfm2_diffusion.web.openai.bodies import ChatBody, ChatMessage, CompletionBody
+from lfm2_diffusion.web.openai.replies import Reply
+from lfm2_diffusion.web.openai.responses import ResponseReply, ResponsesBody
+from lfm2_diffusion.web.openai.routes import read_completion
+
+Json = dict[str, Any]
+
+
+class Defaults(NamedTuple):
+    """What the flags ask. A row's own fields win over them."""
+
+    options: Request
+    system: str | None
+
+
+class OpenAiRow(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    custom_id: str | int
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
+    body: Json
+
+
+class Task(NamedTuple):
+    row: Row
+    plans: Sequence[Plan] | Sequence[RequestError]
+    answer: Callable[[list[Frame]], Json] | None  # from the plans' last frames; None if there is only an error
+
+
+def check(row: Row, defaults: Defaults) -> None:
+    """Raises `RequestError` if it is no request. Whether the model can serve it shows later, in its own line."""
+    (_openai_row if is_openai(row.fields) else _request)(row, defaults)
+
+
+def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iterator[tuple[Row, Json]]:
+    tasks, ahead = tee(_task(engine, row, defaults) for row in rows)
+    finished = engine.finish_all(chain.from_iterable(task.plans for task in ahead))
+    for row, plans, answer in tasks:
+        outcomes = list(islice(finished, len(plans)))
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            failure = Failure.of(errors[0])
+            yield row, _response(row, failure.status, failure.openai()) if is_openai(row.fields) else failure.native()
+        else:
+            assert answer
+            yield row, answer([outcome for outcome in outcomes if isinstance(outcome, Frame)])
+
+
+def _task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+    try:
+        return (_openai_task if is_openai(row.fields) else _own_task)(engine, row, defaults)
+    except RequestError as error:
+        return Task(row, [error], None)
+
+
+def _own_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+    plan = engine.plan(with_room(_request(row, defaults), engine.card))
+
+    def answer(frames: list[Frame]) -> Json:
+        [frame] = frames
+        done = {name: value for name, value in done_line(frame, plan).items() if name not in ("done", "timing")}
+        return done | {"seed": frame.seed}
+
+    return Task(row, [plan], answer)
+
+
+def _request(row: Row, defaults: Defaults) -> Request:
+    if row.fault:
+        raise RequestError("", row.fault)
+    try:
+        request = validate(Request, defaults.options.model_dump(exclude_unset=True) | row.fields)
+    except RequestError as error:
+        if error.field in Request.model_fields:
+            raise
+        raise RequestError(error.field, f"{error} To read only the prompts, name their field with --column.") from None
+    if not defaults.system or (request.messages and (request.prompt or request.messages[0].role == "system")):
+        return request
+    prompt = (request.prompt or "").strip()
+    asked = request.messages or ((Message(role="user", content=prompt),) if prompt else ())
+    system = Message(role="system", content=defaults.system)
+    return request.model_copy(update={"prompt": None, "messages": (system, *asked)}) if asked else request
+
+
+def _openai_row(row: Row, defaults: Defaults) -> OpenAiRow:
+    if row.fault:
+        raise RequestError("", row.fault)
+    call = validate(OpenAiRow, row.fields)
+    if defaults.system and call.url == "/v1/completions":
+        raise RequestError("url", f"{call.url} has no messages, so it cannot take --system.")
+    return call
+
+
+def _openai_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+    call = _openai_row(row, defaults)
+    asked = validate(ResponsesBody, call.body) if call.url == "/v1/responses" else None
+    own = {name: value for name, value in (asked.as_chat() if asked else call.body).items() if value is not None}
+    fields = defaults.options.model_dump(exclude_unset=True) | own | {"stream": False}
+    body = read_completion(CompletionBody if call.url == "/v1/completions" else ChatBody, fields)
+    if defaults.system and isinstance(body, ChatBody) and body.messages[0].message().role != "system":
+        system = ChatMessage.model_validate({"role": "system", "content": defaults.system})
+        body = body.model_copy(update={"messages": [system, *body.messages]})
+    plans = body.plans(engine)
+
+    def answer(frames: list[Frame]) -> Json:
+        reply = ResponseReply(engine.card.name, asked, plans[0]) if asked else Reply(engine, body, plans)
+        return _response(row, 200, json.loads(reply.whole(starmap(Step, enumerate(frames)))))
+
+    return Task(row, plans, answer)
+
+
+def _response(row: Row, status: int, body: Json) -> Json:
+    response = {"status_code": status, "request_id": f"req_{secrets.token_hex(12)}", "body": body}
+    return {CUSTOM_ID: row.fields.get(CUSTOM_ID), "response": response, "error": None}

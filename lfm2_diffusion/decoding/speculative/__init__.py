@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers draft, and one pass verifies a tree of drafts."""

@@ -1,0 +1,55 @@
+"""What a model can do, as data. Nothing outside its family's file tests a model's name."""
+
+from dataclasses import dataclass
+
+from lfm2_diffusion.decoding.orders import OrderName
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.tasks.request import CacheUse
+
+
+@dataclass(frozen=True)
+class FillExample:
+    prompt: str
+    text: str  # gaps are runs of underscores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    name: str
+    scheme: Scheme
+
+    vocabulary: int  # ids from here up are filler rows of the embedding table
+    mask_id: int
+    end_ids: tuple[int, ...]
+    padding_ids: tuple[int, ...] = ()  # those of them that may also stray into an answer
+    banned_ids: tuple[int, ...]  # never chosen
+    end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
+    # Follows a chat's prompt, or the model would write it as its answer's start.
+    empty_thought_ids: tuple[int, ...] = ()
+    closing_ids: tuple[int, ...] = ()  # what follows a finished answer
+    tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
+
+    neighbour_rule: bool = True
+    order: OrderName = "confidence"
+    cache: CacheUse = "block"  # loading turns off an approximate one that hurts
+
+    max_tokens: int = 64
+    open_ended_tokens: int  # the canvas for clients that set no length and expect a whole answer
+    block_size: int
+    steps_per_token: float
+    threshold: float = 0.9
+    tolerance: float = 0.0
+
+    max_canvas: int
+    context: int
+
+    examples: tuple[str, ...] = (
+        "Why is the sky blue?",
+        "Give three tips for sleeping better.",
+        "What is the capital of France?",
+        "Explain what a compiler does.",
+    )
+    fill_examples: tuple[FillExample, ...] = (
+        FillExample("What is the capital of France?", "The ___ of France is ___."),
+        FillExample("What do bees do?", "Bees collect ____ from ___ and turn it into ___."),
+    )

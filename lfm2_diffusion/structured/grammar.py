@@ -1,0 +1,207 @@
+"""Which tokens a grammar allows next, by `llguidance`."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.structured.vocabulary import Vocabulary
+
+# Or else the library follows forced text to its end at every step, and a short grammar can force gigabytes.
+NO_FORCING = '%llguidance {"no_forcing": true}'
+FORCED_BYTES_PER_TOKEN = 8
+FORCING_SECONDS = 1.0  # of the thread's own processor time, for one run of forced text
+MAX_CAUSE_CHARACTERS = 300
+
+
+class Cursor:
+    """A place in an answer. This one is in free text."""
+
+    forced: int | None = None  # the next token, if there is no choice
+    allowed: bytes | None = None  # one bit for each id
+
+    def after(self, token: int) -> "Cursor | None":
+        """None if the token may not come next."""
+        return self
+
+
+class Ahead(NamedTuple):
+    """What follows a place without a choice."""
+
+    run: tuple[int, ...]
+    matcher: LLMatcher  # past the run
+    mask: bytes | None = None  # the matcher's, if it is known
+
+
+class Grammar:
+    """The answers of a request share it, and the text that is forced at their start is found once."""
+
+    def __init__(
+        self,
+        field: str,
+        matcher: LLMatcher,
+        vocabulary: Vocabulary,
+        max_tokens: int,
+        check: Callable[[str], bool] | None,
+    ) -> None:
+        """`check` judges a whole text, where the matcher is not the last word. Raises `RequestError`."""
+        self.field, self.vocabulary, self.check, self._max_tokens = field, vocabulary, check, max_tokens
+        self._start = self.ahead_of(matcher)
+        GrammarCursor(self, self._start._replace(run=())).refuse_dead_end()
+
+    def start(self) -> "GrammarCursor":
+        return GrammarCursor(self, self._start._replace(matcher=self._start.matcher.deep_copy()))
+
+    def ahead_of(self, matcher: LLMatcher) -> Ahead:
+        """Moves the matcher over all that it forces. Raises `RequestError` if no answer has room for that."""
+        mask = matcher.compute_bitmask()
+        if self._forced_byte(matcher, mask) is None:
+            return Ahead((), matcher, mask)
+        if (scout := self._scout(matcher)).is_error():
+            return Ahead((), scout)
+        matcher.compute_ff_bytes()  # which is safe now
+        if len(forced := matcher.compute_ff_tokens()) > self._max_tokens:
+            raise self._too_much(f"{self._max_tokens} tokens")
+        run = []
+        for token in forced:
+            if token in self.vocabulary.end_ids and _is_whole_after(matcher, token):
+                matcher.consume_token(token)
+            if not (_takes(matcher, token, self.vocabulary) and matcher.consume_token(token)):
+                break
+            run.append(token)
+        return Ahead(tuple(run), matcher)
+
+    def _scout(self, matcher: LLMatcher) -> LLMatcher:
+        """A copy that has gone on byte by byte to the next choice, the end or an error."""
+        scout, deadline = matcher.deep_copy(), time.thread_time() + FORCING_SECONDS
+        most = FORCED_BYTES_PER_TOKEN * self._max_tokens
+        for _ in range(most + 1):
+            if (token := self._forced_byte(scout, scout.compute_bitmask())) is None:
+                return scout
+            if time.thread_time() > deadline:
+                raise self._too_much(f"{FORCING_SECONDS:g} s of parsing")
+            scout.consume_token(token)
+        raise self._too_much(f"{most} bytes")
+
+    def _forced_byte(self, matcher: LLMatcher, mask: bytes) -> int | None:
+        return None if matcher.is_error() or matcher.is_accepting() else self.vocabulary.common_start(mask)
+
+    def _too_much(self, limit: str) -> RequestError:
+        return refusal(self.field, f"It is too large: it forces more than the limit of {limit} in a row.")
+
+
+class GrammarCursor(Cursor):
+    """At a dead end it allows only an end token, and does not take that. So a draft may lead there without harm."""
+
+    def __init__(self, grammar: Grammar, place: LLMatcher | Ahead) -> None:
+        self._grammar, self._vocabulary, self._place = grammar, grammar.vocabulary, place
+        self._next: dict[int, GrammarCursor | None] = {}
+
+    @cached_property
+    def forced(self) -> int | None:  # type: ignore[override]
+        run, matcher, _ = self._ahead
+        return run[0] if run else self._vocabulary.end_ids[0] if matcher.is_stopped() else None
+
+    @cached_property
+    def allowed(self) -> bytes:  # type: ignore[override]
+        return self._ways_on or self._vocabulary.mask_of(self._vocabulary.end_ids[:1])
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._ahead.run and self._ahead.matcher.is_accepting()
+
+    @property
+    def going_on(self) -> bytes | None:
+        """`allowed`, without the ways to end. None if that leaves nothing."""
+        ends = (*self._vocabulary.end_ids, self._vocabulary.closing_id)
+        return _without(self.allowed, [token for token in ends if token is not None and not self._takes(token)])
+
+    def after(self, token: int) -> "GrammarCursor | None":
+        if token not in self._next:
+            self._next[token] = GrammarCursor(self._grammar, self._moved(token)) if self._takes(token) else None
+        return self._next[token]
+
+    def ends_with(self, token: int) -> bool:
+        """Whether the text is whole here, and the token says that it is over."""
+        if token in self._vocabulary.end_ids:
+            return self.is_whole or (not self._ahead.run and _is_whole_after(self._ahead.matcher, token))
+        return token == self._vocabulary.closing_id and not self._takes(token) and self.is_whole
+
+    def refuse_dead_end(self, misfit: int | None = None) -> None:
+        """Raises `RequestError` if another try here is no use: nothing is allowed, or a token that did not fit is."""
+        if not self._ways_on or (misfit is not None and _has(self._ways_on, misfit)):
+            raise refusal(self._grammar.field, _explained(self._ahead.matcher.get_error()))
+
+    @cached_property
+    def _ahead(self) -> Ahead:
+        """Most drafts are dropped before anything asks for it."""
+        return self._place if isinstance(self._place, Ahead) else self._grammar.ahead_of(self._place)
+
+    @cached_property
+    def _ways_on(self) -> bytes | None:
+        (run, matcher, mask), vocabulary = self._ahead, self._vocabulary
+        if run:
+            return vocabulary.mask_of(run[:1])
+        bits = bytearray(mask or matcher.compute_bitmask())
+        if matcher.is_error():
+            return None
+        if (closing := vocabulary.closing_id) is not None and self.ends_with(closing):
+            bits[closing // 8] |= 1 << closing % 8
+        early = [token for token in vocabulary.end_ids if _has(bits, token) and not self.ends_with(token)]
+        return _without(bits, [*vocabulary.banned_ids, *early])
+
+    def _takes(self, token: int) -> bool:
+        run, matcher, _ = self._ahead
+        return token == run[0] if run else _takes(matcher, token, self._vocabulary)
+
+    def _moved(self, token: int) -> LLMatcher | Ahead:
+        if self._ahead.run:
+            return self._ahead._replace(run=self._ahead.run[1:])
+        matcher = self._ahead.matcher.deep_copy()
+        matcher.consume_token(token)
+        return matcher
+
+
+def refusal(field: str, cause: str) -> RequestError:
+    """The library adds numbered lines of the grammar, and marks under them."""
+    cause = re.sub(r"at \d+\(\d+\): (?=failed to compile JSON)|at 1\(8\): |<non-verbose/>", "", cause)
+    lines = (line.strip() for line in cause.splitlines() if not re.match(r"\s*\d*\s*\|", line) and line.strip(" ^"))
+    return RequestError(field, f"The {field} cannot be honoured: {' '.join(lines)[:MAX_CAUSE_CHARACTERS]}")
+
+
+def _explained(error: str) -> str:
+    """Of a matcher that cannot go on."""
+    first_line = error.partition("\n")[0]
+    if not error or "NoExtension" in first_line:
+        return "No text fits it. It may need a byte or token that the model cannot write, or go on after an end token."
+    if "panic" in first_line:  # the rest is a backtrace
+        return "The parser failed on it, as it does where a rule's stop= takes text back. Try suffix= for that."
+    if re.search(r"fuel|too (big|large|many|complex)|max is", first_line, re.IGNORECASE):
+        return f"It is too large for a limit of the parser: {error}"
+    return error
+
+
+def _takes(matcher: LLMatcher, token: int, vocabulary: Vocabulary) -> bool:
+    is_writable = token not in vocabulary.end_ids and token not in vocabulary.banned_ids
+    return is_writable and matcher.validate_tokens([token]) == 1
+
+
+def _is_whole_after(matcher: LLMatcher, end_id: int) -> bool:
+    """A grammar may name an end token as its last."""
+    trial = matcher.deep_copy()
+    return trial.consume_token(end_id) and trial.is_accepting()
+
+
+def _has(bits: bytes | bytearray, token: int) -> bool:
+    return bool(bits[token // 8] >> token % 8 & 1)
+
+
+def _without(bits: bytes | bytearray, tokens: Sequence[int]) -> bytes | None:
+    left = bytearray(bits)
+    for token in tokens:
+        left[token // 8] &= ~(1 << token % 8)
+    return bytes(left) if left.count(0) < len(left) else None

@@ -1,0 +1,1 @@
+"""What a caller asks for, and its plan: one file for each task."""

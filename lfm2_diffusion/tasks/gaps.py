@@ -1,0 +1,117 @@
+"""Gaps in given text, whose length the model finds."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import ConfigDict, Field, StrictInt, model_validator
+
+from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.structured.spec import MAX_GRAMMAR_CHARACTERS, Labels, Shape, lark_regex
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+USUAL_TOKENS = 12
+MAX_GAPS = 32
+BLANK = "___"
+SPACE, MAYBE_SPACE = '" "', '" "?'
+# The prompt shows each gap as a blank, and copying that is no answer.
+SOME_TEXT = r"_{0,2}[^\s_](.*\S)?"
+
+
+class Gap(NullIsDefault):
+    """By default, some text on one line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    min_tokens: Annotated[StrictInt, Field(ge=0)] = 1
+    max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
+    regex: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
+    choice: Labels | None = None
+
+    @model_validator(mode="after")
+    def _can_be_filled(self) -> Self:
+        if self.regex is not None and self.choice:
+            raise ValueError("give regex or choice, not both")
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ValueError("min_tokens is more than max_tokens")
+        return self
+
+
+Item = int | str | Gap | None  # of a canvas
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A gap in its place, or a run of masks among gaps."""
+
+    min_tokens: int
+    max_tokens: int
+    rule: str  # in Lark: its text, with the spaces that join it
+
+    @classmethod
+    def of(cls, gap: Gap, lead: str, after: str) -> "Opening":
+        if gap.choice:
+            body = " | ".join(map(json.dumps, gap.choice))
+        else:
+            body = lark_regex(SOME_TEXT if gap.regex is None else gap.regex)
+        longest = max(USUAL_TOKENS, gap.min_tokens, *(len(f" {text} ".encode()) for text in gap.choice or ()))
+        trail = MAYBE_SPACE if after[:1].isalnum() else ""
+        return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")
+
+    def shape(self, field: str, markers: Sequence[str]) -> Shape:
+        return _shape(field, self.rule, markers)
+
+
+def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Opening]:
+    """A space before a gap becomes the gap's to write."""
+    parts: list[int | str | Opening] = []
+    before = ""
+    for place, item in enumerate(items):
+        last = parts[-1] if parts else None
+        if isinstance(item, Gap):
+            lead = MAYBE_SPACE if before[-1:].strip() else ""
+            if isinstance(last, str) and owes_a_space(before):
+                parts[-1], lead = last[:-1], SPACE
+            parts.append(
+                Opening.of(item, lead, "".join(text_of(one, tokenizer) for one in items[place + 1 : place + 2]))
+            )
+        elif item is not None:
+            parts.append(item)
+        elif place and items[place - 1] is None and isinstance(last, Opening):
+            parts[-1] = Opening(last.min_tokens + 1, last.max_tokens + 1, last.rule)
+        else:
+            parts.append(Opening(1, 1, lark_regex("(?s:.*)")))
+        before = (before + text_of(item, tokenizer))[-2:]
+    return parts
+
+
+def text_of(item: Item, tokenizer: Tokenizer) -> str:
+    return item if isinstance(item, str) else tokenizer.decode([item]) if isinstance(item, int) else BLANK
+
+
+def split_template(template: str) -> list[str | Gap]:
+    parts = re.split(r"(_{3,})", template)
+    return [Gap() if place % 2 else part for place, part in enumerate(parts) if part]
+
+
+def owes_a_space(text: str) -> bool:
+    """Models spell a word with the space before it. An indent stays where it is."""
+    return text.endswith(" ") and not text[-2:-1].isspace()
+
+
+def middle(before: str, after: str, markers: Sequence[str]) -> Shape:
+    """Any text between a prompt and a suffix that doubles no space."""
+    doubled = [" (?s:.*)"] * owes_a_space(before) + ["(?s:.*) "] * after.startswith(" ")
+    return _shape("suffix", " & ~".join(map(lark_regex, [r"(?s:.*\S.*)", *doubled])), markers)
+
+
+def _shape(field: str, rule: str, markers: Sequence[str]) -> Shape:
+    rules = [rule, *(f"(/(?s:.*)/ {json.dumps(_telling_start(marker))} /(?s:.*)/)" for marker in markers)]
+    return Shape(field, f"start: GAP\nGAP: {' & ~'.join(rules)}")
+
+
+def _telling_start(marker: str) -> str:
+    """Ruling out only the whole marker would let the rest of it leak."""
+    return marker[:2] if not marker[1].isalnum() else marker[:-1]

@@ -1,0 +1,165 @@
+"""What a caller asks for. `plan` checks it against the model and fills in the defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic.json_schema import SkipJsonSchema
+
+from lfm2_diffusion.decoding.orders import OrderName, Ranking
+from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.structured.grammar import Grammar
+from lfm2_diffusion.structured.spec import ResponseFormat, Shape, StructuredOutputs
+from lfm2_diffusion.tasks.gaps import Gap
+
+MAX_MESSAGES = 512
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_CANVAS_ITEMS = 4096
+MAX_SALT_LENGTH = 1024
+MAX_STEPS = 4096
+MAX_BLOCK_SIZE = 256
+MAX_TEMPERATURE = 2.0
+MAX_BIASES = 1024
+
+Mode = Literal["diffusion", "ar", "speculative"]
+Order = OrderName | SkipJsonSchema[Ranking]
+CacheUse = Literal["block", "none"]
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not a boolean")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, BeforeValidator(_no_boolean)]
+Stops = Annotated[
+    tuple[Annotated[str, Field(max_length=MAX_STOP_LENGTH)], ...],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(lambda value: (value,) if isinstance(value, str) else value, str | list[str]),
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Options(NullIsDefault):
+    """How to write: the fields that every protocol has under the same names."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    steps: Integer | None = Field(default=None, ge=1, le=MAX_STEPS, description="The pace of denoising, in passes.")
+    block_size: Integer | None = Field(default=None, ge=1, le=MAX_BLOCK_SIZE, description="Slots worked on at a time.")
+    temperature: Number = Field(default=0.0, ge=0, le=MAX_TEMPERATURE, description="0 takes the likeliest token.")
+    top_p: Number = Field(default=1.0, ge=0, le=1, description="Sample among the likeliest tokens with this share.")
+    top_k: Integer = Field(default=0, ge=-1, description="Sample among so many likeliest tokens. 0 and -1 are off.")
+    min_p: Number = Field(
+        default=0.0, ge=0, le=1, description="Sample among tokens with this share of the best's chance."
+    )
+    repetition_penalty: Number = Field(
+        default=1.0, ge=0.01, le=100, description="Shrinks the logits of tokens in the prompt or the answer."
+    )
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off a logit, for each use in the answer.")
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off the logit of a token in the answer.")
+    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = Field(
+        default=None, max_length=MAX_BIASES, description="By token id, what is added to its logit."
+    )
+    min_tokens: Integer = Field(default=0, ge=0, description="The answer does not end within so many slots.")
+    ignore_eos: bool = Field(default=False, description="The model's own ways to end do not end the answer.")
+    threshold: Number | None = Field(
+        default=None, ge=0, le=1, description="Guesses this sure are revealed together. 1 turns that off."
+    )
+    tolerance: Number | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="A guess with under this share of the best token's probability is corrected: 0 never, 1 as `ar`.",
+    )
+    seed: Integer | None = Field(default=None, ge=-(2**63), lt=2**64, description="Drawn when left out, or -1.")
+    stop: Stops = Field(default=(), description="Text that ends the answer and is left out of it.")
+    mode: Mode | None = None
+    order: Order = Field(default="confidence", description="Which slots of a block are revealed first.")
+    cache: CacheUse = Field(
+        default="block", description="`none` recomputes what an approximate cache holds. By default the model's."
+    )
+    cache_salt: str = Field(
+        default="",
+        max_length=MAX_SALT_LENGTH,
+        description="Requests with the same salt reuse each other's prompt. By default, at most one caller's do.",
+    )
+    response_format: ResponseFormat = Field(default=ResponseFormat(), description="JSON, of a schema if one is given.")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    canvas: tuple[StrictInt | str | Gap | None, ...] | None = Field(
+        default=None,
+        max_length=MAX_CANVAS_ITEMS,
+        fail_fast=True,
+        description="The answer to start from: fixed text and token ids, null for one mask, an object for a gap.",
+    )
+    closed: bool | None = Field(
+        default=None, description="The canvas is the whole answer. By default it is unless `max_tokens` leaves it open."
+    )
+    grow: bool = Field(default=False, description="A model that sees all its masks is shown only some at a time.")
+    template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
+    continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
+    show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
+
+    @classmethod
+    def bounds(cls, name: str) -> tuple[float, float]:
+        """Of a number, both inclusive."""
+        rules = cls.model_fields[name].metadata
+        low, high = (next(getattr(rule, side) for rule in rules if hasattr(rule, side)) for side in ("ge", "le"))
+        return low, high
+
+
+class Request(Options):
+    """One answer to write: the body of `POST /api/generate`. What is left out takes the model's default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    prompt: str | None = Field(default=None, description="One user turn. Give this or `messages`.")
+    messages: tuple[Message, ...] | None = Field(
+        default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
+    )
+    max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
+    prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
+    details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
+    delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read:
+    """vLLM's diffusion fields. Positions count from the start of the canvas, spans from that of the prompt."""
+
+    canvas: tuple[int, ...] | None = None  # the mask id marks an open slot
+    length: int | None = None
+    max_steps: int | None = None
+    read_only: bool = False  # False writes an ordinary answer that starts from `canvas`
+    pinned: tuple[int, ...] = ()
+    constrained: bool = False  # the distribution is over `Extras.watched_ids` alone
+    bidirectional_spans: tuple[tuple[int, int], ...] = ()  # half-open
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What a protocol adds to a `Request`."""
+
+    shows_canvas: bool = False  # or else only the text is delivered
+    raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
+    start_token: bool = True  # before a raw prompt that is text, if the tokenizer has one
+    scores_prompt: bool = False
+    suffix: str | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    template_options: Mapping[str, object] = field(default_factory=dict)
+    alternatives: int | None = None  # how many of the likeliest tokens each choice lists
+    watched_ids: tuple[int, ...] = ()  # listed in place of the likeliest
+    read: Read | None = None
+    shape: Shape | None = None  # in place of the request's
+    # Planning fills it. `replace` passes it on, so the prompts of one request compile each grammar once.
+    grammars: dict[Shape, Grammar] = field(default_factory=dict, compare=False)

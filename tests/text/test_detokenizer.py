@@ -1,0 +1,80 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lfm2_diffusion.models.source import Source
+from lfm2_diffusion.text.detokenizer import Ending, read_answer, slot_texts
+from tests.checkpoints import TOY
+
+END = 7
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=12)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Source(TOY, "toy").tokenizer()
+
+
+def canvases(ids, rng):
+    """From one slot revealed to all of them, in a random order."""
+    canvas = [None] * len(ids)
+    for slot in rng.sample(range(len(ids)), len(ids)):
+        canvas[slot] = ids[slot]
+        yield canvas
+
+
+def test_every_token_is_spelt_as_the_library_spells_it(tokenizer):
+    library = tokenizers.Tokenizer.from_file(str(TOY / "tokenizer.json"))
+    for token in range(tokenizer.size):
+        assert tokenizer.token_bytes(token).decode(errors="replace") == library.decode([token])
+
+
+@given(TEXT, st.randoms())
+def test_slots_only_ever_show_whole_characters_of_the_text(tokenizer, text, rng):
+    ids = tokenizer.encode(text)
+    for canvas in canvases(ids, rng):
+        texts = slot_texts(tokenizer, canvas)
+        assert [piece is None for piece in texts] == [token is None for token in canvas]
+        remaining = iter(text)
+        assert all(character in remaining for character in "".join(filter(None, texts)))
+    assert "".join(slot_texts(tokenizer, ids)) == text
+
+
+@given(st.text("ab #é", max_size=14), st.lists(st.text("ab #é", min_size=1, max_size=3), max_size=3), st.randoms())
+def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, stops, rng):
+    expected = text
+    for end in range(len(text), 0, -1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(lengths)]
+
+    ending, shown = Ending(ids=frozenset([END]), stops=tuple(stops)), ""
+    for canvas in canvases([*tokenizer.encode(text), END], rng):
+        answer = read_answer(tokenizer, canvas, ending)
+        assert answer.text.startswith(shown)
+        shown = answer.text
+        if answer.finish_reason:
+            break
+    assert (answer.finish_reason, shown, "".join(answer.tokens)) == ("stop", expected, expected)
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "reason"),
+    [
+        (" Paris.\n[/Answer]\n\n", "Paris.", "stop"),
+        ("Paris.\n[/Ans", "Paris.", "stop"),
+        ("a[", "a[", "length"),
+        ("[Answer]: Paris...", "Paris", "length"),
+        ("Answer keys are sheets.", "Answer keys are sheets.", "length"),
+        ("Answer\nParis", "Paris", "length"),
+        ("\n    a = 1\n    b = 2\n", "    a = 1\n    b = 2", "length"),
+        ("Answers vary…", "Answers vary", "length"),
+    ],
+)
+def test_an_answer_is_tidied_without_taking_text_back(tokenizer, written, text, reason):
+    ending, ids = Ending(markers=("[/Answer]",), trim="tidy"), tokenizer.encode(written)
+    assert (read_answer(tokenizer, ids, ending).text, read_answer(tokenizer, ids, ending).finish_reason) == (
+        text,
+        reason,
+    )
+    assert all(text.startswith(read_answer(tokenizer, [*ids[:count], None], ending).text) for count in range(len(ids)))
