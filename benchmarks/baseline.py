@@ -11,7 +11,7 @@ from benchmarks.eager import BlockCache, Eager, embed
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
 from lfm2_diffusion.engine.timing import random_pass
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 
 CALIBRATION_ROWS = 48
 
@@ -31,14 +31,14 @@ class Smoothed(nn.Module):
 
 class Baseline:
     kernel = "quantize_dynamic"
-    traits = Traits(free_rows=1.0, bytes_per_position=0)  # it is timed on one answer at a time
+    traits = Traits(ridge_rows=1.0, bytes_per_position=0)  # it is timed on one answer at a time
 
-    def __init__(self, blueprint: Blueprint, quantized: bool = True) -> None:
-        self._model = Eager(blueprint)
-        self._table = blueprint.weights.tensor(blueprint.network.embedding)
-        self._banned = torch.tensor(blueprint.card.banned_ids)
+    def __init__(self, checkpoint: Checkpoint, quantized: bool = True) -> None:
+        self._model = Eager(checkpoint)
+        self._table = checkpoint.weights.tensor(checkpoint.network.embedding)
+        self._banned = torch.tensor(checkpoint.config.suppress_tokens)
         if quantized:
-            _quantize(self._model, embed(blueprint, random_pass(CALIBRATION_ROWS, blueprint.card.vocabulary).ids))
+            _quantize(self._model, embed(checkpoint, random_pass(CALIBRATION_ROWS, checkpoint.config.vocab_size).ids))
 
     def new_cache(self, positions: int) -> BlockCache:
         return BlockCache()

@@ -58,7 +58,7 @@ def throughput_table(rates: Figures) -> list[list[str]]:
 def measure_fairness(subject: Subject) -> Figures:
     """The seconds of a short question, by what is under way beside it."""
     server = subject.server
-    length = min(LONG_PROMPT_TOKENS, subject.engine.planner.context - 64)
+    length = min(LONG_PROMPT_TOKENS, subject.engine.planner.max_model_len - 64)
     others = {
         "Nothing": None,
         "A long answer": {"prompt": STORIES[0], "max_tokens": 1024, "mode": "ar"},
@@ -114,7 +114,7 @@ def reuse_table(figures: Figures) -> list[list[str]]:
 
 def measure_company(subject: Subject) -> Figures:
     """Sampled answers in every mode, alone and then all at once: by mode, whether text and logprobs are the same."""
-    modes = subject.engine.card.scheme.modes
+    modes = subject.engine.config.scheme.modes
     cases = [(mode, prompt) for prompt in prompts.open_questions()[:CLIENTS] for mode in modes]
 
     def answer(case: tuple[str, str]) -> object:

@@ -51,7 +51,7 @@ def measure(subject: Subject, settings: Iterable[str]) -> Figures:
         : subject.prompts
     ]
     figures = race({name: partial(answer, SETTINGS[name]) for name in ("ar", *settings)}, asked)
-    exact = subject.blueprint.unquantized(gpu=False)
+    exact = subject.checkpoint.unquantized(gpu=False)
     for answers in figures.values():
         for prompt, one in zip(asked, answers, strict=True):
             one["loss"], one["slips"] = judge(exact, engine.plan(Request(prompt=prompt)).prompt_ids, one["ids"])

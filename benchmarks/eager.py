@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from lfm2_diffusion.backends.backend import Weights
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Norm, ShortConv
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 
 
 @dataclass
@@ -33,7 +33,7 @@ class RmsNorm(nn.Module):
     def __init__(self, weights: Weights, norm: Norm | None) -> None:
         super().__init__()
         assert norm is not None
-        self.gain, self.eps = nn.Parameter(weights.tensor(norm.gain).float()), norm.eps
+        self.gain, self.eps = nn.Parameter(weights.tensor(norm.weight).float()), norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
         return self.gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
@@ -87,13 +87,13 @@ class Convolution(nn.Module):
 class Block(nn.Module):
     def __init__(self, weights: Weights, layer: Layer) -> None:
         super().__init__()
-        self.mixer_norm, self.ffn_norm = RmsNorm(weights, layer.into_mixer.norm), RmsNorm(weights, layer.gate_up.norm)
+        self.mixer_norm, self.ffn_norm = RmsNorm(weights, layer.in_proj.norm), RmsNorm(weights, layer.gate_up.norm)
         self.mixer: nn.Module
         if isinstance(layer.mixer, Attention):
-            self.mixer = SelfAttention(weights, layer.into_mixer, layer.mixer)
+            self.mixer = SelfAttention(weights, layer.in_proj, layer.mixer)
         else:
-            self.mixer = Convolution(weights, layer.into_mixer, layer.mixer)
-        self.out, self.gate, self.up, self.down = _linears(weights, layer.out_of_mixer, layer.gate_up, layer.down)
+            self.mixer = Convolution(weights, layer.in_proj, layer.mixer)
+        self.out, self.gate, self.up, self.down = _linears(weights, layer.out_proj, layer.gate_up, layer.down)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: BlockCache | None) -> Tensor:
         x = x + self.out(self.mixer(self.mixer_norm(x), cos, sin, cache))
@@ -104,11 +104,11 @@ class Block(nn.Module):
 class Eager(nn.Module):
     """From embeddings [rows, width] to the logits of the rows `outputs`. Every row sees every other."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        network, weights = blueprint.network, blueprint.weights
+        network, weights = checkpoint.network, checkpoint.weights
         self.blocks = nn.ModuleList(Block(weights, layer) for layer in network.layers)
-        self.norm, [self.head] = RmsNorm(weights, network.head.norm), _linears(weights, network.head)
+        self.norm, [self.head] = RmsNorm(weights, network.lm_head.norm), _linears(weights, network.lm_head)
         self.frequencies = nn.Parameter(torch.tensor(network.rotary.frequencies * 2))
         self.requires_grad_(False).eval()
 
@@ -121,8 +121,8 @@ class Eager(nn.Module):
         return self.head(self.norm(x[outputs]))
 
 
-def embed(blueprint: Blueprint, ids: Sequence[int]) -> Tensor:
-    return blueprint.weights.tensor(blueprint.network.embedding)[list(ids)].float()
+def embed(checkpoint: Checkpoint, ids: Sequence[int]) -> Tensor:
+    return checkpoint.weights.tensor(checkpoint.network.embedding)[list(ids)].float()
 
 
 def _linears(weights: Weights, *stacks: Linear) -> list[nn.Module]:

@@ -31,7 +31,7 @@ class Arithmetic:
         return self.norm_linear(x, linear)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        self.float32 += 2 * sum(self._pass.sees) * attention.heads * attention.head_dim
+        self.float32 += 2 * sum(self._pass.kv_end) * attention.heads * attention.head_dim
         return qkv
 
     def short_conv(self, bcx: int, conv: ShortConv) -> int:

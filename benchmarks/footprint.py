@@ -66,7 +66,7 @@ def measure_prompts(subject: Subject) -> Figures:
         "seconds": list(seconds.values()),
         "arithmetic": [sum(one.int8 + FLOAT_COST * one.float32 for one in passes) for passes in counts],
         "peak_bytes": list(peaks.values()),
-        "needed_bytes": [tokens * _bytes_per_position(subject.blueprint.network) for tokens in PROMPTS],
+        "needed_bytes": [tokens * _bytes_per_position(subject.checkpoint.network) for tokens in PROMPTS],
     }
 
 
@@ -93,7 +93,7 @@ def prompts_table(figures: Figures) -> list[list[str]]:
 
 
 def _bytes_per_position(network: Network) -> int:
-    rows = max(2 * layer.down.outputs + layer.into_mixer.outputs + layer.down.inputs for layer in network.layers)
+    rows = max(2 * layer.down.outputs + layer.in_proj.outputs + layer.down.inputs for layer in network.layers)
     return 4 * (network.cached_per_position + rows)
 
 

@@ -28,12 +28,12 @@ HEADING = """\
 |---|--:|--:|--:|--:|--:|--:|"""
 
 
-def block_pass(backend: Backend, vocabulary: int) -> Callable[[], Tensor]:
+def block_pass(backend: Backend, vocab_size: int) -> Callable[[], Tensor]:
     """After a cached prompt. It has run twice, so that on a GPU the next call is a replay."""
     length = PROMPT_ROWS + BLOCK_ROWS
     cache = backend.new_cache(length)
-    logits_of(backend, cache, random_pass(PROMPT_ROWS, vocabulary))
-    block = Pass(random_pass(BLOCK_ROWS, vocabulary).ids, PROMPT_ROWS, [length] * BLOCK_ROWS, range(BLOCK_ROWS))
+    logits_of(backend, cache, random_pass(PROMPT_ROWS, vocab_size))
+    block = Pass(random_pass(BLOCK_ROWS, vocab_size).ids, PROMPT_ROWS, [length] * BLOCK_ROWS, range(BLOCK_ROWS))
     run = partial(logits_of, backend, cache, block)
     run()
     run()
@@ -67,11 +67,11 @@ def repeat(run: Callable[[], object]) -> None:
 
 
 def table_row(folder: Path) -> str:
-    blueprint = open_model(str(folder), lambda _: None)
-    network, weights, vocabulary = blueprint.network, blueprint.weights, blueprint.card.vocabulary
-    expected = block_pass(TorchBackend(network, weights, ()), vocabulary)()
-    exact = block_pass(CudaBackend(network, weights, (), torch.float32), vocabulary)().cpu()
-    ours = block_pass(backend := CudaBackend(network, weights, ()), vocabulary)
+    checkpoint = open_model(str(folder), lambda _: None)
+    network, weights, vocab_size = checkpoint.network, checkpoint.weights, checkpoint.config.vocab_size
+    expected = block_pass(TorchBackend(network, weights, ()), vocab_size)()
+    exact = block_pass(CudaBackend(network, weights, (), torch.float32), vocab_size)().cpu()
+    ours = block_pass(backend := CudaBackend(network, weights, ()), vocab_size)
     errors = [float((found - expected).norm() / expected.norm()) for found in (ours().cpu(), exact)]
     seconds = medians({"theirs": partial(repeat, library_pass(folder)), "ours": partial(repeat, ours)}, ROUNDS)
     slow, fast = (1000 * seconds[name] / PASSES_A_ROUND for name in ("theirs", "ours"))

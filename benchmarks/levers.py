@@ -7,7 +7,7 @@ from unittest.mock import patch
 from benchmarks import prompts
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.speculative.ngram import Lookup
+from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
 from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.tasks.request import Request
 
@@ -23,7 +23,7 @@ LEVERS: dict[str, tuple[dict[str, object], bool]] = {
 def measure(subject: Subject) -> Figures:
     def answer(fields: dict[str, object], looks_up: bool, prompt: str) -> Figures:
         usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
-        with patch.object(Lookup, "best", Lookup.best if looks_up else lambda *_: None):
+        with patch.object(NgramProposer, "best", NgramProposer.best if looks_up else lambda *_: None):
             last = subject.engine.answer(Request.model_validate(usual | fields))
         return {"tokens": last.completion_tokens, "passes": last.step}
 

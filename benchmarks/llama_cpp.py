@@ -32,12 +32,12 @@ def write_gguf(folder: Path, out: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
-    vocabulary = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    vocab_size = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     control, kinds = {token["id"] for token in tokenizer["added_tokens"]}, gguf.TokenType
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(vocabulary)
-    writer.add_token_types([kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocabulary))])
+    writer.add_token_list(vocab_size)
+    writer.add_token_types([kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocab_size))])
     writer.add_token_merges(tokenizer["model"]["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

@@ -10,7 +10,7 @@ from benchmarks.peers import Logits, peers
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.engine.timing import Figures, medians, random_pass
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.quantization.float_sweep import float_logits
 from tests.passes import logits_of
 
@@ -21,7 +21,7 @@ MOST_ERROR = 0.8  # random weights magnify rounding, but another network's logit
 
 def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) -> Figures:
     """`ms` is by contender, with one median for each size."""
-    blueprint, engine, floor = subject.blueprint, subject.engine, subject.floor
+    checkpoint, engine, floor = subject.checkpoint, subject.engine, subject.floor
 
     def on(backend: Backend) -> Logits:
         return partial(logits_of, backend, backend.new_cache(max(*sizes, CHECKED_ROWS)))
@@ -30,15 +30,15 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
     if "baseline" in against:
         contenders[BASELINE] = on(subject.baseline)
     if "peers" in against:
-        version = max(path.stat().st_mtime_ns for path in blueprint.files)
-        contenders |= peers(blueprint, engine.threads, subject.work / f"peers-{version}")
-    errors = errors_against_float(blueprint, contenders)
+        version = max(path.stat().st_mtime_ns for path in checkpoint.files)
+        contenders |= peers(checkpoint, engine.threads, subject.work / f"peers-{version}")
+    errors = errors_against_float(checkpoint, contenders)
 
     ms: dict[str, list[float]] = {}
     for rows in sizes:
-        pass_ = random_pass(rows, blueprint.card.vocabulary)
+        pass_ = random_pass(rows, checkpoint.config.vocab_size)
         calls: dict[str, Callable[[], object]] = {name: partial(logits, pass_) for name, logits in contenders.items()}
-        calls |= {PRODUCTS: partial(floor.multiply, Arithmetic(blueprint.network, pass_).int8), READ: floor.read}
+        calls |= {PRODUCTS: partial(floor.multiply, Arithmetic(checkpoint.network, pass_).int8), READ: floor.read}
         for call in calls.values():
             call()
         for name, seconds in medians(calls, subject.rounds).items():
@@ -46,10 +46,10 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
     return {"subject": str(subject), "rows": list(sizes), "ms": ms, "errors": errors}
 
 
-def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits]) -> dict[str, float]:
+def errors_against_float(checkpoint: Checkpoint, contenders: Mapping[str, Logits]) -> dict[str, float]:
     """The relative L2 error of each contender's logits. Raises if one computes something else."""
-    pass_ = random_pass(CHECKED_ROWS, blueprint.card.vocabulary)
-    [expected] = float_logits(blueprint, [[pass_]])
+    pass_ = random_pass(CHECKED_ROWS, checkpoint.config.vocab_size)
+    [expected] = float_logits(checkpoint, [[pass_]])
     allowed = expected.isfinite()
 
     def error(logits: Tensor) -> float:
@@ -63,8 +63,8 @@ def errors_against_float(blueprint: Blueprint, contenders: Mapping[str, Logits])
 
 def measure_cores(subject: Subject) -> Figures:
     """Two hyperthreads of one core would multiply no faster than one."""
-    network, engine = subject.blueprint.network, subject.engine
-    products = Arithmetic(network, random_pass(16, subject.blueprint.card.vocabulary)).int8
+    network, engine = subject.checkpoint.network, subject.engine
+    products = Arithmetic(network, random_pass(16, subject.checkpoint.config.vocab_size)).int8
     figures: Figures = {}
     loops = {1: Floor(network, engine.kernel, 1), engine.threads: subject.floor}
     calls: dict[tuple[int, str], Callable[[], object]] = {}

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from benchmarks.eager import Eager, embed
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.engine.timing import random_pass
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 
 Logits = Callable[[Pass], Tensor]
 
 
-def peers(blueprint: Blueprint, threads: int, folder: Path) -> dict[str, Logits]:
+def peers(checkpoint: Checkpoint, threads: int, folder: Path) -> dict[str, Logits]:
     """Converting takes minutes, so its results are kept in `folder`."""
     _switch_telemetry_off()
     import onnxruntime
     import openvino
 
     if not (folder / "complete").exists():
-        _convert(blueprint, folder)
+        _convert(checkpoint, folder)
         (folder / "complete").touch()
 
     options = onnxruntime.SessionOptions()
@@ -36,10 +36,10 @@ def peers(blueprint: Blueprint, threads: int, folder: Path) -> dict[str, Logits]
     def in_openvino(name: str, **properties: object) -> Logits:
         properties |= {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
         request = openvino.Core().compile_model(folder / f"{name}.xml", "CPU", properties).create_infer_request()
-        return lambda pass_: torch.from_numpy(request.infer(_inputs(blueprint, pass_), share_outputs=True)[0])
+        return lambda pass_: torch.from_numpy(request.infer(_inputs(checkpoint, pass_), share_outputs=True)[0])
 
     return {
-        "ONNX Runtime": lambda pass_: torch.from_numpy(session.run(None, _inputs(blueprint, pass_))[0]),
+        "ONNX Runtime": lambda pass_: torch.from_numpy(session.run(None, _inputs(checkpoint, pass_))[0]),
         "OpenVINO, static": in_openvino("static"),
         "OpenVINO, dynamic": in_openvino(
             "dynamic", INFERENCE_PRECISION_HINT="f32", DYNAMIC_QUANTIZATION_GROUP_SIZE="128"
@@ -52,8 +52,8 @@ def _switch_telemetry_off() -> None:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # as if it were not installed
 
 
-def _inputs(blueprint: Blueprint, pass_: Pass) -> dict[str, Any]:
-    return {"x": embed(blueprint, pass_.ids).numpy(), "outputs": torch.tensor(pass_.outputs).numpy()}
+def _inputs(checkpoint: Checkpoint, pass_: Pass) -> dict[str, Any]:
+    return {"x": embed(checkpoint, pass_.ids).numpy(), "outputs": torch.tensor(pass_.outputs).numpy()}
 
 
 class _Product(nn.Module):
@@ -67,14 +67,14 @@ class _Product(nn.Module):
         return x @ self.weight
 
 
-def _convert(blueprint: Blueprint, folder: Path) -> None:
+def _convert(checkpoint: Checkpoint, folder: Path) -> None:
     import nncf
     import openvino
     from onnxruntime import quantization
 
     folder.mkdir(parents=True, exist_ok=True)
     exported = folder / "float.onnx"
-    _export(blueprint, exported)
+    _export(checkpoint, exported)
     # Without VNNI, full-range weights saturate. Seven bits cost no time.
     quantization.quantize_dynamic(
         exported,
@@ -85,7 +85,7 @@ def _convert(blueprint: Blueprint, folder: Path) -> None:
         extra_options={"MatMulConstBOnly": True},
     )
 
-    samples = [_inputs(blueprint, random_pass(rows, blueprint.card.vocabulary)) for rows in (24, 40, 48, 64)]
+    samples = [_inputs(checkpoint, random_pass(rows, checkpoint.config.vocab_size)) for rows in (24, 40, 48, 64)]
     static = nncf.quantize(
         openvino.Core().read_model(exported),
         nncf.Dataset(samples),
@@ -103,12 +103,12 @@ def _convert(blueprint: Blueprint, folder: Path) -> None:
     exported.unlink()
 
 
-def _export(blueprint: Blueprint, path: Path) -> None:
-    model = Eager(blueprint)
+def _export(checkpoint: Checkpoint, path: Path) -> None:
+    model = Eager(checkpoint)
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
             model.set_submodule(name, _Product(module))
-    example = _inputs(blueprint, random_pass(32, blueprint.card.vocabulary))
+    example = _inputs(checkpoint, random_pass(32, checkpoint.config.vocab_size))
     with warnings.catch_warnings(action="ignore"):  # the tracing exporter is deprecated
         torch.onnx.export(
             model,

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.floor import Arithmetic
 from benchmarks.passes import BASELINE, OURS, PRODUCTS
 from benchmarks.subject import Subject
-from lfm2_diffusion.backends.passes import Choice, Pass
+from lfm2_diffusion.backends.passes import Pass, SampledToken
 from lfm2_diffusion.engine.timing import Figures, medians, random_pass
 from lfm2_diffusion.tasks.request import Request
 from tests.serving import Server
@@ -59,7 +59,7 @@ def measure_overhead(subject: Subject) -> Figures:
     """A server with next to no network spends its time on all the rest, so that needs no timers inside it."""
     backend, request = subject.engine.backend, subject.request(PROMPT_TOKENS)
     detailed = request.model_copy(update={"details": True})
-    cache, pass_ = backend.new_cache(16), random_pass(16, subject.blueprint.card.vocabulary)
+    cache, pass_ = backend.new_cache(16), random_pass(16, subject.checkpoint.config.vocab_size)
     server = subject.hollow_server
     passes = ask(server, detailed)["passes"]
     calls = {"request": lambda: ask(server, detailed), "step": lambda: backend.run([(cache, pass_)])}
@@ -125,10 +125,10 @@ def arithmetic_of(subject: Subject, request: Request) -> list[Arithmetic]:
 
         def new_cache(self, positions: int) -> None: ...
 
-        def run(self, batch: list[tuple[None, Pass]]) -> list[list[Choice]]:
+        def run(self, batch: list[tuple[None, Pass]]) -> list[list[SampledToken]]:
             [(_, pass_)] = batch
-            counted.append(Arithmetic(subject.blueprint.network, pass_))
-            return [[Choice(word, -1.0)] * len(pass_.outputs)]
+            counted.append(Arithmetic(subject.checkpoint.network, pass_))
+            return [[SampledToken(word, -1.0)] * len(pass_.outputs)]
 
     counter: Any = Counter()
     deque(replace(engine, backend=counter).generate(request), maxlen=0)

@@ -12,7 +12,7 @@ from benchmarks.baseline import Baseline
 from benchmarks.floor import Floor
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.tasks.request import Request
 from tests.serving import Server, serve
@@ -38,20 +38,20 @@ class Subject:
         return Loader(self.settings, lambda _: None)
 
     @cached_property
-    def blueprint(self) -> Blueprint:
-        return self._loader.blueprint("bench")
+    def checkpoint(self) -> Checkpoint:
+        return self._loader.checkpoint("bench")
 
     @cached_property
     def engine(self) -> Engine:
-        return self._loader.engine(self.blueprint)
+        return self._loader.engine(self.checkpoint)
 
     @cached_property
     def baseline(self) -> Baseline:
-        return Baseline(self.blueprint)
+        return Baseline(self.checkpoint)
 
     @cached_property
     def floor(self) -> Floor:
-        return Floor(self.blueprint.network, self.engine.kernel, self.engine.threads)
+        return Floor(self.checkpoint.network, self.engine.kernel, self.engine.threads)
 
     @cached_property
     def server(self) -> Server:
@@ -62,16 +62,16 @@ class Subject:
         """The same size of vocabulary over next to no network: one layer, 32 wide."""
         sizes = {"hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 32}
         layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "block_auto_adjust_ff_dim": False}
-        vocabulary = {"vocab_size": self.blueprint.network.table_rows}
+        vocab_size = {"vocab_size": self.checkpoint.network.table_rows}
         folder = Path(self.servers.enter_context(tempfile.TemporaryDirectory()))
-        random_checkpoint.write(folder, random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocabulary)
+        random_checkpoint.write(folder, random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocab_size)
         return self.servers.enter_context(self.serving(model=folder, cache_dir=folder / "int8"))
 
     def llama_cpp(self, clients: int) -> str:
         """The URL of a new server."""
         assert self.llama_server
         if not (model := self.work / "q8_0.gguf").exists():
-            llama_cpp.write_gguf(self.blueprint.files[0].parent, model)
+            llama_cpp.write_gguf(self.checkpoint.files[0].parent, model)
         return self.servers.enter_context(llama_cpp.serve(self.llama_server, model, self.engine.threads, clients))
 
     def serving(self, **changes: object) -> AbstractContextManager[Server]:
@@ -80,7 +80,7 @@ class Subject:
     def __str__(self) -> str:
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
         engine = self.engine
-        return f"{engine.card.name}, kernel {engine.kernel}, threads: {engine.threads}, {processor}"
+        return f"{engine.config.name}, kernel {engine.kernel}, threads: {engine.threads}, {processor}"
 
     def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
         """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""

@@ -27,10 +27,10 @@ TEMPLATE = (
 WINDOW = 12  # narrower than a prompt and than a block
 
 
-def small_gemma(folder, vocabulary=1500, block=16, **generation):
+def small_gemma(folder, vocab_size=1500, block=16, **generation):
     """`generation` goes into generation_config.json."""
     text = {
-        "vocab_size": vocabulary,
+        "vocab_size": vocab_size,
         "hidden_size": 32,
         "intermediate_size": 40,
         "num_hidden_layers": 2,
@@ -62,7 +62,7 @@ def small_gemma(folder, vocabulary=1500, block=16, **generation):
     network.generation_config = DiffusionGemmaGenerationConfig(**settings | generation)
     network.save_pretrained(folder)
 
-    _tokenizer(vocabulary).save(str(folder / "tokenizer.json"))
+    _tokenizer(vocab_size).save(str(folder / "tokenizer.json"))
     spellings = {"bos_token": "<bos>", "eos_token": "<eos>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(spellings))
     (folder / "chat_template.jinja").write_text(TEMPLATE)

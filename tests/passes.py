@@ -9,12 +9,12 @@ from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 
 
-def float_backend(blueprint):
-    return TorchBackend(blueprint.network, blueprint.weights, ())
+def float_backend(checkpoint):
+    return TorchBackend(checkpoint.network, checkpoint.weights, ())
 
 
-def quantized_backend(blueprint, weights, kernel, threads=2):
-    return int8_backend(blueprint.network, blueprint.weights, (), weights, kernel, threads)
+def quantized_backend(checkpoint, weights, kernel, threads=2):
+    return int8_backend(checkpoint.network, checkpoint.weights, (), weights, kernel, threads)
 
 
 def some_ids(count, seed=0, below=600):
@@ -26,7 +26,7 @@ def causal(ids, start=0):
 
 
 def both_ways(ids, start=0, adapter=False):
-    return Pass(ids, start, [start + len(ids)] * len(ids), range(len(ids)), adapted=[adapter] * len(ids))
+    return Pass(ids, start, [start + len(ids)] * len(ids), range(len(ids)), use_lora=[adapter] * len(ids))
 
 
 def logits_of(backend, cache, pass_):
@@ -36,7 +36,7 @@ def logits_of(backend, cache, pass_):
 
 def run(backend, *passes):
     """The logits of all the passes, on one cache."""
-    cache = backend.new_cache(max(max(pass_.sees) for pass_ in passes))
+    cache = backend.new_cache(max(max(pass_.kv_end) for pass_ in passes))
     return torch.cat([logits_of(backend, cache, pass_) for pass_ in passes])
 
 

@@ -42,7 +42,7 @@ def doubled_words(text: str) -> int:
 def judge(backend: Backend, prompt: Sequence[int], ids: Sequence[int]) -> tuple[float, int]:
     """The base model's cross-entropy on an answer, and how many of its tokens are slips."""
     text = [*prompt, *ids[:-1]]
-    sampling = Sampling(alternatives=1, given_ids=ids)
+    sampling = Sampling(top_logprobs=1, scored_ids=ids)
     pass_ = Pass(text, 0, range(1, len(text) + 1), range(len(prompt) - 1, len(text)), sampling)
     cache = backend.new_cache(len(text))
     [choices] = backend.run([(cache, pass_)])

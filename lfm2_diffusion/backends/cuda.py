@@ -80,16 +80,16 @@ class CudaBackend(TorchBackend):
         self,
         network: Network,
         weights: Weights,
-        banned_ids: Sequence[int],
+        suppress_tokens: Sequence[int],
         dtype: torch.dtype = torch.bfloat16,
         device: str = "cuda",
         recorder: Callable[[], Callable[[Forward], Forward]] = GraphRecorder,
     ) -> None:
         try:
-            super().__init__(network, weights, banned_ids, dtype=dtype, device=device)
+            super().__init__(network, weights, suppress_tokens, dtype=dtype, device=device)
         except torch.OutOfMemoryError as error:
             raise LoadError("The model does not fit in the GPU's free memory: free some, or use int8.") from error
-        self.traits = replace(self.traits, free_rows=200.0, cache_step=KEYS_STEP)
+        self.traits = replace(self.traits, ridge_rows=200.0, cache_step=KEYS_STEP)
         self._shapes: OrderedDict[_Shape, _Replay | None] = OrderedDict()  # the latest last; None if seen only once
         self._new_recorder = recorder
         self._recorder: Callable[[Forward], Forward] | None = None
@@ -105,7 +105,7 @@ class CudaBackend(TorchBackend):
     def _logits(self, batch: Sequence[tuple[TorchCache, Pass]]) -> Sequence[Tensor]:
         caches, passes = zip(*batch, strict=True)
         rows = tuple(_padded(len(pass_.ids)) for pass_ in passes)
-        shape = _Shape(caches, rows, tuple(_round_up(max(pass_.sees)) for pass_ in passes), adapts(batch))
+        shape = _Shape(caches, rows, tuple(_round_up(max(pass_.kv_end)) for pass_ in passes), adapts(batch))
         if sum(rows) > MAX_REPLAYED_ROWS or not (self._can_record or self._shapes.get(shape)):
             return super()._logits(batch)
         if shape not in self._shapes:

@@ -38,7 +38,7 @@ class GemmaBackend:
         self._window: int = self._network.config.text_config.sliding_window
         attentions = (layer.self_attn for layer in self._network.model.encoder.language_model.layers)
         cached = sum(2 * attention.k_proj.out_features for attention in attentions)
-        self.traits = Traits(free_rows=1.0, bytes_per_position=cached * dtype.itemsize, device=device)
+        self.traits = Traits(ridge_rows=1.0, bytes_per_position=cached * dtype.itemsize, device=device)
 
     def new_cache(self, positions: int) -> GemmaCache:
         return GemmaCache()
@@ -65,35 +65,37 @@ class GemmaBackend:
 
     def _encode(self, cache: GemmaCache, pass_: Pass) -> None:
         cache.cut(pass_.start)
-        ids, positions, sees = self._rows(pass_)
+        ids, positions, kv_end = self._rows(pass_)
         # A bidirectional span is whole to each of its rows, even where it is wider than the window.
-        span_starts = pass_.start + torch.searchsorted(sees, sees)
-        masks = self._masks(torch.minimum(positions - self._window + 1, span_starts), sees)
+        span_starts = pass_.start + torch.searchsorted(kv_end, kv_end)
+        masks = self._masks(torch.minimum(positions - self._window + 1, span_starts), kv_end)
         self._network.model.encoder.language_model(
             input_ids=ids[None], position_ids=positions[None], attention_mask=masks, cache=cache.states
         )
 
     def _decode(self, cache: GemmaCache, pass_: NoisePass) -> Tensor:
         cache.cut(pass_.start)
-        ids, positions, sees = self._rows(pass_)
+        ids, positions, kv_end = self._rows(pass_)
         logits: Tensor = self._network(
             decoder_input_ids=ids[None],
             decoder_position_ids=positions[None],
             # Every row has the window of the first.
-            decoder_attention_mask=self._masks(positions[:1] - self._window + 1, sees),
-            self_conditioning_logits=None if pass_.belief is None else pass_.belief[None].to(self._network.dtype),
+            decoder_attention_mask=self._masks(positions[:1] - self._window + 1, kv_end),
+            self_conditioning_logits=None
+            if pass_.self_conditioning_logits is None
+            else pass_.self_conditioning_logits[None].to(self._network.dtype),
             cache=cache.states,
         ).logits[0]
         return logits
 
     def _rows(self, pass_: Pass) -> Tensor:
         """[3, rows]: ids, positions, sees."""
-        return torch.tensor([pass_.ids, range(pass_.start, pass_.stop), pass_.sees], device=self.traits.device)
+        return torch.tensor([pass_.ids, range(pass_.start, pass_.stop), pass_.kv_end], device=self.traits.device)
 
-    def _masks(self, window_starts: Tensor, sees: Tensor) -> dict[str, Tensor]:
+    def _masks(self, window_starts: Tensor, kv_end: Tensor) -> dict[str, Tensor]:
         """By kind of layer, [1, 1, rows, keys]: true where a row sees."""
-        keys = torch.arange(int(sees[-1]), device=sees.device)
-        full = keys < sees[None, None, :, None]
+        keys = torch.arange(int(kv_end[-1]), device=kv_end.device)
+        full = keys < kv_end[None, None, :, None]
         return {"full_attention": full, "sliding_attention": full & (keys >= window_starts[:, None])}
 
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Norm:
     """RMS normalisation."""
 
-    gain: str  # a tensor's name, as all names here are
+    weight: str  # a tensor's name, as all names here are
     eps: float
 
 
@@ -96,14 +96,14 @@ class Operations(Protocol[T]):
     def narrow(self, residual: T, x: T, margin: int) -> tuple[T, T]:
         """Rows further than `margin` from every output row no longer matter. At 0, just the output rows remain."""
 
-    def head(self, x: T, linear: Linear) -> T: ...
+    def lm_head(self, x: T, linear: Linear) -> T: ...
 
 
 @dataclass(frozen=True)
 class Layer:
-    into_mixer: Linear
+    in_proj: Linear
     mixer: Mixer
-    out_of_mixer: Linear
+    out_proj: Linear
     gate_up: Linear
     down: Linear
 
@@ -113,22 +113,22 @@ class Network:
     embedding: str
     table_rows: int  # of the embedding and the head as stored, filler included
     layers: tuple[Layer, ...]
-    head: Linear
+    lm_head: Linear
     rotary: Rotary
 
     def forward(self, operations: Operations[T], x: T) -> T:
         """From embeddings to the logits of the output rows."""
         for layer, reach in zip(self.layers, self._reaches, strict=True):
-            projected = operations.norm_linear(x, layer.into_mixer)
+            projected = operations.norm_linear(x, layer.in_proj)
             if isinstance(layer.mixer, Attention):
                 mixed = operations.attention(projected, layer.mixer)
             else:
                 mixed = operations.short_conv(projected, layer.mixer)
             if reach is not None:
                 x, mixed = operations.narrow(x, mixed, reach)
-            x = operations.add_linear(x, mixed, layer.out_of_mixer)
+            x = operations.add_linear(x, mixed, layer.out_proj)
             x = operations.add_linear(x, operations.norm_swiglu(x, layer.gate_up), layer.down)
-        return operations.head(x, self.head)
+        return operations.lm_head(x, self.lm_head)
 
     @cached_property
     def _reaches(self) -> list[int | None]:
@@ -142,8 +142,8 @@ class Network:
 
     @property
     def linears(self) -> list[Linear]:
-        in_layers = [(layer.into_mixer, layer.out_of_mixer, layer.gate_up, layer.down) for layer in self.layers]
-        return [*(linear for four in in_layers for linear in four), self.head]
+        in_layers = [(layer.in_proj, layer.out_proj, layer.gate_up, layer.down) for layer in self.layers]
+        return [*(linear for four in in_layers for linear in four), self.lm_head]
 
     @property
     def cached_per_position(self) -> int:
@@ -162,7 +162,7 @@ class Network:
     def vectors(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the small tensors that stay in float: gains, biases and taps."""
         shapes: dict[str, tuple[int, ...]] = {
-            linear.norm.gain: (linear.inputs,) for linear in self.linears if linear.norm
+            linear.norm.weight: (linear.inputs,) for linear in self.linears if linear.norm
         }
         for linear in self.linears:
             shapes |= {bias: (size,) for bias, size in zip(linear.biases, linear.parts.values(), strict=False)}
@@ -170,12 +170,12 @@ class Network:
             if isinstance(mixer, ShortConv):
                 shapes[mixer.taps] = (mixer.channels, 1, 3)
             else:
-                shapes |= {norm.gain: (mixer.head_dim,) for norm in (mixer.query_norm, mixer.key_norm) if norm}
+                shapes |= {norm.weight: (mixer.head_dim,) for norm in (mixer.query_norm, mixer.key_norm) if norm}
         return shapes
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that a checkpoint of this network holds."""
         matrices = {name: (rows, linear.inputs) for linear in self.linears for name, rows in linear.parts.items()}
-        tables = dict.fromkeys((self.embedding, self.head.name), (self.table_rows, self.head.inputs))
+        tables = dict.fromkeys((self.embedding, self.lm_head.name), (self.table_rows, self.lm_head.inputs))
         return self.vectors | matrices | tables

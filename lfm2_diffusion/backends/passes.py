@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     """A token for a slot. Log-probabilities have no temperature or top-p: they are the model's own,
     after penalties and among the allowed ids."""
 
@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 # Float32 [outputs, vocabulary], with banned ids at minus infinity. The native kernels give an array.
 Logits: TypeAlias = Union["Tensor", "NDArray[np.float32]"]
 # A choice for each output, or the logits.
-Result: TypeAlias = Union[list[Choice], "Logits"]
+Result: TypeAlias = Union[list[SampledToken], "Logits"]
 
 
 class Penalties(NamedTuple):
@@ -44,13 +44,13 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     uniforms: Sequence[float] = ()  # in [0, 1), one per output row: where its cumulative distribution is cut
-    alternatives: int = 0
-    watched_ids: Sequence[int] = ()
+    top_logprobs: int = 0
+    logprob_token_ids: Sequence[int] = ()
     constrained: bool = False  # only watched ids are possible
-    given_ids: Sequence[int | None] = ()  # by output row: the token to score, among all ids, in place of a choice
+    scored_ids: Sequence[int | None] = ()  # by output row: the token to score, among all ids, in place of a choice
     draft_ids: Sequence[int | None] = ()  # by output row: the token to choose if it could be drawn,
     tolerance: float = 1.0  # and has this share of the likeliest token's probability
-    allowed: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
+    bitmasks: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
     top_k: int = 0  # 0 is off. This and the next come before `top_p`.
     min_p: float = 0.0
     penalties: Penalties | None = None
@@ -63,7 +63,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Pass:
-    """Row i holds `ids[i]` at place `start + i` of the cache, and sees the places below `sees[i]`.
+    """Row i holds `ids[i]` at place `start + i` of the cache, and sees the places below `kv_end[i]`.
 
     Every row is written to the cache, over what was there. So a cache is cut back by starting earlier.
     After the last attention, rows that no output depends on may be skipped. So where convolutions follow it, a later
@@ -72,13 +72,13 @@ class Pass:
 
     ids: Sequence[int]
     start: int
-    sees: Sequence[int]
+    kv_end: Sequence[int]
     outputs: Sequence[int]  # the rows whose results are wanted, rising
     sampling: Sampling | None = Sampling()  # None asks for the logits
-    adapted: Sequence[bool] = ()  # by row, whether the adapter is on
+    use_lora: Sequence[bool] = ()  # by row, whether the adapter is on
     # By row, a half-open range of earlier places that it neither sees nor counts in its position. So one pass can hold
     # several continuations of one text.
-    skips: Sequence[tuple[int, int]] = ()
+    kv_skip: Sequence[tuple[int, int]] = ()
     # So many rows at the start are text that nothing after it bears on. Any answer that begins alike can reuse them.
     prefix_rows: int = 0
 
@@ -89,13 +89,13 @@ class Pass:
     def cut_at_most(self, rows: int) -> int:
         """The most rows, up to `rows`, that can run ahead of the others, or be left out if the cache has them."""
         rows = min(rows, self.prefix_rows, *self.outputs[:1])
-        while rows > 0 and self.sees[rows - 1] > self.start + rows:
+        while rows > 0 and self.kv_end[rows - 1] > self.start + rows:
             rows -= 1
         return max(rows, 0)
 
     def head(self, rows: int) -> "Pass":
         """What comes before a cut."""
-        return Pass(self.ids[:rows], self.start, self.sees[:rows], (), prefix_rows=rows)
+        return Pass(self.ids[:rows], self.start, self.kv_end[:rows], (), prefix_rows=rows)
 
     def tail(self, rows: int) -> "Pass":
         """What comes after a cut."""
@@ -103,10 +103,10 @@ class Pass:
             self,
             ids=self.ids[rows:],
             start=self.start + rows,
-            sees=self.sees[rows:],
+            kv_end=self.kv_end[rows:],
             outputs=[row - rows for row in self.outputs],
-            adapted=self.adapted[rows:],
-            skips=self.skips[rows:],
+            use_lora=self.use_lora[rows:],
+            kv_skip=self.kv_skip[rows:],
             prefix_rows=self.prefix_rows - rows,
         )
 
@@ -115,14 +115,16 @@ class Pass:
 class NoisePass(Pass):
     """A block of random tokens. Every row is an output, and none is written to the cache."""
 
-    belief: "Tensor | None" = None  # the last pass's tempered logits, which the model sees beside the ids
+    self_conditioning_logits: "Tensor | None" = (
+        None  # the last pass's tempered logits, which the model sees beside the ids
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """What is planned by, in place of a clock, so that runs repeat."""
 
-    free_rows: float  # a pass of this many rows spends as long on arithmetic as on reading the weights
+    ridge_rows: float  # a pass of this many rows spends as long on arithmetic as on reading the weights
     attention_cost: float = 0.0  # what a row's arithmetic grows by, as a share, with each position that it sees
     exact_rows: bool = False  # a row's bits do not depend on its batch, or on how rows are split over passes
     bytes_per_position: int  # of a cache

@@ -6,24 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Penalties, Result, Sampling
+from lfm2_diffusion.backends.passes import Pass, Penalties, Result, SampledToken, Sampling
 
 
 def result_of(pass_: Pass, logits: Tensor) -> Result:
-    return choose(logits, pass_.sampling) if pass_.sampling else logits
+    return sample_tokens(logits, pass_.sampling) if pass_.sampling else logits
 
 
-def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
+def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
     """`logits` is [rows, vocabulary]."""
     if not len(logits):
         return []
     if sampling.penalties:
         logits = _penalized(logits, sampling.penalties)
-    watched = torch.tensor(sampling.watched_ids, dtype=torch.long, device=logits.device)
+    watched = torch.tensor(sampling.logprob_token_ids, dtype=torch.long, device=logits.device)
     if sampling.constrained:
         logits = torch.full_like(logits, -torch.inf).index_copy(1, watched, logits[:, watched].clamp(min=-1e30))
-    if any(sampling.allowed):
-        logits = logits.masked_fill(_ruled_out(sampling.allowed, logits.shape[1]).to(logits.device), -torch.inf)
+    if any(sampling.bitmasks):
+        logits = logits.masked_fill(_ruled_out(sampling.bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
     logprobs = logits.log_softmax(-1)
 
     weights = nucleus_weights(logits, sampling) if sampling.temperature else None
@@ -34,14 +34,14 @@ def choose(logits: Tensor, sampling: Sampling) -> list[Choice]:
         if weights is not None:
             stands &= weights.gather(1, drafts) > 0
         ids = torch.where(stands[:, 0], drafts[:, 0], ids)
-    if sampling.given_ids:
-        ids = _or_chosen(sampling.given_ids, ids)
-    likeliest = logits.topk(min(sampling.alternatives, logits.shape[1])).indices
+    if sampling.scored_ids:
+        ids = _or_chosen(sampling.scored_ids, ids)
+    likeliest = logits.topk(min(sampling.top_logprobs, logits.shape[1])).indices
     columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
     entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [0.0] * len(logits)
     rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), entropies, strict=True)
     return [
-        Choice(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True)), entropy)
+        SampledToken(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True)), entropy)
         for row, values, entropy in rows
     ]
 
@@ -65,9 +65,9 @@ def _penalized(logits: Tensor, penalties: Penalties) -> Tensor:
     ).to(logits)
 
 
-def _ruled_out(allowed: Sequence[bytes | None], vocabulary: int) -> Tensor:
-    rows = [np.frombuffer(bits or b"\xff" * vocabulary, np.uint8) for bits in allowed]
-    return torch.from_numpy(np.stack([np.unpackbits(row, count=vocabulary, bitorder="little") == 0 for row in rows]))
+def _ruled_out(bitmasks: Sequence[bytes | None], vocab_size: int) -> Tensor:
+    rows = [np.frombuffer(bits or b"\xff" * vocab_size, np.uint8) for bits in bitmasks]
+    return torch.from_numpy(np.stack([np.unpackbits(row, count=vocab_size, bitorder="little") == 0 for row in rows]))
 
 
 def nucleus_weights(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -35,13 +35,13 @@ class TorchBackend:
         self,
         network: Network,
         weights: Weights,
-        banned_ids: Sequence[int],
+        suppress_tokens: Sequence[int],
         product: Product | None = None,
         dtype: torch.dtype = torch.float32,
         device: str = "cpu",
     ) -> None:
         self.traits = Traits(
-            free_rows=5.0, bytes_per_position=network.cached_per_position * dtype.itemsize, device=device
+            ridge_rows=5.0, bytes_per_position=network.cached_per_position * dtype.itemsize, device=device
         )
         self._network = network
         self._dtype, self._device = dtype, torch.device(device)
@@ -49,7 +49,7 @@ class TorchBackend:
         self._low_rank = low_rank_of(network, weights, dtype, self._device)
         self._embedding = weights.tensor(network.embedding).to(device)
         self._vectors = {name: weights.tensor(name).to(device, dtype, copy=True) for name in network.vectors}
-        self._banned = torch.tensor(banned_ids, dtype=torch.long, device=device)
+        self._banned = torch.tensor(suppress_tokens, dtype=torch.long, device=device)
 
     def new_cache(self, positions: int) -> TorchCache:
         return TorchCache(self._network, positions, self._dtype, self._device)
@@ -68,7 +68,7 @@ class TorchBackend:
 
     def _ban(self, pass_: Pass, logits: Tensor) -> Tensor:
         """A row that scores a token chooses none, and keeps the model's whole distribution."""
-        given = (pass_.sampling and pass_.sampling.given_ids) or [None] * len(logits)
+        given = (pass_.sampling and pass_.sampling.scored_ids) or [None] * len(logits)
         rows = self._banned.new_tensor([row for row, token in enumerate(given) if token is None])
         with torch.inference_mode():
             logits[rows[:, None], self._banned] = -torch.inf
@@ -85,4 +85,4 @@ class TorchBackend:
 
 
 def adapts(batch: Sequence[tuple[TorchCache, Pass]]) -> bool:
-    return any(any(pass_.adapted) for _, pass_ in batch)
+    return any(any(pass_.use_lora) for _, pass_ in batch)

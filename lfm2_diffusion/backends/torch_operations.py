@@ -40,14 +40,14 @@ class Rows:
         table, outputs = (
             torch.tensor(values, dtype=torch.long, device=device) for values in (cls.table_of(pass_), pass_.outputs)
         )
-        return cls(table, outputs, max(pass_.sees), min(pass_.sees) == max(pass_.sees) and not pass_.skips)
+        return cls(table, outputs, max(pass_.kv_end), min(pass_.kv_end) == max(pass_.kv_end) and not pass_.kv_skip)
 
     @staticmethod
     def table_of(pass_: Pass) -> list[Sequence[int]]:
         """Ids, whether the adapter is on, places, sees, and the skips' starts and stops."""
         zeros = [0] * len(pass_.ids)
-        skips = zip(*pass_.skips, strict=True) if pass_.skips else (zeros, zeros)
-        return [pass_.ids, pass_.adapted or zeros, range(pass_.start, pass_.stop), pass_.sees, *skips]
+        kv_skip = zip(*pass_.kv_skip, strict=True) if pass_.kv_skip else (zeros, zeros)
+        return [pass_.ids, pass_.use_lora or zeros, range(pass_.start, pass_.stop), pass_.kv_end, *kv_skip]
 
 
 class Mixing:
@@ -55,7 +55,7 @@ class Mixing:
 
     def __init__(self, cache: TorchCache, rows: Rows) -> None:
         self._cache, self._rows = cache, rows
-        self._places, self._sees, self._skip_starts, self._skip_stops = rows.table[2:]
+        self._places, self._kv_end, self._skip_starts, self._skip_stops = rows.table[2:]
         table = cache.rotary[self._places - (self._skip_stops - self._skip_starts), None]
         cos, sin = table[..., :-1].chunk(2, dim=-1)
         self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
@@ -79,7 +79,7 @@ class Mixing:
         b, c, x = bcx.chunk(3, dim=-1)
         here, places, state = b * x, self._places, self._cache.states[conv]
         state.index_copy_(0, places + 1, here)
-        right = state[places + 2] * (places + 1 < self._sees)[:, None]
+        right = state[places + 2] * (places + 1 < self._kv_end)[:, None]
         return c * (taps[0] * state[places]).addcmul(taps[1], here).addcmul(taps[2], right)
 
     def _bias(self, group: int, dtype: torch.dtype) -> Tensor | None:
@@ -87,9 +87,9 @@ class Mixing:
         if self._rows.all_visible:
             return None
         if group not in self._biases:
-            keys = torch.arange(self._rows.keys, device=self._sees.device)
+            keys = torch.arange(self._rows.keys, device=self._kv_end.device)
             skipped = (keys >= self._skip_starts[:, None]) & (keys < self._skip_stops[:, None])
-            hidden = (skipped | (keys >= self._sees[:, None])).repeat(group, 1)
+            hidden = (skipped | (keys >= self._kv_end[:, None])).repeat(group, 1)
             self._biases[group] = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
         return self._biases[group]
 
@@ -109,7 +109,7 @@ class TorchOperations:
         self._sizes = [rows.table.shape[1] for _, rows in batch]
         firsts = accumulate(self._sizes, initial=0)
         self.outputs = torch.cat([rows.outputs + first for (_, rows), first in zip(batch, firsts, strict=False)])
-        self.ids, self._adapted = torch.cat([rows.table[:2] for _, rows in batch], dim=1)
+        self.ids, self._use_lora = torch.cat([rows.table[:2] for _, rows in batch], dim=1)
 
     def norm_linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self._multiply(self._norm(x, linear.norm), linear)
@@ -121,7 +121,7 @@ class TorchOperations:
         gate, up = self.norm_linear(x, linear).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def head(self, x: Tensor, linear: Linear) -> Tensor:
+    def lm_head(self, x: Tensor, linear: Linear) -> Tensor:
         return self.norm_linear(x, linear).float()
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
@@ -139,7 +139,7 @@ class TorchOperations:
     def narrow(self, residual: Tensor, x: Tensor, margin: int) -> tuple[Tensor, Tensor]:
         if margin:
             return residual, x
-        self._adapted = self._adapted[self.outputs]
+        self._use_lora = self._use_lora[self.outputs]
         return residual[self.outputs], x[self.outputs]
 
     def _multiply(self, x: Tensor, linear: Linear) -> Tensor:
@@ -148,8 +148,8 @@ class TorchOperations:
             y += torch.cat([self._vectors[bias] for bias in linear.biases])
         if linear in self._low_rank:
             up, down = self._low_rank[linear]
-            y.addmm_(x @ down.T * self._adapted[:, None], up.T)
+            y.addmm_(x @ down.T * self._use_lora[:, None], up.T)
         return y
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self._vectors[norm.gain], norm.eps) if norm else x
+        return functional.rms_norm(x, x.shape[-1:], self._vectors[norm.weight], norm.eps) if norm else x

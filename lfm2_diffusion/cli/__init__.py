@@ -82,11 +82,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_request_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="a system message")
-    shape = parser.add_mutually_exclusive_group()
-    shape.add_argument("--schema", help="answer in JSON of this JSON Schema")
-    shape.add_argument("--regex", help="answer with a match of this")
-    shape.add_argument("--grammar", help="answer in this Lark or GBNF grammar")
-    shape.add_argument("--choice", action="append", metavar="LABEL", help="answer with one of these; give it for each")
+    spec = parser.add_mutually_exclusive_group()
+    spec.add_argument("--schema", help="answer in JSON of this JSON Schema")
+    spec.add_argument("--regex", help="answer with a match of this")
+    spec.add_argument("--grammar", help="answer in this Lark or GBNF grammar")
+    spec.add_argument("--choice", action="append", metavar="LABEL", help="answer with one of these; give it for each")
     for option in REQUEST_OPTIONS:
         action = "append" if option == "stop" else "store"
         parser.add_argument(flag_name(option), action=action, help=Request.model_fields[option].description)

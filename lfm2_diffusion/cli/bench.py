@@ -19,22 +19,25 @@ ANSWER_ROUNDS = 3
 def run(settings: Settings, arguments: Namespace) -> None:
     with showing_progress() as report:
         loader = Loader(settings, report)
-        engine = loader.engine(loader.blueprint("bench"))
-    card = engine.card
+        engine = loader.engine(loader.checkpoint("bench"))
+    config = engine.config
     with Console(stderr=True).status("Timing"):
-        passes, answers = time_passes(engine), time_answers(engine, card.examples[0], card.max_tokens, ANSWER_ROUNDS)
+        passes, answers = (
+            time_passes(engine),
+            time_answers(engine, config.examples[0], config.max_tokens, ANSWER_ROUNDS),
+        )
     if arguments.json:
         subject = {
-            "model": card.name,
+            "model": config.name,
             "backend": engine.backend_name,
             "kernel": engine.kernel,
             "threads": engine.threads,
         }
         print(json.dumps(subject | {"passes": passes, "answers": answers}))
         return
-    print(f"{card.name} on {engine.backend_name} ({engine.kernel}), threads: {engine.threads}")
+    print(f"{config.name} on {engine.backend_name} ({engine.kernel}), threads: {engine.threads}")
     Console().print(_table(passes, {"rows": "Rows in a pass", "ms": "ms"}))
-    print(f'"{card.examples[0]}", up to {card.max_tokens} tokens')
+    print(f'"{config.examples[0]}", up to {config.max_tokens} tokens')
     headings = {"mode": "Mode", "tokens": "Tokens", "passes": "Passes", "ms": "ms"}
     Console().print(_table(answers, headings | {"tokens_per_second": "Tokens a second"}))
 

@@ -34,7 +34,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
 def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its line editing)
-    print(f"{engine.card.name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+    print(f"{engine.config.name}. Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
     with suppress(EOFError):
         while True:
             if not (typed := input("> ")).strip():
@@ -51,7 +51,7 @@ def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
 
 def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> str:
     """With `details`, as NDJSON."""
-    request = with_room(options.model_copy(update={"messages": tuple(messages)}), engine.card)
+    request = with_room(options.model_copy(update={"messages": tuple(messages)}), engine.config)
     if request.details:
         last = _print_lines(engine, request)
     else:
@@ -68,7 +68,7 @@ def _print_lines(engine: Engine, request: Request) -> Frame:
     from lfm2_diffusion.web.lines import done_line, first_line, frame_line  # brings Flask with it
 
     plan, piece = engine.plan(request, Extras(shows_canvas=True)), engine.tokenizer.piece
-    print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.card.name, request, plan)))
+    print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.config.name, request, plan)))
     with closing(engine.run(plan)) as frames:
         for frame in frames:
             print(json.dumps(frame_line(frame, True, piece)), flush=True)

@@ -25,17 +25,17 @@ def run(settings: Settings, arguments: Namespace) -> None:
         loader.start_torch()
         from lfm2_diffusion.quantization.calibration import full_check
 
-        blueprint = loader.blueprint("check")
-        engine = loader.engine(blueprint)
-        fidelity = full_check(blueprint, engine.backend, lambda share: report(Progress("checking", share)))
+        checkpoint = loader.checkpoint("check")
+        engine = loader.engine(checkpoint)
+        fidelity = full_check(checkpoint, engine.backend, lambda share: report(Progress("checking", share)))
         fidelity.cache = engine.fidelity.cache if engine.fidelity else None  # the figure that chose the default
         tried = list(trials(engine))
-    subject = {"model": engine.card.name, "revision": blueprint.revision, "notice": engine.notice}
+    subject = {"model": engine.config.name, "revision": checkpoint.revision, "notice": engine.notice}
     subject |= {"backend": engine.backend_name, "kernel": engine.kernel, "version": version("lfm2-diffusion")}
     subject |= {"torch": version("torch"), "python": platform.python_version(), "system": platform.platform()}
     if arguments.json:
         answers = [trial._asdict() for trial in tried]
-        verdicts = {"default_cache": engine.card.cache, "warning": fidelity.warning, "answers": answers}
+        verdicts = {"default_cache": engine.config.cache, "warning": fidelity.warning, "answers": answers}
         print(json.dumps(subject | fidelity.model_dump() | verdicts))
     else:
         for name, value in subject.items():
@@ -50,7 +50,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
             print("The approximate cache against the exact pass, on the model's own answers")
             Console().print(_table({"cached": fidelity.cache}, "exact"))
             verdict = "over" if fidelity.cache.harmed else "within"
-            print(f"That is {verdict} the limits, so the default is cache: {engine.card.cache}")
+            print(f"That is {verdict} the limits, so the default is cache: {engine.config.cache}")
     if fidelity.warning:
         sys.exit(fidelity.warning)
     if not any(trial.right for trial in tried):

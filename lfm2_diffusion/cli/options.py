@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.settings import SettingError, flag_name
 from lfm2_diffusion.structured.spec import StructuredOutputs
 from lfm2_diffusion.tasks.request import Request
@@ -16,10 +16,10 @@ SHAPE_FLAGS = {"json": "schema", "regex": "regex", "grammar": "grammar", "choice
 
 def shared_options(arguments: Namespace) -> Request:
     try:
-        shape = {name: given for name, flag in SHAPE_FLAGS.items() if (given := getattr(arguments, flag)) is not None}
+        spec = {name: given for name, flag in SHAPE_FLAGS.items() if (given := getattr(arguments, flag)) is not None}
         options = {name: getattr(arguments, name) for name in REQUEST_OPTIONS}
         return Request.model_validate(
-            options | {"structured_outputs": StructuredOutputs.model_validate(shape) if shape else None}
+            options | {"structured_outputs": StructuredOutputs.model_validate(spec) if spec else None}
         )
     except ValidationError as error:
         problem = error.errors()[0]
@@ -29,11 +29,11 @@ def shared_options(arguments: Namespace) -> Request:
         ) from None
 
 
-def with_room(request: Request, card: Card) -> Request:
+def with_room(request: Request, config: ModelConfig) -> Request:
     """Without a length or a canvas, there is room for a whole answer."""
     if request.max_tokens or request.canvas or request.template:
         return request
-    return request.model_copy(update={"max_tokens": card.open_ended_tokens, "grow": True})
+    return request.model_copy(update={"max_tokens": config.open_ended_tokens, "grow": True})
 
 
 def checked(text: str) -> str:

@@ -17,14 +17,14 @@ def run(settings: Settings, arguments: Namespace) -> None:
         loader = Loader(on_cpu, report, on_unwritable=unwritable.__setitem__)
         path = loader.cache_dir
         if not settings.model:
-            card = loader.default_engine().card
+            config = loader.default_engine().config
         else:
             model = loader.model()
-            card = model.card
-            if settings.backend == "int8" or (settings.backend == "float" and card.scheme.approximate_cache):
+            config = model.config
+            if settings.backend == "int8" or (settings.backend == "float" and config.scheme.approximate_cache):
                 loader.named_engine(model)
             else:  # its start would leave nothing in the warm cache
                 path = model.files[0].parent
     for folder, error in unwritable.items():
         raise LoadError(f"{folder} cannot be written ({error.strerror}): set LFM2_CACHE_DIR to a writable folder.")
-    print(f"{card.name} is ready in {path}")
+    print(f"{config.name} is ready in {path}")

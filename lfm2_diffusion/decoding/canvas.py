@@ -1,28 +1,28 @@
-"""The answer being written. Decoders change it, and `Writing` takes a picture of it after each pass."""
+"""The answer being written. Decoders change it, and `DecodeState` takes a picture of it after each pass."""
 
 import random
 from collections.abc import Collection, Sequence
 
-from lfm2_diffusion.backends.passes import Choice, Penalties, Sampling
+from lfm2_diffusion.backends.passes import Penalties, SampledToken, Sampling
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.structured.grammar import Cursor
+from lfm2_diffusion.structured.grammar import Matcher
 
 
 class Canvas:
-    cursor = Cursor()  # at the first mask
+    matcher = Matcher()  # at the first mask
     frontier: int | None = None  # under a grammar, that slot
 
     def __init__(self, plan: Plan, mask_id: int) -> None:
         self.plan = plan
         self.ids = list(plan.canvas)
-        self.choices: list[Choice | None] = [None] * len(self.ids)  # for a masked slot, its guess
+        self.samples: list[SampledToken | None] = [None] * len(self.ids)  # for a masked slot, its guess
         self.drafts: dict[int, int] = {}  # masked slots that show a token, which may still change
         self.block = range(0)
         self.revealed: set[int] = set()  # since the last frame
         self.corrected: set[int] = set()  # those of them that showed another token before
         self.predicted: Collection[int] = ()  # the slots in which the caller's prediction was right
         self.likelihoods: dict[str, float] | None = None  # of the plan's labels, as logarithms
-        self.prompt_choices: tuple[Choice, ...] = ()  # if the plan asks: the prompt's own tokens, but the first
+        self.prompt_logprobs: tuple[SampledToken, ...] = ()  # if the plan asks: the prompt's own tokens, but the first
         self.mask_id = mask_id
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
 
@@ -40,32 +40,34 @@ class Canvas:
 
     def up_to_end(self, slots: range) -> range:
         """Without the padding that follows an end token."""
-        end = self.plan.ending.first_end(self.ids, slots)
+        end = self.plan.stopping.first_end(self.ids, slots)
         return slots if end is None else range(slots.start, end + 1)
 
     def first_mask(self) -> int | None:
         return self.ids.index(None) if None in self.ids else None
 
-    def guess(self, slot: int, choice: Choice) -> Choice:
+    def guess(self, slot: int, sample: SampledToken) -> SampledToken:
         """What is noted: an answer must not end before the text that the caller fixed."""
-        is_early = slot < self.last_fixed and choice.id in self.plan.ending.ids
-        noted = self.choices[slot] = self.not_an_end(choice) if is_early else choice
+        is_early = slot < self.last_fixed and sample.id in self.plan.stopping.ids
+        noted = self.samples[slot] = self.not_an_end(sample) if is_early else sample
         return noted
 
-    def not_an_end(self, choice: Choice) -> Choice:
-        likeliest = choice.alternatives[len(self.plan.watched_ids) :]
-        token, logprob = next((other for other in likeliest if other[0] not in self.plan.ending.ids), choice[:2])
-        return choice._replace(id=token, logprob=logprob)
+    def not_an_end(self, sample: SampledToken) -> SampledToken:
+        likeliest = sample.alternatives[len(self.plan.logprob_token_ids) :]
+        token, logprob = next((other for other in likeliest if other[0] not in self.plan.stopping.ids), sample[:2])
+        return sample._replace(id=token, logprob=logprob)
 
-    def listed(self, choice: Choice) -> Choice:
+    def listed(self, sample: SampledToken) -> SampledToken:
         """With only the alternatives that the caller asked for."""
-        return choice._replace(alternatives=choice.alternatives[: len(self.plan.watched_ids) + self.plan.alternatives])
+        return sample._replace(
+            alternatives=sample.alternatives[: len(self.plan.logprob_token_ids) + self.plan.top_logprobs]
+        )
 
-    def reveal(self, slot: int, choice: Choice | None = None) -> None:
-        """Settles `choice`, or else the slot's guess."""
-        if choice:
-            self.guess(slot, choice)
-        settled = self.choices[slot]
+    def reveal(self, slot: int, sample: SampledToken | None = None) -> None:
+        """Settles `sample`, or else the slot's guess."""
+        if sample:
+            self.guess(slot, sample)
+        settled = self.samples[slot]
         assert settled is not None
         self.ids[slot] = settled.id
         self._note(slot, settled.id, self.drafts.pop(slot, None))
@@ -95,10 +97,10 @@ class Canvas:
             plan.temperature,
             plan.top_p,
             uniforms,
-            plan.alternatives,
-            plan.watched_ids,
+            plan.top_logprobs,
+            plan.logprob_token_ids,
             plan.constrained,
-            allowed=[plan.all_but_ends if slot < plan.ending.least else None for slot in slots],
+            bitmasks=[plan.all_but_ends if slot < plan.stopping.min_tokens else None for slot in slots],
             top_k=plan.top_k,
             min_p=plan.min_p,
             penalties=self.penalties(),

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from lfm2_diffusion.backends.passes import Choice
+from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.text.detokenizer import FinishReason
 
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    """The canvas after `step` passes. `tokens`, `ids`, `guesses` and `choices` have one entry per slot."""
+    """The canvas after `step` passes. `tokens`, `ids`, `guesses` and `samples` have one entry per slot."""
 
     step: int
     tokens: tuple[str | None, ...]  # None while masked
@@ -20,7 +20,7 @@ class Frame:
 
     ids: tuple[int | None, ...]
     guesses: tuple[str | None, ...]  # what the model would put in a masked slot
-    choices: tuple[Choice | None, ...]  # at the reveal, or the present guess; None for a fixed or unseen slot
+    samples: tuple[SampledToken | None, ...]  # at the reveal, or the present guess; None for a fixed or unseen slot
 
     text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
     completion_tokens: int  # `text` comes from this many slots at the start of the canvas
@@ -29,9 +29,9 @@ class Frame:
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
     unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the mask's id and no text
     gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
-    likelihoods: dict[str, float] | None = None  # in the last frame of a `choice`: each label's log-probability
+    likelihoods: dict[str, float] | None = None  # in the last frame of a `sample`: each label's log-probability
     seed: int = 0  # the request's, or the one that was drawn
-    prompt_choices: tuple[Choice, ...] = ()  # for OpenAI's `echo`
+    prompt_logprobs: tuple[SampledToken, ...] = ()  # for OpenAI's `echo`
 
     @property
     def unused_slots(self) -> int:
@@ -40,13 +40,13 @@ class Frame:
 
     @property
     def scores(self) -> dict[str, float] | None:
-        """In the last frame of a `choice`: each label's probability among them."""
+        """In the last frame of a `sample`: each label's probability among them."""
         return self.likelihoods and shares(self.likelihoods)
 
     @property
     def confidence(self) -> tuple[float | None, ...]:
         """By slot, the probability of its token when it was revealed, or of its present guess."""
-        return tuple(choice and math.exp(choice.logprob) for choice in self.choices)
+        return tuple(sample and math.exp(sample.logprob) for sample in self.samples)
 
 
 def shares(likelihoods: dict[str, float]) -> dict[str, float]:

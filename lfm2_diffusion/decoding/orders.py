@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from lfm2_diffusion.backends.passes import Choice
+from lfm2_diffusion.backends.passes import SampledToken
 
 
 class Guess(NamedTuple):
@@ -17,9 +17,9 @@ class Guess(NamedTuple):
     entropy: float  # of the slot's distribution, in nats
 
     @classmethod
-    def of(cls, slot: int, choice: Choice, watched: int) -> "Guess":
-        best, second, *_ = *(math.exp(logprob) for _, logprob in choice.alternatives[watched:][:2]), 0.0, 0.0
-        return cls(slot, choice.id, math.exp(choice.logprob), best - second, choice.entropy)
+    def of(cls, slot: int, sample: SampledToken, watched: int) -> "Guess":
+        best, second, *_ = *(math.exp(logprob) for _, logprob in sample.alternatives[watched:][:2]), 0.0, 0.0
+        return cls(slot, sample.id, math.exp(sample.logprob), best - second, sample.entropy)
 
 
 OrderName = Literal["confidence", "left_to_right", "entropy", "margin", "random"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lfm2_diffusion.backends.passes import Penalties
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.tasks.request import CacheUse, Message, Mode, Order, Read
-from lfm2_diffusion.text.detokenizer import Ending
+from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 
 class Label(NamedTuple):
@@ -52,11 +52,11 @@ class Plan:
     seed: int
     rare_settings: Mapping[str, object]  # those that are told only where they are in use
 
-    ending: Ending
+    stopping: StoppingCriteria
     all_but_ends: bytes | None  # a bit for each id, for the slots within which the answer may not end
-    scores_prompt: bool
-    alternatives: int
-    watched_ids: tuple[int, ...]
+    prompt_logprobs: bool
+    top_logprobs: int
+    logprob_token_ids: tuple[int, ...]
     constrained: bool  # only watched ids are possible
     read: Read
 
@@ -70,6 +70,6 @@ class Plan:
         return {
             "max_tokens": len(self.canvas),
             **{name: getattr(self, name) for name in names},
-            "stop": self.ending.stops,
+            "stop": self.stopping.stops,
             **self.rare_settings,
         }

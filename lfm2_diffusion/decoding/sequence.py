@@ -6,37 +6,39 @@ from dataclasses import replace
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.frame import Frame
-from lfm2_diffusion.decoding.grammar_canvas import ShapedCanvas
+from lfm2_diffusion.decoding.grammar_canvas import GrammarCanvas
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.models.config import Card
-from lfm2_diffusion.text.detokenizer import Answer, Ending, read_answer, slot_texts
+from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MAX_PASSES_PER_SLOT = 16  # no decoder comes near it: a gap's search, the dearest, takes about 8
 
 
-class Writing:
-    def __init__(self, card: Card, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
+class DecodeState:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
         self.waiting: Pass | None = None  # None once the answer has ended
         self._tokenizer = tokenizer
-        self._canvas = ShapedCanvas(plan, card.mask_id, plan.grammar) if plan.grammar else Canvas(plan, card.mask_id)
-        self._decoder = card.scheme.decoder(card, self._canvas, traits)
+        self._canvas = (
+            GrammarCanvas(plan, config.mask_id, plan.grammar) if plan.grammar else Canvas(plan, config.mask_id)
+        )
+        self._decoder = config.scheme.decoder(config, self._canvas, traits)
         self._block = range(0)  # of the last pass: the canvas already has the next one's
         self._passes_left = most_passes(plan)
-        self._answer = self._read(plan.ending)
+        self._answer = self._read(plan.stopping)
         if not self._answer.finish_reason:
             self.waiting = next(self._decoder)
 
     def record(self, result: Result) -> None:
         """Takes the result of the waiting pass. Raises `RequestError` if a grammar meets a limit or a dead end."""
-        canvas, ending = self._canvas, self._canvas.plan.ending
+        canvas, stopping = self._canvas, self._canvas.plan.stopping
         self._block = canvas.block
         try:
             self.waiting = self._decoder.send(result)
         except StopIteration:
-            self.waiting, ending = None, replace(ending, when_full=True)
+            self.waiting, stopping = None, replace(stopping, when_full=True)
         self._passes_left -= 1
-        self._answer = self._read(ending)
+        self._answer = self._read(stopping)
         if self._answer.finish_reason:
             self.waiting = None
         elif self.waiting is None:
@@ -51,11 +53,11 @@ class Writing:
         self._canvas.corrected.clear()
         return frame
 
-    def _read(self, ending: Ending) -> Answer:
+    def _read(self, stopping: StoppingCriteria) -> Detokenized:
         """Only a valid answer says `stop`, and none ends before its prompt is scored."""
         canvas, plan = self._canvas, self._canvas.plan
-        answer = read_answer(self._tokenizer, canvas.ids, ending)
-        if plan.scores_prompt and len(canvas.prompt_choices) < len(plan.prompt_ids) - 1:
+        answer = detokenize(self._tokenizer, canvas.ids, stopping)
+        if plan.prompt_logprobs and len(canvas.prompt_logprobs) < len(plan.prompt_ids) - 1:
             return replace(answer, finish_reason=None)
         if (
             answer.finish_reason == "stop"
@@ -74,13 +76,19 @@ def most_passes(plan: Plan) -> int:
     return len(plan.prompt_ids) + MAX_PASSES_PER_SLOT * slots + plan.steps * blocks
 
 
-def first_frame(card: Card, tokenizer: Tokenizer, plan: Plan) -> Frame:
-    unread = Answer(tuple(slot_texts(tokenizer, plan.canvas)), "", 0, None)
-    return _frame(tokenizer, Canvas(plan, card.mask_id), unread, range(0), 0, 0.0, 0)
+def first_frame(config: ModelConfig, tokenizer: Tokenizer, plan: Plan) -> Frame:
+    unread = Detokenized(tuple(slot_texts(tokenizer, plan.canvas)), "", 0, None)
+    return _frame(tokenizer, Canvas(plan, config.mask_id), unread, range(0), 0, 0.0, 0)
 
 
 def _frame(
-    tokenizer: Tokenizer, canvas: Canvas, answer: Answer, block: range, step: int, seconds: float, cached_tokens: int
+    tokenizer: Tokenizer,
+    canvas: Canvas,
+    answer: Detokenized,
+    block: range,
+    step: int,
+    seconds: float,
+    cached_tokens: int,
 ) -> Frame:
     ids, tokens = list(canvas.ids), answer.tokens
     if canvas.drafts and not answer.finish_reason:
@@ -89,9 +97,9 @@ def _frame(
         tokens = tuple(slot_texts(tokenizer, ids))
     guesses: list[str | None] = [None] * len(ids)
     for slot in block:
-        if tokens[slot] is None and (choice := canvas.choices[slot]):
-            guesses[slot] = tokenizer.decode([choice.id])
-    gaps = canvas.plan.ending.gaps if answer.finish_reason else ()
+        if tokens[slot] is None and (sample := canvas.samples[slot]):
+            guesses[slot] = tokenizer.decode([sample.id])
+    gaps = canvas.plan.stopping.gaps if answer.finish_reason else ()
     return Frame(
         step=step,
         tokens=tokens,
@@ -101,7 +109,7 @@ def _frame(
         ms=seconds * 1000,
         ids=tuple(ids),
         guesses=tuple(guesses),
-        choices=tuple(canvas.choices),
+        samples=tuple(canvas.samples),
         text=answer.text,
         completion_tokens=answer.completion_tokens,
         finish_reason=answer.finish_reason,
@@ -111,5 +119,5 @@ def _frame(
         gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
         likelihoods=canvas.likelihoods,
         seed=canvas.plan.seed,
-        prompt_choices=canvas.prompt_choices,
+        prompt_logprobs=canvas.prompt_logprobs,
     )

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Collection, Sequence
 
-from lfm2_diffusion.backends.passes import Choice
+from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.orders import RANKINGS, Guess, Ranking
 from lfm2_diffusion.decoding.plan import Plan
@@ -73,12 +73,13 @@ def pick_guesses(
 
 
 def reveal_some(
-    canvas: Canvas, slots: Sequence[int], guesses: Sequence[Choice], pace: EvenPace, neighbours: bool
+    canvas: Canvas, slots: Sequence[int], guesses: Sequence[SampledToken], pace: EvenPace, neighbours: bool
 ) -> None:
     """Notes a guess for each of `slots`, and settles those that `pick_guesses` takes."""
     plan = canvas.plan
     noted = [
-        Guess.of(slot, canvas.guess(slot, one), len(plan.watched_ids)) for slot, one in zip(slots, guesses, strict=True)
+        Guess.of(slot, canvas.guess(slot, one), len(plan.logprob_token_ids))
+        for slot, one in zip(slots, guesses, strict=True)
     ]
     # Under a grammar, the frontier's guess alone is known to fit.
     for slot in pick_guesses(plan, noted, pace.quota(len(slots)), neighbours, due=canvas.frontier):

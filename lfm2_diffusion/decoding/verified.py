@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Sampling
+from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
 from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.orders import Guess
-from lfm2_diffusion.decoding.prefill import Prefix
+from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes.scheme import Decoder
 from lfm2_diffusion.decoding.unmask import pick_guesses
-from lfm2_diffusion.structured.grammar import Cursor
+from lfm2_diffusion.structured.grammar import Matcher
 
 CANDIDATES = 8  # of each model's, for the first mask
 REACH = 2  # on smol, half of the sure guesses behind so many masks stand, and a quarter of those behind one more
@@ -35,12 +35,12 @@ class VerifiedDenoising:
         self._waited = 0
         self._orphans: set[int] = set()  # drafts that followed a slip: the next pass guesses them again
 
-    def write(self, prefix: Prefix, stop: int) -> Decoder:
+    def write(self, prefill: Prefill, stop: int) -> Decoder:
         """Settles the slots below `stop`. None after the first mask may be fixed."""
         canvas, plan = self._canvas, self._plan
         while (first := canvas.first_mask()) is not None and first < stop:
-            stem = yield from prefix.lead_up_to(first)
-            run, cursors = self._run(first)
+            stem = yield from prefill.lead_up_to(first)
+            run, matchers = self._run(first)
             start = first + len(run)
             room = plan.positions - stem.stop - len(run) - (not self._denoiser.shifted)
             width = min(max(plan.block_size - 1, 1), stop - start, room)  # the lead is one of the block
@@ -50,26 +50,26 @@ class VerifiedDenoising:
             masks = [slot for slot in window if slot not in canvas.drafts or slot in self._orphans]
             canvas.block = range(first, max(window.stop, checked.stop))
             pass_ = self._lay_out(stem, run[: len(checked) - 1], window, masks)
-            choices = yield replace(pass_, sampling=self._sampling(checked, masks, run, cursors))
+            samples = yield replace(pass_, sampling=self._sampling(checked, masks, run, matchers))
 
-            checks = choices[: len(checked)]
-            guesses = self._note(dict(zip(masks, choices[len(checked) :], strict=True)), checks[-1])
+            checks = samples[: len(checked)]
+            guesses = self._note(dict(zip(masks, samples[len(checked) :], strict=True)), checks[-1])
             accepted = self._verify(first, run, checks)
-            prefix.length += min(accepted, len(checked) - 1)
+            prefill.length += min(accepted, len(checked) - 1)
             if accepted == len(run) and start < stop and canvas.ids[start] is None:
                 self._denoise(start, checks[-1], {slot: guesses[slot] for slot in masks if slot not in self._orphans})
             self._orphans = set(canvas.drafts) if accepted < len(run) else set()
             self._waited = self._waited + 1 if canvas.ids[first] is None else 0
 
-    def _run(self, first: int) -> tuple[list[int], list[Cursor]]:
+    def _run(self, first: int) -> tuple[list[int], list[Matcher]]:
         """The drafts from `first` to a mask or a misfit, and the place in the grammar before and after each."""
-        drafts, run, cursors = self._canvas.drafts, list[int](), [self._canvas.cursor]
+        drafts, run, matchers = self._canvas.drafts, list[int](), [self._canvas.matcher]
         for slot in takewhile(drafts.__contains__, count(first)):
-            if not (cursor := cursors[-1].after(drafts[slot])):
+            if not (matcher := matchers[-1].after(drafts[slot])):
                 break
             run.append(drafts[slot])
-            cursors.append(cursor)
-        return run, cursors
+            matchers.append(matcher)
+        return run, matchers
 
     def _lay_out(self, stem: Pass, run: Sequence[int], window: range, masks: Sequence[int]) -> Pass:
         """`stem` ends in the last settled token. The window's rows begin with the last causal one again, as a lead."""
@@ -86,31 +86,31 @@ class VerifiedDenoising:
         return Pass(
             [*causal, *block],
             stem.start,
-            [*stem.sees, *range(stem.stop + 1, stop + 1), *[stop + len(block)] * len(block)],
+            [*stem.kv_end, *range(stem.stop + 1, stop + 1), *[stop + len(block)] * len(block)],
             [*range(len(stem.ids) - 1, len(causal)), *guessing],
-            adapted=[False] * len(causal) + [self._denoiser.adapted] * len(block),
-            skips=[(0, 0)] * len(causal) + [(stop - 1, stop)] * len(block),
+            use_lora=[False] * len(causal) + [self._denoiser.use_lora] * len(block),
+            kv_skip=[(0, 0)] * len(causal) + [(stop - 1, stop)] * len(block),
             prefix_rows=len(causal),
         )
 
-    def _sampling(self, checked: range, masks: Sequence[int], run: list[int], cursors: list[Cursor]) -> Sampling:
+    def _sampling(self, checked: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
         """A causal row draws with the random number that `ar` has for its slot."""
         plan, slots = self._plan, [*checked, *masks]
         sampling = self._canvas.sampling(slots)
-        by_slot = dict(zip(checked, cursors, strict=False))
-        allowed = [
-            (by_slot[slot].allowed if slot in by_slot else None) or usual
-            for slot, usual in zip(slots, sampling.allowed, strict=True)
+        by_slot = dict(zip(checked, matchers, strict=False))
+        bitmasks = [
+            (by_slot[slot].bitmask if slot in by_slot else None) or usual
+            for slot, usual in zip(slots, sampling.bitmasks, strict=True)
         ]
         return replace(
             sampling.after_drafts([run[: slot - checked.start] for slot in slots]),
-            alternatives=max(sampling.alternatives, CANDIDATES),
-            allowed=allowed,
+            top_logprobs=max(sampling.top_logprobs, CANDIDATES),
+            bitmasks=bitmasks,
             draft_ids=[*run, *[None] * (len(slots) - len(run))] if plan.tolerance < 1 else (),
             tolerance=plan.tolerance,
         )
 
-    def _note(self, guesses: dict[int, Choice], check: Choice) -> dict[int, Choice]:
+    def _note(self, guesses: dict[int, SampledToken], check: SampledToken) -> dict[int, SampledToken]:
         """Masks the orphans that the denoiser no longer wants, and gives each mask its guess."""
         canvas = self._canvas
         canvas.show(
@@ -118,12 +118,14 @@ class VerifiedDenoising:
         )
         guesses = {slot: guess for slot, guess in guesses.items() if slot not in canvas.drafts}
         if self._neighbour_rule and guesses:
-            guesses = _without_echoes(guesses, canvas.drafts | {min(guesses): check.id}, len(self._plan.watched_ids))
+            guesses = _without_echoes(
+                guesses, canvas.drafts | {min(guesses): check.id}, len(self._plan.logprob_token_ids)
+            )
         for slot, guess in guesses.items():
-            canvas.choices[slot] = canvas.listed(guess)
+            canvas.samples[slot] = canvas.listed(guess)
         return guesses
 
-    def _verify(self, first: int, run: Sequence[int], checks: Sequence[Choice]) -> int:
+    def _verify(self, first: int, run: Sequence[int], checks: Sequence[SampledToken]) -> int:
         """Settles the run up to its first slip, which the causal model's choice replaces. Returns how many stood."""
         canvas = self._canvas
         for accepted, (draft, check) in enumerate(zip(run, checks, strict=False)):
@@ -132,25 +134,25 @@ class VerifiedDenoising:
                 return accepted
         return len(run)
 
-    def _denoise(self, start: int, check: Choice, guesses: dict[int, Choice]) -> None:
+    def _denoise(self, start: int, check: SampledToken, guesses: dict[int, SampledToken]) -> None:
         """`start` is the first mask, and `check` the causal model's choice for it."""
         canvas, plan = self._canvas, self._plan
         if not guesses:
             canvas.reveal(start, canvas.listed(check))
             return
         # Only the causal model ends an answer, and nothing is revealed past an end that the denoiser expects.
-        slots = takewhile(lambda slot: slot == start or guesses[slot].id not in plan.ending.ids, guesses)
-        noted = [Guess.of(slot, guesses[slot], len(plan.watched_ids)) for slot in slots]
+        slots = takewhile(lambda slot: slot == start or guesses[slot].id not in plan.stopping.ids, guesses)
+        noted = [Guess.of(slot, guesses[slot], len(plan.logprob_token_ids)) for slot in slots]
         leading = self._leading(check, guesses[start])
         # The first mask is only as sure as the less sure of the two that choose for it.
         noted[0] = noted[0]._replace(confidence=min(noted[0].confidence, math.exp(leading.logprob)))
         doubtful = _doubtful(list(guesses), canvas.drafts) if self._neighbour_rule else set()
-        is_due = self._waited >= PATIENCE or plan.grammar or leading.id in plan.ending.ids
+        is_due = self._waited >= PATIENCE or plan.grammar or leading.id in plan.stopping.ids
         picked = pick_guesses(plan, noted, self._quota(), self._neighbour_rule, start if is_due else None, doubtful)
 
         drafts = {slot: guesses[slot].id for slot in picked if slot != start}
         if start in picked and leading.id != check.id:  # the next pass checks it against `top_p` and the like
-            drafts[start], canvas.choices[start] = leading.id, canvas.listed(leading)
+            drafts[start], canvas.samples[start] = leading.id, canvas.listed(leading)
         drafts = canvas.drafts | drafts
         if start in picked and drafts.get(start + 1) == leading.id and self._neighbour_rule:  # it stood one slot off
             del drafts[start + 1]
@@ -158,15 +160,15 @@ class VerifiedDenoising:
         if start in picked and leading.id == check.id:
             canvas.reveal(start, canvas.listed(check))
 
-    def _leading(self, check: Choice, guess: Choice) -> Choice:
+    def _leading(self, check: SampledToken, guess: SampledToken) -> SampledToken:
         """For the first mask: of the tokens that the causal model tolerates, the one that suits the denoiser too."""
-        plan, watched = self._plan, len(self._plan.watched_ids)
-        if plan.tolerance == 1 or check.id in plan.ending.ids:
+        plan, watched = self._plan, len(self._plan.logprob_token_ids)
+        if plan.tolerance == 1 or check.id in plan.stopping.ids:
             return check
         likeliest, liked = check.alternatives[watched:], dict(guess.alternatives[watched:])
         least, unlisted = likeliest[0][1] + math.log(plan.tolerance), min(liked.values())
         tolerated = {
-            token: logprob for token, logprob in likeliest if logprob >= least and token not in plan.ending.ids
+            token: logprob for token, logprob in likeliest if logprob >= least and token not in plan.stopping.ids
         }
         if plan.temperature:
             token = guess.id
@@ -182,7 +184,9 @@ class VerifiedDenoising:
         return max(self._paced * slots // steps - (self._paced - 1) * slots // steps, 1)
 
 
-def _without_echoes(guesses: Mapping[int, Choice], known: Mapping[int, int], watched: int) -> dict[int, Choice]:
+def _without_echoes(
+    guesses: Mapping[int, SampledToken], known: Mapping[int, int], watched: int
+) -> dict[int, SampledToken]:
     """Masks do not know of each other, so several near one word all guess it. The surest keeps it.
 
     A guess's probability is then among the tokens that are left to it.

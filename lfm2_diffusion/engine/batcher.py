@@ -2,35 +2,34 @@
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, Result
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.sequence import Writing
-from lfm2_diffusion.engine.kv_cache import Context, Pool, common_prompt
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.decoding.sequence import DecodeState
+from lfm2_diffusion.engine.kv_cache import KVCacheManager, KVSlot, common_prompt
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 # Work is counted in rows, and one that attends to much counts as several.
-STEP_ROWS = 256  # of a whole step, unless one pass is larger and cannot be cut
+MAX_NUM_BATCHED_TOKENS = 256  # of a whole step, unless one pass is larger and cannot be cut
 LONE_ROWS = 96  # of a prompt while no answer is being written: what a newcomer may have to wait for
 SHARE = 2.0  # what each answer earns in a step, in multiples of the rows that a pass gets for free
 
 
 @dataclass(eq=False)
-class Answer:
+class Sequence:
     plan: Plan
-    writing: Writing
-    context: Context
-    leader: "Answer | None"  # is reading the same prompt, so this one waits to copy it
+    state: DecodeState
+    kv_slot: KVSlot
+    leader: "Sequence | None"  # is reading the same prompt, so this one waits to copy it
     shared: int  # how much of it
 
     pass_: Pass | None = None  # what is left of the waiting one
     credit: float = 0.0  # earned while waiting
-    read: int = 0  # how far into its text it has come
+    num_computed_tokens: int = 0  # how far into its text it has come
     cached_tokens: int = 0
     passes: int = 0
     seconds: float = 0.0  # of the steps that it took part in
@@ -38,108 +37,113 @@ class Answer:
     abandoned: bool = False  # any thread may set this, and the next step closes it
 
 
-Outcome = tuple[Answer, Frame | Exception]  # an exception or a finish reason is the answer's last
+Outcome = tuple[Sequence, Frame | Exception]  # an exception or a finish reason is the answer's last
 
 
 class Batcher:
-    def __init__(self, card: Card, tokenizer: Tokenizer, backend: Backend, max_answers: int, pool_bytes: int) -> None:
-        self.max_answers, self.pool = max_answers, Pool(backend, pool_bytes)
-        self.answers: list[Answer] = []
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, backend: Backend, max_answers: int, pool_bytes: int
+    ) -> None:
+        self.max_answers, self.kv_cache = max_answers, KVCacheManager(backend, pool_bytes)
+        self.sequences: list[Sequence] = []
         self.batches = 0
-        self._card, self._tokenizer, self._backend, self._traits = card, tokenizer, backend, backend.traits
+        self._config, self._tokenizer, self._backend, self._traits = config, tokenizer, backend, backend.traits
 
     @property
-    def running(self) -> list[Answer]:
-        return [answer for answer in self.answers if not answer.paused]
+    def running(self) -> list[Sequence]:
+        return [sequence for sequence in self.sequences if not sequence.paused]
 
-    def open(self, plan: Plan, pool_share: float = 1.0) -> Answer | None:
+    def open(self, plan: Plan, pool_share: float = 1.0) -> Sequence | None:
         """None while there is no room for it, within that share of the pool."""
         self._close_abandoned()
         if len(self.running) >= self.max_answers:
             return None
-        writing = Writing(self._card, self._tokenizer, self._traits, plan)
-        if not (context := self.pool.take(plan, pool_share)):
+        state = DecodeState(self._config, self._tokenizer, self._traits, plan)
+        if not (kv_slot := self.kv_cache.take(plan, pool_share)):
             return None
-        leader, shared = None, len(context.ids)
-        for other in self.answers if writing.waiting and writing.waiting.prefix_rows else ():
-            if (length := common_prompt(plan, other.plan, other.plan.prompt_ids)) > max(shared, other.read):
+        leader, shared = None, len(kv_slot.ids)
+        for other in self.sequences if state.waiting and state.waiting.prefix_rows else ():
+            if (length := common_prompt(plan, other.plan, other.plan.prompt_ids)) > max(
+                shared, other.num_computed_tokens
+            ):
                 leader, shared = other, length
-        self.answers.append(Answer(plan, writing, context, leader, shared))
-        return self.answers[-1]
+        self.sequences.append(Sequence(plan, state, kv_slot, leader, shared))
+        return self.sequences[-1]
 
-    def close(self, answer: Answer, sound: bool = True) -> None:
-        if answer in self.answers:
-            self.answers.remove(answer)
-            self.pool.give_back(answer.context, sound)
+    def close(self, sequence: Sequence, sound: bool = True) -> None:
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
+            self.kv_cache.give_back(sequence.kv_slot, sound)
 
     def step(self) -> list[Outcome]:
         """Schedule, run, record. An answer whose pass ran to its end has a frame."""
         began = time.perf_counter()
         self._close_abandoned()
         outcomes: list[Outcome] = []
-        for answer in self.running:
+        for sequence in self.running:
             try:
-                if self._prepare(answer):
-                    outcomes.append(self._frame(answer))
+                if self._prepare(sequence):
+                    outcomes.append(self._frame(sequence))
             except Exception as error:
-                outcomes.append(self._fail(answer, error))
-        batch = self._schedule([(answer, answer.pass_) for answer in self.running if answer.pass_])
+                outcomes.append(self._fail(sequence, error))
+        batch = self._schedule([(sequence, sequence.pass_) for sequence in self.running if sequence.pass_])
         results = self._run(batch) if batch else []
         seconds = time.perf_counter() - began
-        for (answer, pass_), result in zip(batch, results, strict=True):
-            answer.seconds += seconds
+        for (sequence, pass_), result in zip(batch, results, strict=True):
+            sequence.seconds += seconds
             try:
                 if isinstance(result, Exception):
                     raise result
-                if self._record(answer, pass_, result):
-                    outcomes.append(self._frame(answer))
+                if self._record(sequence, pass_, result):
+                    outcomes.append(self._frame(sequence))
             except Exception as error:
-                outcomes.append(self._fail(answer, error))
+                outcomes.append(self._fail(sequence, error))
         return outcomes
 
-    def _prepare(self, answer: Answer) -> bool:
+    def _prepare(self, sequence: Sequence) -> bool:
         """Finds its next pass, less what its cache has. True if the answer needs none."""
-        if leader := answer.leader:
-            if leader in self.running and leader.read < answer.shared:
+        if leader := sequence.leader:
+            if leader in self.running and leader.num_computed_tokens < sequence.shared:
                 return False
-            answer.leader = None
-            self.pool.catch_up(answer.context)
-        while answer.pass_ is None:
-            if (pass_ := answer.writing.waiting) is None:
+            sequence.leader = None
+            self.kv_cache.catch_up(sequence.kv_slot)
+        while sequence.pass_ is None:
+            if (pass_ := sequence.state.waiting) is None:
                 return True
-            held = answer.context.held_rows(pass_, self._traits.exact_rows)
-            answer.cached_tokens += max(
-                min(pass_.start + held, len(answer.plan.prompt_ids)) - max(pass_.start, answer.read), 0
+            held = sequence.kv_slot.held_rows(pass_, self._traits.exact_rows)
+            sequence.cached_tokens += max(
+                min(pass_.start + held, len(sequence.plan.prompt_ids)) - max(pass_.start, sequence.num_computed_tokens),
+                0,
             )
-            answer.read = max(answer.read, pass_.start + held)
+            sequence.num_computed_tokens = max(sequence.num_computed_tokens, pass_.start + held)
             if held == len(pass_.ids):
-                answer.writing.record([])
+                sequence.state.record([])
             else:
-                answer.pass_ = pass_.tail(held) if held else pass_
+                sequence.pass_ = pass_.tail(held) if held else pass_
         return False
 
-    def _schedule(self, ready: Sequence[tuple[Answer, Pass]]) -> list[tuple[Answer, Pass]]:
+    def _schedule(self, ready: list[tuple[Sequence, Pass]]) -> list[tuple[Sequence, Pass]]:
         """Deficit round robin: all earn alike, and a pass runs once its answer has earned its cost.
 
         A prompt is cut to what has been earned. So a short answer keeps its pace beside a long prompt, and between the
         large passes of a model that cannot cut them.
         """
-        share = SHARE * self._traits.free_rows
+        share = SHARE * self._traits.ridge_rows
         if len(ready) == 1:
             share = max(share, LONE_ROWS)
         # No step is empty: time moves on to when the first can run.
-        lacking = min((self._least_cost(pass_) - answer.credit for answer, pass_ in ready), default=0)
+        lacking = min((self._least_cost(pass_) - sequence.credit for sequence, pass_ in ready), default=0)
         earned = share * max(math.ceil(lacking / share), 1)
-        batch: list[tuple[Answer, Pass]] = []
-        room = max(STEP_ROWS, share)
-        for answer, whole in sorted(ready, key=lambda waiting: -waiting[0].credit):
-            answer.credit += earned
-            pass_ = self._piece(whole, min(answer.credit, room))
-            if (cost := self._cost(pass_)) <= answer.credit + 1e-6 and (cost <= room or not batch):
-                batch.append((answer, pass_))
-                answer.credit, room = 0.0, room - cost
+        batch: list[tuple[Sequence, Pass]] = []
+        room = max(MAX_NUM_BATCHED_TOKENS, share)
+        for sequence, whole in sorted(ready, key=lambda waiting: -waiting[0].credit):
+            sequence.credit += earned
+            pass_ = self._piece(whole, min(sequence.credit, room))
+            if (cost := self._cost(pass_)) <= sequence.credit + 1e-6 and (cost <= room or not batch):
+                batch.append((sequence, pass_))
+                sequence.credit, room = 0.0, room - cost
         # In a steady order, as a CUDA graph is recorded for one.
-        return sorted(batch, key=lambda chosen: chosen[0].context.number)
+        return sorted(batch, key=lambda chosen: chosen[0].kv_slot.number)
 
     def _piece(self, pass_: Pass, cost: float) -> Pass:
         """The whole pass, unless it costs more and can be cut."""
@@ -150,46 +154,46 @@ class Batcher:
         return pass_
 
     def _least_cost(self, pass_: Pass) -> float:
-        return self._cost(self._piece(pass_, SHARE * self._traits.free_rows))
+        return self._cost(self._piece(pass_, SHARE * self._traits.ridge_rows))
 
     def _cost(self, pass_: Pass) -> float:
-        return len(pass_.ids) * self._row_cost(pass_.sees[len(pass_.ids) // 2])
+        return len(pass_.ids) * self._row_cost(pass_.kv_end[len(pass_.ids) // 2])
 
-    def _row_cost(self, sees: int) -> float:
-        return 1 + sees * self._traits.attention_cost
+    def _row_cost(self, kv_end: int) -> float:
+        return 1 + kv_end * self._traits.attention_cost
 
-    def _run(self, batch: Sequence[tuple[Answer, Pass]]) -> Sequence[Result | Exception]:
+    def _run(self, batch: list[tuple[Sequence, Pass]]) -> list[Result | Exception]:
         """If the batch fails, each pass is tried alone, so that a fault ends only the answer that has it."""
         self.batches += 1
         try:
-            return self._backend.run([(answer.context.cache, pass_) for answer, pass_ in batch])
+            return [*self._backend.run([(sequence.kv_slot.cache, pass_) for sequence, pass_ in batch])]
         except Exception as error:
             if len(batch) == 1:
                 return [error]
         return [result for one in batch for result in self._run([one])]
 
-    def _record(self, answer: Answer, pass_: Pass, result: Result) -> bool:
+    def _record(self, sequence: Sequence, pass_: Pass, result: Result) -> bool:
         """True unless this was only a piece of the waiting pass."""
-        assert answer.pass_ is not None
-        answer.context.record(pass_)
-        answer.read = max(answer.read, pass_.start + pass_.prefix_rows)
-        if pass_ is not answer.pass_:
-            answer.pass_ = answer.pass_.tail(len(pass_.ids))
+        assert sequence.pass_ is not None
+        sequence.kv_slot.record(pass_)
+        sequence.num_computed_tokens = max(sequence.num_computed_tokens, pass_.start + pass_.prefix_rows)
+        if pass_ is not sequence.pass_:
+            sequence.pass_ = sequence.pass_.tail(len(pass_.ids))
             return False
-        answer.pass_, answer.passes = None, answer.passes + 1
-        answer.writing.record(result)
+        sequence.pass_, sequence.passes = None, sequence.passes + 1
+        sequence.state.record(result)
         return True
 
-    def _frame(self, answer: Answer) -> Outcome:
-        frame = answer.writing.frame(answer.passes, answer.seconds, answer.cached_tokens)
+    def _frame(self, sequence: Sequence) -> Outcome:
+        frame = sequence.state.frame(sequence.passes, sequence.seconds, sequence.cached_tokens)
         if frame.finish_reason:
-            self.close(answer)
-        return answer, frame
+            self.close(sequence)
+        return sequence, frame
 
-    def _fail(self, answer: Answer, error: Exception) -> Outcome:
-        self.close(answer, sound=False)
-        return answer, error
+    def _fail(self, sequence: Sequence, error: Exception) -> Outcome:
+        self.close(sequence, sound=False)
+        return sequence, error
 
     def _close_abandoned(self) -> None:
-        for answer in [answer for answer in self.answers if answer.abandoned]:
-            self.close(answer)
+        for sequence in [sequence for sequence in self.sequences if sequence.abandoned]:
+            self.close(sequence)

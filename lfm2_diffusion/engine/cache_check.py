@@ -20,7 +20,7 @@ from lfm2_diffusion.quantization.fidelity import HARMFUL_KL, Agreement
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import Extras, Request
-from lfm2_diffusion.text.detokenizer import read_answer
+from lfm2_diffusion.text.detokenizer import detokenize
 
 SLOTS, STEPS = 64, 32  # of an answer
 STRIDE = 5  # one cached pass in so many is compared
@@ -53,13 +53,13 @@ def _compare(backend: Backend, cache: object, pass_: Pass, text: list[int]) -> T
 
 def _cached_passes(planner: Planner, backend: Backend) -> Generator[tuple[object, Pass, list[int]], None, None]:
     """Answers the held-out chats. Gives each pass that computes only a part of its text, just before it runs."""
-    card = planner.card
+    config = planner.config
     for plan in _plans(planner):
-        canvas, cache = Canvas(plan, card.mask_id), backend.new_cache(plan.positions)
-        decoder = card.scheme.decoder(card, canvas, backend.traits)
+        canvas, cache = Canvas(plan, config.mask_id), backend.new_cache(plan.positions)
+        decoder = config.scheme.decoder(config, canvas, backend.traits)
         try:
             pass_ = next(decoder)
-            while not read_answer(planner.tokenizer, canvas.ids, plan.ending).finish_reason:
+            while not detokenize(planner.tokenizer, canvas.ids, plan.stopping).finish_reason:
                 if len(pass_.ids) < len(text := canvas.sequence()):
                     yield cache, pass_, text
                 pass_ = decoder.send(*backend.run([(cache, pass_)]))
@@ -71,7 +71,9 @@ def _cached_passes(planner: Planner, backend: Backend) -> Generator[tuple[object
 
 def _plans(planner: Planner) -> Generator[Plan, None, None]:
     """Whatever the settings ask of visitors. A chat that this model's template or context refuses is left out."""
-    unlimited = replace(planner, max_prompt_tokens=planner.card.context, context=planner.card.context)
+    unlimited = replace(
+        planner, max_prompt_tokens=planner.config.max_model_len, max_model_len=planner.config.max_model_len
+    )
     for chat in read_chats().held_out:
         request = Request(messages=tuple(chat.messages), max_tokens=SLOTS, steps=STEPS, mode="diffusion", cache="block")
         try:

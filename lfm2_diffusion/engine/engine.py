@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -11,9 +11,9 @@ from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.sequence import first_frame
-from lfm2_diffusion.engine.batcher import Answer, Batcher
+from lfm2_diffusion.engine.batcher import Batcher, Sequence
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.classify import Classification, Classified
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import Extras, Request
@@ -42,13 +42,13 @@ class Engine:
     batcher: Batcher = field(init=False)
 
     def __post_init__(self) -> None:
-        self.batcher = Batcher(self.card, self.tokenizer, self.backend, self.max_answers, self.pool_bytes)
+        self.batcher = Batcher(self.config, self.tokenizer, self.backend, self.max_answers, self.pool_bytes)
         self._turn = threading.Lock()
-        self._unread: WeakKeyDictionary[Answer, deque[Frame | Exception]] = WeakKeyDictionary()
+        self._unread: WeakKeyDictionary[Sequence, deque[Frame | Exception]] = WeakKeyDictionary()
 
     @property
-    def card(self) -> Card:
-        return self.planner.card
+    def config(self) -> ModelConfig:
+        return self.planner.config
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -84,7 +84,7 @@ class Engine:
             raise TypeError("answer_all takes several requests. For one, use answer.")
         return map(_frame_of, self.finish_all(map(self._try_plan, map(_as_request, requests))))
 
-    def classify(self, question: str, labels: Sequence[str], texts: Sequence[str]) -> list[Classified]:
+    def classify(self, question: str, labels: Iterable[str], texts: Iterable[str]) -> list[Classified]:
         """For each text, its `label` and the `scores` of all. Raises `ValueError`."""
         asked = Classification.model_validate({"question": question, "labels": labels, "texts": texts})
         return asked.results([*map(_frame_of, self.finish_all(asked.plans(self.planner)))])
@@ -101,7 +101,7 @@ class Engine:
 
     def first_frame(self, plan: Plan) -> Frame:
         """Frame 0. Quick, and safe on any thread."""
-        return first_frame(self.card, self.tokenizer, plan)
+        return first_frame(self.config, self.tokenizer, plan)
 
     def run(self, plan: Plan) -> Generator[Frame, None, None]:
         """One frame per pass, after frame 0. Whoever lacks a frame steps, and so moves every open answer on."""
@@ -123,7 +123,7 @@ class Engine:
     def finish_all(self, plans: Iterable[Plan | Exception]) -> Generator[Frame | Exception, None, None]:
         """The last frame of each or what ended it, in their order. An exception in place of a plan keeps its place."""
         rest, upcoming = iter(plans), None
-        window: deque[tuple[Answer | None, deque[Frame | Exception]]] = deque()
+        window: deque[tuple[Sequence | None, deque[Frame | Exception]]] = deque()
         try:
             while True:
                 while len(window) < LOOK_AHEAD * self.max_answers and (upcoming := upcoming or next(rest, None)):
@@ -149,16 +149,16 @@ class Engine:
                 if answer:
                     answer.abandoned = True
 
-    def _open(self, plan: Plan, unread: deque[Frame | Exception]) -> Answer | None:
+    def _open(self, plan: Plan, unread: deque[Frame | Exception]) -> Sequence | None:
         with self._turn:
             if answer := self.batcher.open(plan):
                 self._unread[answer] = unread
             return answer
 
-    def _step_unless(self, unread: Sequence[object]) -> None:
+    def _step_unless(self, unread: Sized) -> None:
         """Another thread may have stepped while this one waited."""
         with self._turn:
-            answers = list(self.batcher.answers)
+            answers = list(self.batcher.sequences)
             try:
                 for moved, outcome in () if unread else self.batcher.step():
                     self._unread[moved].append(outcome)
@@ -170,14 +170,14 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         """The model's part of `/api/ready`."""
-        card, scheme = self.card, self.card.scheme
+        config, scheme = self.config, self.config.scheme
         defaults = self.plan(Request(prompt="?"), Extras(shows_canvas=True)).settings
         del defaults["stop"]
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
         if not scheme.verifies:
             ranges["tolerance"] = (0, 0)
         return {
-            "model": card.name,
+            "model": config.name,
             "backend": self.backend_name,
             "kernel": self.kernel,
             "threads": self.threads,
@@ -185,10 +185,10 @@ class Engine:
             "lookahead": scheme.lookahead,
             "shapes": scheme.takes_shapes,
             "approximate_cache": scheme.approximate_cache,
-            "defaults": defaults | {"steps_per_token": card.steps_per_token},
-            "limits": {"max_tokens": (1, card.max_canvas), **ranges, "prompt_tokens": self.planner.max_prompt_tokens},
-            "examples": card.examples,
-            "fill_examples": [vars(example) for example in card.fill_examples],
+            "defaults": defaults | {"steps_per_token": config.steps_per_token},
+            "limits": {"max_tokens": (1, config.max_canvas), **ranges, "prompt_tokens": self.planner.max_prompt_tokens},
+            "examples": config.examples,
+            "fill_examples": [vars(example) for example in config.fill_examples],
             "fidelity": self.fidelity and self.fidelity.model_dump(),
             "notice": self.notice,
             "warning": self.fidelity and self.fidelity.warning,

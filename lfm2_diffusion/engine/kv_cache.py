@@ -24,7 +24,7 @@ def common_prompt(plan: Plan, other: Plan, ids: Sequence[int]) -> int:
 
 
 @dataclass(eq=False)
-class Context:
+class KVSlot:
     """A cache, and the causal text that it holds."""
 
     number: int  # in the order of making
@@ -54,16 +54,16 @@ class Context:
             self.cuts.pop()
 
 
-class Pool:
+class KVCacheManager:
     def __init__(self, backend: Backend, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.bytes = 0
         self._backend, self._traits = backend, backend.traits
         self._numbers = count()
-        self._busy: list[Context] = []
-        self._idle: list[Context] = []  # the longest unused first
+        self._busy: list[KVSlot] = []
+        self._idle: list[KVSlot] = []  # the longest unused first
 
-    def take(self, plan: Plan, share: float = 1.0) -> Context | None:
+    def take(self, plan: Plan, share: float = 1.0) -> KVSlot | None:
         """A cache with as much of the prompt as any has, or None while open answers leave no room in that share.
 
         An answer that is larger than the whole pool gets its cache once it is alone.
@@ -75,46 +75,46 @@ class Pool:
         # Whoever could use these can use the new answer's cache as well.
         outgrown = [one for one in self._idle if _is_outgrown(one, plan)]
         fitting = [one for one in outgrown if _fits(one, capacity)]
-        context = source if source in fitting else fitting[-1] if fitting else self._make(plan, capacity, source)
-        if context in self._idle:
-            self._idle.remove(context)
-        context.keep(shared if context is source else 0)
-        context.plan = plan
-        self._busy.append(context)
-        self.catch_up(context)
+        kv_slot = source if source in fitting else fitting[-1] if fitting else self._make(plan, capacity, source)
+        if kv_slot in self._idle:
+            self._idle.remove(kv_slot)
+        kv_slot.keep(shared if kv_slot is source else 0)
+        kv_slot.plan = plan
+        self._busy.append(kv_slot)
+        self.catch_up(kv_slot)
         for one in outgrown:
             if one in self._idle and one.ids:
                 self._drop(one)
-        return context
+        return kv_slot
 
-    def catch_up(self, context: Context) -> None:
+    def catch_up(self, kv_slot: KVSlot) -> None:
         """Copies in more of its prompt, if another cache has more."""
-        source, shared = self._best_for(context.plan)
-        if source and shared > len(context.ids):
-            self._backend.copy_cache(source.cache, context.cache, shared)
-            context.ids, context.cuts = list(source.ids), list(source.cuts)
-            context.keep(shared)
+        source, shared = self._best_for(kv_slot.plan)
+        if source and shared > len(kv_slot.ids):
+            self._backend.copy_cache(source.cache, kv_slot.cache, shared)
+            kv_slot.ids, kv_slot.cuts = list(source.ids), list(source.cuts)
+            kv_slot.keep(shared)
 
-    def give_back(self, context: Context, sound: bool = True) -> None:
-        self._busy.remove(context)
-        self._idle.append(context)
+    def give_back(self, kv_slot: KVSlot, sound: bool = True) -> None:
+        self._busy.remove(kv_slot)
+        self._idle.append(kv_slot)
         if not sound or self.bytes > self.limit_bytes:
-            self._drop(context)
+            self._drop(kv_slot)
 
     def shrink(self, limit_bytes: int) -> None:
         """Keeps the idle caches that were used last, as far as they fit."""
-        for context in self._idle[::-1]:
-            if self._size(context.capacity) > limit_bytes:
-                self._drop(context)
+        for kv_slot in self._idle[::-1]:
+            if self._size(kv_slot.capacity) > limit_bytes:
+                self._drop(kv_slot)
             else:
-                limit_bytes -= self._size(context.capacity)
+                limit_bytes -= self._size(kv_slot.capacity)
 
-    def _best_for(self, plan: Plan) -> tuple[Context | None, int]:
+    def _best_for(self, plan: Plan) -> tuple[KVSlot | None, int]:
         """Of equally good ones, the idle one that was used last."""
         shares = {one: common_prompt(plan, one.plan, one.ids) for one in reversed(self._busy + self._idle)}
         return max(shares.items(), key=lambda share: share[1], default=(None, 0))
 
-    def _make(self, plan: Plan, capacity: int, source: Context | None) -> Context:
+    def _make(self, plan: Plan, capacity: int, source: KVSlot | None) -> KVSlot:
         """Makes room from the longest unused on, and from `source` last."""
         for oldest in sorted(self._idle, key=lambda one: one is source):
             if self.bytes + self._size(capacity) <= self.limit_bytes and len(self._idle) < MAX_IDLE:
@@ -122,24 +122,24 @@ class Pool:
             if _fits(oldest, capacity):
                 return oldest
             self._drop(oldest)
-        context = Context(next(self._numbers), self._backend.new_cache(capacity), capacity, plan)
+        kv_slot = KVSlot(next(self._numbers), self._backend.new_cache(capacity), capacity, plan)
         self.bytes += self._size(capacity)
-        return context
+        return kv_slot
 
-    def _drop(self, context: Context) -> None:
-        self._idle.remove(context)
-        self._backend.drop_cache(context.cache)
-        context.cache = None
-        self.bytes -= self._size(context.capacity)
+    def _drop(self, kv_slot: KVSlot) -> None:
+        self._idle.remove(kv_slot)
+        self._backend.drop_cache(kv_slot.cache)
+        kv_slot.cache = None
+        self.bytes -= self._size(kv_slot.capacity)
 
     def _size(self, positions: int) -> int:
         return positions * self._traits.bytes_per_position
 
 
-def _is_outgrown(context: Context, plan: Plan) -> bool:
+def _is_outgrown(kv_slot: KVSlot, plan: Plan) -> bool:
     """Its prompt, as far as it holds one, begins this plan's."""
-    return common_prompt(plan, context.plan, context.ids) >= min(len(context.plan.prompt_ids), len(context.ids))
+    return common_prompt(plan, kv_slot.plan, kv_slot.ids) >= min(len(kv_slot.plan.prompt_ids), len(kv_slot.ids))
 
 
-def _fits(context: Context, capacity: int) -> bool:
-    return capacity <= context.capacity <= 2 * capacity
+def _fits(kv_slot: KVSlot, capacity: int) -> bool:
+    return capacity <= kv_slot.capacity <= 2 * capacity

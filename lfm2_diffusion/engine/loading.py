@@ -21,8 +21,8 @@ from lfm2_diffusion.engine.progress import Progress, Report, Stage
 from lfm2_diffusion.engine.proof import own_answer, trials
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
-from lfm2_diffusion.models.config import Card
-from lfm2_diffusion.models.model import Blueprint, Model, Use
+from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.models.model import Checkpoint, Model, Use
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
@@ -76,10 +76,10 @@ class Loader:
 
         torch.set_num_threads(self.threads)
 
-    def blueprint(self, use: Use) -> Blueprint:
+    def checkpoint(self, use: Use) -> Checkpoint:
         """A family whose network is not ours refuses these uses."""
         model = self.model(use)
-        assert isinstance(model, Blueprint)
+        assert isinstance(model, Checkpoint)
         return model
 
     def model(self, use: Use | None = None) -> Model:
@@ -136,7 +136,7 @@ class Loader:
 
     def _in_float(self, model: Model, notice: str) -> "Loader":
         """In place of int8. Raises `LoadError` if the model would not fit."""
-        assert isinstance(model, Blueprint)
+        assert isinstance(model, Checkpoint)
         settings = self.settings.model_copy(update={"backend": "float"})
         plain = replace(self, settings=settings, notice=" ".join(filter(None, (self.notice, notice))))
         plain._weigh("In float32 it", sum(linear.inputs * linear.outputs for linear in model.network.linears))
@@ -148,17 +148,17 @@ class Loader:
         return self._open(presets.FALLBACK, use)
 
     def engine(self, model: Model) -> Engine:
-        settings, card, modes = self.settings, model.card, model.card.scheme.modes
+        settings, config, modes = self.settings, model.config, model.config.scheme.modes
         if settings.mode and settings.mode not in modes:
             raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(modes)}.")
         backend, fidelity = self._backend(model)
-        pool_bytes, context = self._pool(card, backend.traits)
-        planner = Planner(card, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, context)
-        if card.scheme.approximate_cache and (cache := self._cache_agreement(model, planner, backend)):
+        pool_bytes, max_model_len = self._pool(config, backend.traits)
+        planner = Planner(config, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, max_model_len)
+        if config.scheme.approximate_cache and (cache := self._cache_agreement(model, planner, backend)):
             fidelity = (fidelity or Fidelity()).model_copy(update={"cache": cache})
             if cache.harmed:
                 logger.info("The approximate cache hurts this model, so passes are exact by default, and slower.")
-                planner = replace(planner, card=replace(card, cache="none"))
+                planner = replace(planner, config=replace(config, cache="none"))
         engine = Engine(
             planner=planner,
             backend=backend,
@@ -188,36 +188,36 @@ class Loader:
                 f"{memory / 1e9:.1f} GB: choose a smaller model from `lfm2-diffusion models`."
             )
 
-    def _pool(self, card: Card, traits: Traits) -> tuple[int, int]:
+    def _pool(self, config: ModelConfig, traits: Traits) -> tuple[int, int]:
         """Its bytes, and the positions that one answer may have. Only a limit that was set refuses any."""
         if not (megabytes := self.settings.pool_megabytes):
             memory = _gpu_memory()[0] if self.settings.backend == "cuda" else memory_budget()
-            return min(int(memory * POOL_SHARE), MOST_POOL_BYTES), card.context
+            return min(int(memory * POOL_SHARE), MOST_POOL_BYTES), config.max_model_len
         step = traits.cache_step
-        positions = megabytes * MEGABYTE // traits.bytes_per_position // step * step - len(card.closing_ids)
-        if positions < (least := min(card.max_tokens + SHORT_PROMPT_TOKENS, card.context)):
-            needed = math.ceil((least + len(card.closing_ids) + step) * traits.bytes_per_position / MEGABYTE)
+        positions = megabytes * MEGABYTE // traits.bytes_per_position // step * step - len(config.closing_ids)
+        if positions < (least := min(config.max_tokens + SHORT_PROMPT_TOKENS, config.max_model_len)):
+            needed = math.ceil((least + len(config.closing_ids) + step) * traits.bytes_per_position / MEGABYTE)
             raise LoadError(
                 f"{megabytes} MB hold no answer of this model: set LFM2_POOL_MEGABYTES to {needed} or more."
             )
-        return megabytes * MEGABYTE, min(positions, card.context)
+        return megabytes * MEGABYTE, min(positions, config.max_model_len)
 
-    def _backend(self, blueprint: Model) -> tuple[Backend, Fidelity | None]:
+    def _backend(self, checkpoint: Model) -> tuple[Backend, Fidelity | None]:
         if self.settings.backend != "int8":
-            return blueprint.unquantized(gpu=self.settings.backend == "cuda"), None
-        assert isinstance(blueprint, Blueprint)
+            return checkpoint.unquantized(gpu=self.settings.backend == "cuda"), None
+        assert isinstance(checkpoint, Checkpoint)
         if self.kernel == "torch" and self.settings.kernel == "auto":
             logger.warning(
                 "The native kernels are not built, or this CPU has none, so int8 runs on torch, which is much slower."
             )
-        stored = self._stored(blueprint)
-        return self._int8(blueprint, stored.weights), stored.fidelity
+        stored = self._stored(checkpoint)
+        return self._int8(checkpoint, stored.weights), stored.fidelity
 
-    def _stored(self, blueprint: Blueprint) -> Stored:
-        cache, chats = WarmCache(self.cache_dir, blueprint), chats_for(self.cpus)
+    def _stored(self, checkpoint: Checkpoint) -> Stored:
+        cache, chats = WarmCache(self.cache_dir, checkpoint), chats_for(self.cpus)
         if stored := cache.load(chats):
             return stored
-        stored = self._quantize(blueprint, chats)
+        stored = self._quantize(checkpoint, chats)
         try:
             cache.save(stored, chats)
         except OSError as error:
@@ -240,21 +240,21 @@ class Loader:
             self.on_unwritable(self.cache_dir, error)
         return agreement
 
-    def _quantize(self, blueprint: Blueprint, chats: int) -> Stored:
+    def _quantize(self, checkpoint: Checkpoint, chats: int) -> Stored:
         self._tell("calibrating", 0.0)
         self.start_torch()
         from lfm2_diffusion.quantization.calibration import calibrate
 
-        calibration = calibrate(blueprint, chats, lambda fraction: self._tell("calibrating", fraction))
+        calibration = calibrate(checkpoint, chats, lambda fraction: self._tell("calibrating", fraction))
         self._tell("checking")
-        stored = Stored(calibration.weights, calibration.check(self._int8(blueprint, calibration.weights)))
+        stored = Stored(calibration.weights, calibration.check(self._int8(checkpoint, calibration.weights)))
         del calibration
         release_memory()
         return stored
 
-    def _int8(self, blueprint: Blueprint, weights: Int8Weights) -> Backend:
-        banned_ids = blueprint.card.banned_ids
-        return int8_backend(blueprint.network, blueprint.weights, banned_ids, weights, self.kernel, self.threads)
+    def _int8(self, checkpoint: Checkpoint, weights: Int8Weights) -> Backend:
+        suppress_tokens = checkpoint.config.suppress_tokens
+        return int8_backend(checkpoint.network, checkpoint.weights, suppress_tokens, weights, self.kernel, self.threads)
 
     def _tell(self, stage: Stage, fraction: float | None = None) -> None:
         self.report(Progress(stage, fraction, self.notice))
@@ -276,5 +276,5 @@ def _gpu_memory() -> tuple[int, int]:
 
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
-    card = engine.card
-    own_answer(engine, Request(prompt=card.examples[0], max_tokens=card.block_size, steps=2))
+    config = engine.config
+    own_answer(engine, Request(prompt=config.examples[0], max_tokens=config.block_size, steps=2))

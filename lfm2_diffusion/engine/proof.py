@@ -32,5 +32,5 @@ def trials(engine: Engine) -> Iterator[Trial]:
 
 def own_answer(engine: Engine, request: Request) -> Frame:
     """By diffusion, whatever the settings ask of visitors."""
-    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=engine.card.context)
+    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=engine.config.max_model_len)
     return deque(engine.run(planner.plan(request, Extras())), maxlen=1).pop()

@@ -6,13 +6,13 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lfm2_diffusion.backends.budget import release_memory
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.engine.batcher import Answer, Batcher, Outcome
+from lfm2_diffusion.engine.batcher import Batcher, Outcome, Sequence
 from lfm2_diffusion.engine.job import Job, ServiceError, Step
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
@@ -41,7 +41,7 @@ class Scheduler:
         self._changed = threading.Condition()
         self._line: list[Job] = []  # waiting or being written
         self._open: set[Job] = set()  # the line, and finished jobs that are still being read
-        self._answers: dict[Answer, tuple[Job, int]] = {}  # the model's thread alone changes it
+        self._sequences: dict[Sequence, tuple[Job, int]] = {}  # the model's thread alone changes it
         self._pool_full = False
         self._closed: ServiceError | None = None
         self._step_began: float | None = None
@@ -68,7 +68,7 @@ class Scheduler:
             raise ServiceError("unavailable", "The model has stopped responding.")
 
     def submit(
-        self, plans: Sequence[Plan], *, visitor: str, allowance: int, gone: Callable[[], bool], every_frame: bool = True
+        self, plans: list[Plan], *, visitor: str, allowance: int, gone: Callable[[], bool], every_frame: bool = True
     ) -> Job:
         """Queues a job, which the caller must `release`. `gone` is asked before each step and must not block."""
         with self._changed:
@@ -125,7 +125,7 @@ class Scheduler:
                 self._step_began = None
             is_idle = not self._changed.wait_for(lambda: self._line or self._closed, IDLE_SECONDS)
         if is_idle:
-            batcher.pool.shrink(IDLE_POOL_BYTES)
+            batcher.kv_cache.shrink(IDLE_POOL_BYTES)
             release_memory()
         with self._changed:
             self._changed.wait_for(lambda: self._line or self._closed)
@@ -137,9 +137,9 @@ class Scheduler:
         with self._changed:
             self._pool_full, has_room = False, True
             while True:
-                running = {answer: self._answers[answer][0] for answer in batcher.running}
+                running = {sequence: self._sequences[sequence][0] for sequence in batcher.running}
                 places = Counter(running.values())
-                paused = {job: answer for answer, (job, _) in reversed(self._answers.items()) if answer.paused}
+                paused = {job: sequence for sequence, (job, _) in reversed(self._sequences.items()) if sequence.paused}
                 wanting = (job for job in self._line if job in paused or (has_room and job.opened < len(job.plans)))
                 if not (job := min(wanting, key=places.__getitem__, default=None)):
                     break
@@ -147,7 +147,7 @@ class Scheduler:
                     [(richest, most)] = places.most_common(1)
                     if places[job] or most == 1:
                         break
-                    next(answer for answer in reversed(running) if running[answer] is richest).paused = True
+                    next(sequence for sequence in reversed(running) if running[sequence] is richest).paused = True
                 if job in paused:
                     paused[job].paused = False
                 elif not (has_room := self._open_next(batcher, job, CHOICES_POOL_SHARE if places[job] else 1.0)):
@@ -160,31 +160,31 @@ class Scheduler:
             self._end(batcher, job, error)
             return True
         try:
-            answer = batcher.open(job.plans[job.opened], pool_share)
+            sequence = batcher.open(job.plans[job.opened], pool_share)
         except Exception as failure:
             self._end(batcher, job, _for_the_visitor(failure))
             return True
-        if answer:
+        if sequence:
             if not job.opened:
                 job.begin()
-            self._answers[answer] = job, job.opened
+            self._sequences[sequence] = job, job.opened
             job.opened += 1
-        return bool(answer)
+        return bool(sequence)
 
-    def _deliver(self, batcher: Batcher, outcomes: Sequence[Outcome]) -> None:
+    def _deliver(self, batcher: Batcher, outcomes: list[Outcome]) -> None:
         # Asked first: that lets go of the GIL, which a woken reader would keep while the model waits.
-        errors = {job: job.interruption() for job in {job for job, _ in self._answers.values()}}
+        errors = {job: job.interruption() for job in {job for job, _ in self._sequences.values()}}
         with self._changed:
-            for answer, outcome in outcomes:
-                if answer not in self._answers:  # another answer of its job has failed
+            for sequence, outcome in outcomes:
+                if sequence not in self._sequences:  # another answer of its job has failed
                     continue
-                job, index = self._answers[answer]
+                job, index = self._sequences[sequence]
                 if isinstance(outcome, Exception):
                     self._end(batcher, job, _for_the_visitor(outcome))
                     continue
-                self._count(job, answer.plan, outcome)
+                self._count(job, sequence.plan, outcome)
                 if outcome.finish_reason:
-                    del self._answers[answer]
+                    del self._sequences[sequence]
                 if job.finished == len(job.plans):
                     self._end(batcher, job, Step(index, outcome))
                 else:
@@ -203,9 +203,9 @@ class Scheduler:
 
     def _end(self, batcher: Batcher, job: Job, last_event: Step | ServiceError) -> None:
         """The job leaves the line before its reader hears of it, so that the client's next request finds its place."""
-        for answer in [answer for answer, (owner, _) in self._answers.items() if owner is job]:
-            batcher.close(answer)
-            del self._answers[answer]
+        for sequence in [sequence for sequence, (owner, _) in self._sequences.items() if owner is job]:
+            batcher.close(sequence)
+            del self._sequences[sequence]
         if job.passes and job.wait_seconds is not None:
             self._usual_seconds += 0.2 * (time.monotonic() - job.arrived - job.wait_seconds - self._usual_seconds)
         self._line.remove(job)
@@ -213,7 +213,7 @@ class Scheduler:
 
     def _room(self) -> int:
         """How many more jobs could begin now."""
-        return 0 if self._pool_full else self._settings.max_answers - len({job for job, _ in self._answers.values()})
+        return 0 if self._pool_full else self._settings.max_answers - len({job for job, _ in self._sequences.values()})
 
     def _tell_places(self) -> None:
         """A job's place is how many jobs must end before it begins. One that need not wait hears when it has."""

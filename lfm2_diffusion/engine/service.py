@@ -73,11 +73,11 @@ class Service:
     def _live(self, settings: Settings, load: Load) -> None:
         try:
             engine = load(settings, self._report)
-            self._description = engine.describe() | {"mask_id": engine.card.mask_id}
+            self._description = engine.describe() | {"mask_id": engine.config.mask_id}
             self._engine = engine
             log.info(
                 "Ready: %s on %s (%s), threads: %d",
-                engine.card.name,
+                engine.config.name,
                 engine.backend_name,
                 engine.kernel,
                 engine.threads,

@@ -23,10 +23,10 @@ SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
 
 
 def time_passes(engine: Engine) -> list[Figures]:
-    backend, card = engine.backend, engine.card
-    sizes = [rows for rows in ROWS if rows <= card.context]
+    backend, config = engine.backend, engine.config
+    sizes = [rows for rows in ROWS if rows <= config.max_model_len]
     cache = backend.new_cache(max(sizes))
-    calls = {rows: partial(backend.run, [(cache, random_pass(rows, card.vocabulary))]) for rows in sizes}
+    calls = {rows: partial(backend.run, [(cache, random_pass(rows, config.vocab_size))]) for rows in sizes}
     for call in calls.values():
         call()
     return [{"rows": rows, "ms": round(1000 * seconds, 2)} for rows, seconds in medians(calls, PASS_ROUNDS).items()]
@@ -49,13 +49,15 @@ def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> l
             "ms": round(1000 * seconds, 2),
             "tokens_per_second": round(last[mode].completion_tokens / seconds, 2),
         }
-        for mode, seconds in medians({mode: partial(answer, mode) for mode in engine.card.scheme.modes}, rounds).items()
+        for mode, seconds in medians(
+            {mode: partial(answer, mode) for mode in engine.config.scheme.modes}, rounds
+        ).items()
     ]
 
 
-def random_pass(rows: int, vocabulary: int) -> Pass:
+def random_pass(rows: int, vocab_size: int) -> Pass:
     """Rows that all see each other, with the last block of them as outputs."""
-    ids = random.Random(rows).choices(range(vocabulary), k=rows)
+    ids = random.Random(rows).choices(range(vocab_size), k=rows)
     return Pass(ids, 0, [rows] * rows, range(max(rows - OUTPUT_ROWS, 0), rows))
 
 

@@ -6,10 +6,10 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lfm2_diffusion.decoding.schemes.causal import CausalPrefix
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.config import Card, FillExample
+from lfm2_diffusion.models.config import FillExample, ModelConfig
 from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.models.llama import LlamaConfig, network
-from lfm2_diffusion.models.model import Blueprint, Family
+from lfm2_diffusion.models.model import Architecture, Checkpoint
 from lfm2_diffusion.models.source import Ends, Source
 
 SMOL_ADAPTER = Path(__file__).with_name("smol_adapter")
@@ -36,17 +36,17 @@ class NemotronConfig(LlamaConfig, Ends):
     block_size: PositiveInt = 32
 
 
-def read_smol(source: Source, adapter: Path = SMOL_ADAPTER) -> Blueprint:
-    config = read_config(source.folder / "config.json", LlamaConfig)
+def read_smol(source: Source, adapter: Path = SMOL_ADAPTER) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", LlamaConfig)
     tokenizer = source.tokenizer()
     mask_id, end_id = 16, 2  # the adapter was trained with these; the other ids up to 16 are unused control tokens
-    card = Card(
+    config = ModelConfig(
         name=source.name,
         scheme=CausalPrefix(shifted=True, adapter_denoises=True),
-        vocabulary=config.vocab_size,
+        vocab_size=hf_config.vocab_size,
         mask_id=mask_id,
-        end_ids=(end_id,),
-        banned_ids=tuple(token for token in range(mask_id + 1) if token != end_id),
+        eos_token_ids=(end_id,),
+        suppress_tokens=tuple(token for token in range(mask_id + 1) if token != end_id),
         closing_ids=(end_id,),
         open_ended_tokens=512,
         block_size=8,
@@ -54,45 +54,45 @@ def read_smol(source: Source, adapter: Path = SMOL_ADAPTER) -> Blueprint:
         tolerance=0.1,
         steps_per_token=1.0,
         max_canvas=1024,
-        context=config.max_position_embeddings,
+        max_model_len=hf_config.max_position_embeddings,
         examples=SMOL_EXAMPLES,
         fill_examples=SMOL_FILL_EXAMPLES,
     )
-    layers = network(config, "model.", "lm_head.weight", card.vocabulary)
-    return Blueprint.of(source, card, tokenizer, source.chat_format(tokenizer, SMOL_SYSTEM), layers, adapter)
+    layers = network(hf_config, "model.", "lm_head.weight", config.vocab_size)
+    return Checkpoint.of(source, config, tokenizer, source.chat_template(tokenizer, SMOL_SYSTEM), layers, adapter)
 
 
-def read_nemotron(source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", NemotronConfig)
+def read_nemotron(source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", NemotronConfig)
     tokenizer = source.tokenizer()
-    vocabulary = min(tokenizer.size, config.vocab_size)
+    vocab_size = min(tokenizer.size, hf_config.vocab_size)
     # The base models' config and tokenizer name different ends.
     turn_end = tokenizer.added_ids.get(source.tokenizer_config.spellings["eos_token"])
-    if not (end_ids := source.end_ids((turn_end, *config.end_ids), vocabulary)):
+    if not (eos_token_ids := source.eos_token_ids((turn_end, *hf_config.eos_token_ids), vocab_size)):
         raise LoadError("The model names no end token: put eos_token_id in its config.json.")
-    card = Card(
+    config = ModelConfig(
         name=source.name,
         scheme=CausalPrefix(),
-        vocabulary=vocabulary,
-        mask_id=config.mask_token_id,
-        end_ids=end_ids,
-        banned_ids=(config.mask_token_id,),
-        closing_ids=end_ids[:1],
+        vocab_size=vocab_size,
+        mask_id=hf_config.mask_token_id,
+        eos_token_ids=eos_token_ids,
+        suppress_tokens=(hf_config.mask_token_id,),
+        closing_ids=eos_token_ids[:1],
         neighbour_rule=False,
         open_ended_tokens=1024,
-        block_size=config.block_size,
+        block_size=hf_config.block_size,
         steps_per_token=1.0,
         max_canvas=2048,
-        context=config.max_position_embeddings,
+        max_model_len=hf_config.max_position_embeddings,
     )
-    if card.mask_id >= card.vocabulary:
+    if config.mask_id >= config.vocab_size:
         raise LoadError(
-            f"tokenizer.json has no token {card.mask_id}, the mask: use the one that came with the weights."
+            f"tokenizer.json has no token {config.mask_id}, the mask: use the one that came with the weights."
         )
-    layers = network(config, "encoder.", "diffusion_head.weight", card.vocabulary)
+    layers = network(hf_config, "encoder.", "diffusion_head.weight", config.vocab_size)
     adapter = source.folder / "linear_spec_lora"
-    chat = source.chat_format(tokenizer)
-    return Blueprint.of(source, card, tokenizer, chat, layers, adapter if adapter.is_dir() else None)
+    chat = source.chat_template(tokenizer)
+    return Checkpoint.of(source, config, tokenizer, chat, layers, adapter if adapter.is_dir() else None)
 
 
-SMOL, NEMOTRON = Family(read_smol), Family(read_nemotron)
+SMOL, NEMOTRON = Architecture(read_smol), Architecture(read_nemotron)

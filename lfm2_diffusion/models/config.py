@@ -14,15 +14,15 @@ class FillExample:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class ModelConfig:
     name: str
     scheme: Scheme
 
-    vocabulary: int  # ids from here up are filler rows of the embedding table
+    vocab_size: int  # ids from here up are filler rows of the embedding table
     mask_id: int
-    end_ids: tuple[int, ...]
+    eos_token_ids: tuple[int, ...]
     padding_ids: tuple[int, ...] = ()  # those of them that may also stray into an answer
-    banned_ids: tuple[int, ...]  # never chosen
+    suppress_tokens: tuple[int, ...]  # never chosen
     end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
     # Follows a chat's prompt, or the model would write it as its answer's start.
     empty_thought_ids: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class Card:
     tolerance: float = 0.0
 
     max_canvas: int
-    context: int
+    max_model_len: int
 
     examples: tuple[str, ...] = (
         "Why is the sky blue?",

@@ -12,9 +12,9 @@ from lfm2_diffusion.decoding.schemes.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models import lora
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import TensorFiles, read_config
-from lfm2_diffusion.models.model import Family, Model, Use
+from lfm2_diffusion.models.model import Architecture, Model, Use
 from lfm2_diffusion.models.source import Source
 
 OLDEST_TRANSFORMERS = (5, 27)
@@ -87,26 +87,31 @@ def vet(folder: Path, use: Use) -> None:
 
 
 def read(source: Source) -> Gemma:
-    if source.tuning:
+    if source.merged_lora:
         raise LoadError(f"We cannot apply an adapter to DiffusionGemma: {lora.MEND}.")
     folder = source.folder
-    config = read_config(folder / "config.json", GemmaConfig)
+    hf_config = read_config(folder / "config.json", GemmaConfig)
     stated = folder / "generation_config.json"
     generation = read_config(stated, GenerationConfig) if stated.exists() else GenerationConfig()
     tokenizer = source.tokenizer()
     tokenizer.reserve({MASK, TURN_END} & tokenizer.added_ids.keys())
     controls = tokenizer.control_ids
-    if {MASK, TURN_END, THOUGHT_START, THOUGHT_END} - controls.keys() or tokenizer.size > config.text_config.vocab_size:
+    if {
+        MASK,
+        TURN_END,
+        THOUGHT_START,
+        THOUGHT_END,
+    } - controls.keys() or tokenizer.size > hf_config.text_config.vocab_size:
         raise LoadError("tokenizer.json is not DiffusionGemma's: use the one that came with the weights.")
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    block = config.canvas_length
-    card = Card(
+    block = hf_config.canvas_length
+    config = ModelConfig(
         name=source.name,
         scheme=generation.schedule,
-        vocabulary=config.text_config.vocab_size,
+        vocab_size=hf_config.text_config.vocab_size,
         mask_id=controls[MASK],
-        end_ids=tuple(dict.fromkeys((controls[TURN_END], *ends))),
-        banned_ids=(),
+        eos_token_ids=tuple(dict.fromkeys((controls[TURN_END], *ends))),
+        suppress_tokens=(),
         empty_thought_ids=(controls[THOUGHT_START], *tokenizer.encode("thought\n"), controls[THOUGHT_END]),
         closing_ids=(controls[TURN_END],),
         max_tokens=block,
@@ -115,14 +120,14 @@ def read(source: Source) -> Gemma:
         steps_per_token=generation.max_denoising_steps / block,
         threshold=1.0,
         max_canvas=2048,
-        context=config.text_config.max_position_embeddings,
+        max_model_len=hf_config.text_config.max_position_embeddings,
     )
     return Gemma(
-        card=card,
+        config=config,
         tokenizer=tokenizer,
-        chat=source.chat_format(tokenizer),
+        chat=source.chat_template(tokenizer),
         files=(folder / "config.json", folder / "tokenizer.json", *TensorFiles.in_folder(folder).paths),
     )
 
 
-FAMILY = Family(read, vet)
+FAMILY = Architecture(read, vet)

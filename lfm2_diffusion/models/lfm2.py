@@ -8,12 +8,12 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
 from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
 from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import TensorFiles, read_config
-from lfm2_diffusion.models.model import Blueprint, Family, Use
+from lfm2_diffusion.models.model import Architecture, Checkpoint, Use
 from lfm2_diffusion.models.rotary import RotaryConfig
 from lfm2_diffusion.models.source import Source
-from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 REPO = "LiquidAI/LFM2.5-Encoder-350M-Diffusion"
@@ -67,29 +67,31 @@ class Lfm2Config(RotaryConfig):
         return list(range(self.num_hidden_layers)) if self.full_attn_idxs is None else self.full_attn_idxs
 
 
-def network(config: Lfm2Config, prefix: str, vocabulary: int) -> Network:
+def network(hf_config: Lfm2Config, prefix: str, vocab_size: int) -> Network:
     embedding = f"{prefix}embed_tokens.weight"
-    final_norm = Norm(f"{prefix}embedding_norm.weight", config.norm_eps)  # despite its name
+    final_norm = Norm(f"{prefix}embedding_norm.weight", hf_config.norm_eps)  # despite its name
     return Network(
         embedding=embedding,
-        table_rows=config.vocab_size,
-        layers=tuple(_layer(config, prefix, index) for index in range(config.num_hidden_layers)),
-        head=Linear({embedding if config.tied else "lm_head.weight": vocabulary}, config.hidden_size, final_norm),
-        rotary=config.rotary(config.hidden_size // config.num_attention_heads),
+        table_rows=hf_config.vocab_size,
+        layers=tuple(_layer(hf_config, prefix, index) for index in range(hf_config.num_hidden_layers)),
+        lm_head=Linear(
+            {embedding if hf_config.tied else "lm_head.weight": vocab_size}, hf_config.hidden_size, final_norm
+        ),
+        rotary=hf_config.rotary(hf_config.hidden_size // hf_config.num_attention_heads),
     )
 
 
-def _layer(config: Lfm2Config, prefix: str, index: int) -> Layer:
+def _layer(hf_config: Lfm2Config, prefix: str, index: int) -> Layer:
     def name(module: str) -> str:
         return f"{prefix}layers.{index}.{module}.weight"
 
     def norm(module: str) -> Norm:
-        return Norm(name(module), config.norm_eps)
+        return Norm(name(module), hf_config.norm_eps)
 
-    width, ffn = config.hidden_size, config.ffn_width
+    width, ffn = hf_config.hidden_size, hf_config.ffn_width
     mixer: Mixer
-    if index in config.attention_layers:
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if index in hf_config.attention_layers:
+        heads, kv_heads = hf_config.num_attention_heads, hf_config.num_key_value_heads
         mixer = Attention(heads, kv_heads, width // heads, norm("self_attn.q_layernorm"), norm("self_attn.k_layernorm"))
         kv_width = kv_heads * mixer.head_dim
         into = {name("self_attn.q_proj"): width, name("self_attn.k_proj"): kv_width, name("self_attn.v_proj"): kv_width}
@@ -106,12 +108,12 @@ def _layer(config: Lfm2Config, prefix: str, index: int) -> Layer:
     )
 
 
-def read(source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", Lfm2Config)
+def read(source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", Lfm2Config)
     tokenizer = source.tokenizer()
     table, stored = "embed_tokens.weight", TensorFiles.in_folder(source.folder).shapes
     prefix = next((tensor.removesuffix(table) for tensor in stored if tensor.endswith(table)), "lfm2.")
-    vocabulary = min(tokenizer.size, config.vocab_size)
+    vocab_size = min(tokenizer.size, hf_config.vocab_size)
     try:
         mask_id, pad_id, end_id, _ = (
             tokenizer.control_ids[f"<|{token}|>"] for token in ("mask", "pad", "im_end", "startoftext")
@@ -119,19 +121,19 @@ def read(source: Source) -> Blueprint:
     except KeyError as error:
         raise LoadError(f"tokenizer.json has no {error.args[0]}: use the one that came with the weights.") from None
 
-    chat, closing = _chat_format(source, tokenizer)
+    chat, closing = _chat_template(source, tokenizer)
     closing_ids, is_released = tuple(tokenizer.encode_marked(closing)), closing.strip() == MARKERS[0]
     turn_end = next((token for token in closing_ids if token in tokenizer.control_ids.values()), None)
     marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
-    card = Card(
+    config = ModelConfig(
         name=source.name,
         scheme=Bidirectional(),
-        vocabulary=vocabulary,
+        vocab_size=vocab_size,
         mask_id=mask_id,
         # The model pads its canvas, so padding must stay allowed.
-        end_ids=source.end_ids((turn_end, pad_id, end_id), vocabulary),
+        eos_token_ids=source.eos_token_ids((turn_end, pad_id, end_id), vocab_size),
         padding_ids=(pad_id, end_id) if marker else (pad_id,) if turn_end not in (None, pad_id) else (),
-        banned_ids=(mask_id,),
+        suppress_tokens=(mask_id,),
         end_markers=MARKERS if is_released else (marker,) if marker else (),
         closing_ids=closing_ids or (end_id,),
         tidy=is_released,
@@ -139,17 +141,17 @@ def read(source: Source) -> Blueprint:
         block_size=16,
         steps_per_token=0.5,
         max_canvas=512,
-        context=min(config.max_position_embeddings, TRAINED_CONTEXT),
+        max_model_len=min(hf_config.max_position_embeddings, TRAINED_CONTEXT),
     )
-    return Blueprint.of(source, card, tokenizer, chat, network(config, prefix, vocabulary))
+    return Checkpoint.of(source, config, tokenizer, chat, network(hf_config, prefix, vocab_size))
 
 
-def _chat_format(source: Source, tokenizer: Tokenizer) -> tuple[ChatFormat, str]:
+def _chat_template(source: Source, tokenizer: Tokenizer) -> tuple[ChatTemplate, str]:
     """With what it writes after an answer."""
     template = source.template() or CHAT_TEMPLATE
     stated = {name: spelling for name, spelling in source.tokenizer_config.spellings.items() if spelling}
     spellings = {"bos_token": START, "eos_token": "<|im_end|>"} | stated
-    chat = ChatFormat(tokenizer, template, spellings)
+    chat = ChatTemplate(tokenizer, template, spellings)
     try:
         closing, first_ids = chat.closing(), chat.encode([("user", "Hi")], {})[:1]
     except RequestError as error:
@@ -159,7 +161,7 @@ def _chat_format(source: Source, tokenizer: Tokenizer) -> tuple[ChatFormat, str]
     if closing.strip().startswith(MARKERS[0]):  # some templates open the next answer unasked
         closing = closing.partition("[Answer]")[0]
         if first_ids != [tokenizer.control_ids[START]]:  # the released one leaves that to the tokenizer
-            chat = ChatFormat(tokenizer, "{{ bos_token }}" + template, spellings)
+            chat = ChatTemplate(tokenizer, "{{ bos_token }}" + template, spellings)
     return chat, closing
 
 
@@ -174,4 +176,4 @@ def vet(folder: Path, use: Use) -> None:
         raise LoadError(f"This LFM2 is a causal model, which cannot denoise: use {REPO}.")
 
 
-FAMILY = Family(read, vet)
+FAMILY = Architecture(read, vet)

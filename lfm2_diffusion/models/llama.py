@@ -37,31 +37,37 @@ class LlamaConfig(RotaryConfig):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-def network(config: LlamaConfig, prefix: str, head: str, vocabulary: int) -> Network:
-    embedding, gain = (f"{prefix}{config.renamed.get(module, module)}.weight" for module in ("embed_tokens", "norm"))
-    final_norm, layers = Norm(gain, config.rms_norm_eps), config.renamed.get("layers", "layers")
+def network(hf_config: LlamaConfig, prefix: str, lm_head: str, vocab_size: int) -> Network:
+    embedding, weight = (
+        f"{prefix}{hf_config.renamed.get(module, module)}.weight" for module in ("embed_tokens", "norm")
+    )
+    final_norm, layers = Norm(weight, hf_config.rms_norm_eps), hf_config.renamed.get("layers", "layers")
     return Network(
         embedding=embedding,
-        table_rows=config.vocab_size,
-        layers=tuple(_layer(config, f"{prefix}{layers}.{index}.") for index in range(config.num_hidden_layers)),
-        head=Linear({embedding if config.tie_word_embeddings else head: vocabulary}, config.hidden_size, final_norm),
-        rotary=config.rotary(config.head_size),
+        table_rows=hf_config.vocab_size,
+        layers=tuple(_layer(hf_config, f"{prefix}{layers}.{index}.") for index in range(hf_config.num_hidden_layers)),
+        lm_head=Linear(
+            {embedding if hf_config.tie_word_embeddings else lm_head: vocab_size}, hf_config.hidden_size, final_norm
+        ),
+        rotary=hf_config.rotary(hf_config.head_size),
     )
 
 
-def _layer(config: LlamaConfig, prefix: str) -> Layer:
+def _layer(hf_config: LlamaConfig, prefix: str) -> Layer:
     def name(module: str, kind: str = "weight") -> str:
-        return f"{prefix}{config.renamed.get(module, module)}.{kind}"
+        return f"{prefix}{hf_config.renamed.get(module, module)}.{kind}"
 
     def norm(module: str) -> Norm:
-        return Norm(name(module), config.rms_norm_eps)
+        return Norm(name(module), hf_config.rms_norm_eps)
 
-    width, ffn = config.hidden_size, config.intermediate_size
-    head_norms = (norm("self_attn.q_norm"), norm("self_attn.k_norm")) if config.qk_norm else ()
-    attention = Attention(config.num_attention_heads, config.num_key_value_heads, config.head_size, *head_norms)
+    width, ffn = hf_config.hidden_size, hf_config.intermediate_size
+    head_norms = (norm("self_attn.q_norm"), norm("self_attn.k_norm")) if hf_config.qk_norm else ()
+    attention = Attention(
+        hf_config.num_attention_heads, hf_config.num_key_value_heads, hf_config.head_size, *head_norms
+    )
     q_width, kv_width = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
     qkv = {"self_attn.q_proj": q_width, "self_attn.k_proj": kv_width, "self_attn.v_proj": kv_width}
-    biases = tuple(name(module, "bias") for module in qkv) if config.qkv_bias else ()
+    biases = tuple(name(module, "bias") for module in qkv) if hf_config.qkv_bias else ()
     gate_up = {name("mlp.gate_proj"): ffn, name("mlp.up_proj"): ffn}
     return Layer(
         Linear({name(module): size for module, size in qkv.items()}, width, norm("input_layernorm"), biases=biases),

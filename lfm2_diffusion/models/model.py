@@ -8,25 +8,25 @@ from typing import Literal
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.network import Network
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import TensorFiles
 from lfm2_diffusion.models.lora import Lora
 from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.models.weights import CheckpointWeights
-from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 HEAD = "lm_head.weight"
 
-# What a model is wanted for. All but the first need a `Blueprint`.
+# What a model is wanted for. All but the first need a `Checkpoint`.
 Use = Literal["answers", "int8", "check", "bench"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
-    card: Card
+    config: ModelConfig
     tokenizer: Tokenizer
-    chat: ChatFormat
+    chat: ChatTemplate
     files: tuple[Path, ...]  # all that the network's numbers come from
 
     @property
@@ -41,7 +41,7 @@ class Model(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint(Model):
+class Checkpoint(Model):
     """A model whose network is ours, so that every backend can run it."""
 
     network: Network
@@ -51,48 +51,50 @@ class Blueprint(Model):
     def of(
         cls,
         source: Source,
-        card: Card,
+        config: ModelConfig,
         tokenizer: Tokenizer,
-        chat: ChatFormat,
+        chat: ChatTemplate,
         network: Network,
         adapter: Path | None = None,
-    ) -> "Blueprint":
+    ) -> "Checkpoint":
         """Checks the weights against the network. `adapter` is the folder of a side path."""
         files = TensorFiles.in_folder(source.folder)
         network = _as_stored(network, files.shapes)
         files.expect(network.shapes, "the weights and the config are not of one model, so fetch both again")
-        lora, tuning = (Lora(folder, network) if folder else None for folder in (adapter, source.tuning))
+        lora, merged_lora = (Lora(folder, network) if folder else None for folder in (adapter, source.merged_lora))
         tokenizer.reserve(
-            spelling for spelling, token in tokenizer.added_ids.items() if token in (card.mask_id, *card.end_ids)
+            spelling
+            for spelling, token in tokenizer.added_ids.items()
+            if token in (config.mask_id, *config.eos_token_ids)
         )
-        tokenizer.silence(card.mask_id)
+        tokenizer.silence(config.mask_id)
         texts = [source.file(name) for name in ("tokenizer.json", "vocab.json") if source.file(name).exists()][:1]
         paths = (
             source.folder / "config.json",
             *texts,
             *files.paths,
-            *(path for one in (lora, tuning) if one for path in one.paths),
+            *(path for one in (lora, merged_lora) if one for path in one.paths),
         )
-        weights = CheckpointWeights(files, lora, tuning)
-        return cls(card=card, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths)
+        weights = CheckpointWeights(files, lora, merged_lora)
+        return cls(config=config, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths)
 
     def unquantized(self, gpu: bool) -> Backend:
         from lfm2_diffusion.backends.cuda import CudaBackend
         from lfm2_diffusion.backends.torch_backend import TorchBackend
 
-        return (CudaBackend if gpu else TorchBackend)(self.network, self.weights, self.card.banned_ids)
+        return (CudaBackend if gpu else TorchBackend)(self.network, self.weights, self.config.suppress_tokens)
 
 
 def _as_stored(network: Network, stored: Collection[str]) -> Network:
     """As in `transformers`, a stored head is used though the config ties it, and stands in for an absent embedding."""
-    if network.head.name != network.embedding or HEAD not in stored:
+    if network.lm_head.name != network.embedding or HEAD not in stored:
         return network
-    head = replace(network.head, parts={HEAD: network.head.outputs})
-    return replace(network, head=head, embedding=network.embedding if network.embedding in stored else HEAD)
+    lm_head = replace(network.lm_head, parts={HEAD: network.lm_head.outputs})
+    return replace(network, lm_head=lm_head, embedding=network.embedding if network.embedding in stored else HEAD)
 
 
 @dataclass(frozen=True)
-class Family:
+class Architecture:
     read: Callable[[Source], Model]
     # Raises `LoadError` for what will not work. It has only config.json, so that no weights are fetched in vain.
     vet: Callable[[Path, Use], None] = lambda folder, use: None

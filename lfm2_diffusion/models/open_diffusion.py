@@ -16,10 +16,10 @@ from lfm2_diffusion.decoding.schemes.block_causal import BlockCausal
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import qwen_tokenizer
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.models.llama import LlamaConfig, network
-from lfm2_diffusion.models.model import Blueprint, Family
+from lfm2_diffusion.models.model import Architecture, Checkpoint
 from lfm2_diffusion.models.source import Ends, Source
 
 MASKS = ("<|mask|>", "<|MASK|>", "|<MASK>|", "<|mdm_mask|>")
@@ -84,64 +84,68 @@ class LladaConfig(Qwen2Config):
         return fields | {"n_kv_heads": fields.get("n_kv_heads") or fields.get("n_heads")}
 
 
-def read_dllm(kind: type[Qwen2Config], source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", kind)
+def read_dllm(kind: type[Qwen2Config], source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", kind)
     named = re.findall("mdlm|bd3lm", str(source.folder.absolute()).lower())
-    if not (scheme := config.diffusion_scheme or "".join(named[-1:])):
+    if not (scheme := hf_config.diffusion_scheme or "".join(named[-1:])):
         raise LoadError(
             "dllm's two kinds of model have the same files: put mdlm or bd3lm in the folder's name, "
             'or as "diffusion_scheme" in its config.json.'
         )
-    blueprint = _read(source, config, Bidirectional(whole_refresh=True) if scheme == "mdlm" else BlockCausal(grid=32))
-    thought = blueprint.tokenizer.encode_marked(EMPTY_THOUGHT) if config.qk_norm else ()
-    return replace(blueprint, card=replace(blueprint.card, empty_thought_ids=tuple(thought)))
+    checkpoint = _read(
+        source, hf_config, Bidirectional(whole_refresh=True) if scheme == "mdlm" else BlockCausal(grid=32)
+    )
+    thought = checkpoint.tokenizer.encode_marked(EMPTY_THOUGHT) if hf_config.qk_norm else ()
+    return replace(checkpoint, config=replace(checkpoint.config, empty_thought_ids=tuple(thought)))
 
 
-def read_sdar(source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", Qwen3Config)
+def read_sdar(source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", Qwen3Config)
     named = [int(size or 4) for size in SDAR_NAME.findall(source.folder.absolute().as_posix())]
-    if not (grid := config.bd_size or (named[-1] if named else None)):
+    if not (grid := hf_config.bd_size or (named[-1] if named else None)):
         raise LoadError(
             "SDAR's models have the same files whatever their block size: end the folder's name in that size, as -b4 "
             'or -b16, or put it as "bd_size" in its config.json.'
         )
-    return _read(source, config, BlockCausal(grid=grid), block_size=grid, threshold=0.85)
+    return _read(source, hf_config, BlockCausal(grid=grid), block_size=grid, threshold=0.85)
 
 
-def read_fast(source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", Qwen2Config)
+def read_fast(source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", Qwen2Config)
     return _read(
-        source, config, BlockCausal(grid=config.bd_size or 32, shifted=True), HELPFUL, block_size=8, threshold=0.9
+        source, hf_config, BlockCausal(grid=hf_config.bd_size or 32, shifted=True), HELPFUL, block_size=8, threshold=0.9
     )
 
 
-def read_dream(source: Source) -> Blueprint:
-    config = read_config(source.folder / "config.json", Qwen2Config)
+def read_dream(source: Source) -> Checkpoint:
+    hf_config = read_config(source.folder / "config.json", Qwen2Config)
     scheme = Bidirectional(whole_refresh=True, shifted=True, timed=True)
-    context = min(config.max_position_embeddings, DREAM_CONTEXT)
-    return _read(source, config, scheme, HELPFUL, order="entropy", context=context)
+    max_model_len = min(hf_config.max_position_embeddings, DREAM_CONTEXT)
+    return _read(source, hf_config, scheme, HELPFUL, order="entropy", max_model_len=max_model_len)
 
 
-def read_llada(source: Source) -> Blueprint:
+def read_llada(source: Source) -> Checkpoint:
     return _read(source, read_config(source.folder / "config.json", LladaConfig), Bidirectional(whole_refresh=True))
 
 
-def _read(source: Source, config: Qwen2Config, scheme: Scheme, system: str | None = None, **changes: Any) -> Blueprint:
+def _read(
+    source: Source, hf_config: Qwen2Config, scheme: Scheme, system: str | None = None, **changes: Any
+) -> Checkpoint:
     """`changes` are to the usual card."""
     tokenizer = qwen_tokenizer.read(source)
-    added, vocabulary = tokenizer.added_ids, min(tokenizer.size, config.vocab_size)
-    mask_id = config.mask_token_id or next((added[mask] for mask in MASKS if mask in added), vocabulary)
-    end_ids = source.end_ids((*map(added.get, ENDS), *config.end_ids), vocabulary)
-    if mask_id >= vocabulary or not end_ids:
+    added, vocab_size = tokenizer.added_ids, min(tokenizer.size, hf_config.vocab_size)
+    mask_id = hf_config.mask_token_id or next((added[mask] for mask in MASKS if mask in added), vocab_size)
+    eos_token_ids = source.eos_token_ids((*map(added.get, ENDS), *hf_config.eos_token_ids), vocab_size)
+    if mask_id >= vocab_size or not eos_token_ids:
         raise LoadError("The tokenizer has no mask or no end token: use the files that came with the weights.")
-    card = Card(
+    config = ModelConfig(
         name=source.name,
         scheme=scheme,
-        vocabulary=vocabulary,
+        vocab_size=vocab_size,
         mask_id=mask_id,
-        end_ids=end_ids,
-        banned_ids=(mask_id,),
-        closing_ids=end_ids[:1],
+        eos_token_ids=eos_token_ids,
+        suppress_tokens=(mask_id,),
+        closing_ids=eos_token_ids[:1],
         neighbour_rule=False,
         max_tokens=128,
         open_ended_tokens=512,
@@ -149,15 +153,15 @@ def _read(source: Source, config: Qwen2Config, scheme: Scheme, system: str | Non
         steps_per_token=1.0,
         threshold=1.0,
         max_canvas=1024,
-        context=config.max_position_embeddings,
+        max_model_len=hf_config.max_position_embeddings,
     )
-    prefix, head = ("model.transformer.", "model.transformer.ff_out") if config.renamed else ("model.", "lm_head")
-    chat = source.chat_format(tokenizer, system, CHATML if "<|im_start|>" in added else "")
-    layers = network(config, prefix, f"{head}.weight", vocabulary)
-    return Blueprint.of(source, replace(card, **changes), tokenizer, chat, layers)
+    prefix, head = ("model.transformer.", "model.transformer.ff_out") if hf_config.renamed else ("model.", "lm_head")
+    chat = source.chat_template(tokenizer, system, CHATML if "<|im_start|>" in added else "")
+    layers = network(hf_config, prefix, f"{head}.weight", vocab_size)
+    return Checkpoint.of(source, replace(config, **changes), tokenizer, chat, layers)
 
 
-READERS: dict[str, Callable[[Source], Blueprint]] = {
+READERS: dict[str, Callable[[Source], Checkpoint]] = {
     "a2d-qwen3": partial(read_dllm, Qwen3Config),
     "a2d-qwen2": partial(read_dllm, Qwen2Config),
     "sdar": read_sdar,
@@ -165,4 +169,4 @@ READERS: dict[str, Callable[[Source], Blueprint]] = {
     "Dream": read_dream,
     "llada": read_llada,
 }
-FAMILIES = {kind: Family(read, more_files=qwen_tokenizer.FILES) for kind, read in READERS.items()}
+FAMILIES = {kind: Architecture(read, more_files=qwen_tokenizer.FILES) for kind, read in READERS.items()}

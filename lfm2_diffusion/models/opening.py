@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, lora, qwen_tokenizer
 from lfm2_diffusion.models.files import read_config, weight_files
-from lfm2_diffusion.models.model import Family, Model, Use
+from lfm2_diffusion.models.model import Architecture, Model, Use
 from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
 from lfm2_diffusion.models.source import Source
 
@@ -42,7 +42,7 @@ def open_model(
             found, family = finder.find(str(beside.absolute()) if beside.is_dir() else base, config.revision)
         except LoadError as error:
             raise LoadError(f"The adapter's base, {base}, cannot be used. {error}") from error
-        if family is None or found.tuning:
+        if family is None or found.merged_lora:
             raise LoadError(f"The adapter's base, {base}, has an adapter too: {lora.MEND}.")
         source = replace(source, folder=found.folder)
     return family.read(source)
@@ -54,7 +54,7 @@ class _Finder:
     use: Use
     weigh: Weigh
 
-    def find(self, model: str, revision: str | None = None) -> tuple[Source, Family | None]:
+    def find(self, model: str, revision: str | None = None) -> tuple[Source, Architecture | None]:
         """No family for an adapter alone."""
         path = Path(model).expanduser()
         has_config = any((path / name).exists() for name in hub.CONFIGS)
@@ -70,9 +70,9 @@ class _Finder:
             preset = replace(preset, revision=revision or preset.revision)
             folder, name, family = self._fetch(preset), preset.name or preset.repo, preset.family
 
-        tuning = folder if (folder / lora.CONFIG).exists() else None
-        is_alone = tuning and not any(folder.glob(WEIGHTS))
-        return Source(folder, name, tuning), None if is_alone else family or self._family(folder)
+        merged_lora = folder if (folder / lora.CONFIG).exists() else None
+        is_alone = merged_lora and not any(folder.glob(WEIGHTS))
+        return Source(folder, name, merged_lora), None if is_alone else family or self._family(folder)
 
     def _fetch(self, preset: Preset) -> Path:
         """A foreign model, or one that is too large, is refused before its weights are fetched.
@@ -111,7 +111,7 @@ class _Finder:
         is_adapter = (folder / lora.CONFIG).exists() and not (folder / "config.json").exists()
         return [*hub.USUAL_FILES, *(() if is_adapter else (preset.family or self._family(folder)).more_files)]
 
-    def _family(self, folder: Path) -> Family:
+    def _family(self, folder: Path) -> Architecture:
         kind = read_config(folder / "config.json", _Kind).model_type
         if not (family := family_of(kind)):
             raise LoadError(

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from lfm2_diffusion.models import causal, lfm2, open_diffusion
-from lfm2_diffusion.models.model import Family
+from lfm2_diffusion.models.model import Architecture
 
 DEFAULT, FALLBACK = "lfm2", "smol"
 
 FAMILIES = {"lfm2": lfm2.FAMILY, "nemotron_labs_diffusion": causal.NEMOTRON, **open_diffusion.FAMILIES}
 
 
-def family_of(model_type: str) -> Family | None:
+def family_of(model_type: str) -> Architecture | None:
     if model_type == "diffusion_gemma":
         from lfm2_diffusion.models import gemma  # its decoder needs torch
 
@@ -27,7 +27,7 @@ class Preset:
     has_run: bool = False  # with its real weights, in our hands
     revision: str | None = None
     name: str | None = None  # as the server reports it; the repository's by default
-    family: Family | None = None  # by default the config decides
+    family: Architecture | None = None  # by default the config decides
 
 
 PRESETS = {

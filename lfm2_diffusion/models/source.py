@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models.files import read_config
-from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ class Ends(NullIsDefault):
     eos_token_id: NonNegativeInt | list[NonNegativeInt] = []  # noqa: RUF012
 
     @property
-    def end_ids(self) -> list[int]:
+    def eos_token_ids(self) -> list[int]:
         return self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
 
 
@@ -50,11 +50,13 @@ class Ends(NullIsDefault):
 class Source:
     folder: Path  # of the config and the weights
     name: str
-    tuning: Path | None = None  # of a PEFT adapter that belongs to the model; it may be `folder`
+    merged_lora: Path | None = None  # of a PEFT adapter that belongs to the model; it may be `folder`
 
     def file(self, name: str) -> Path:
         """An adapter may bring its own tokenizer and template."""
-        return self.tuning / name if self.tuning and (self.tuning / name).exists() else self.folder / name
+        return (
+            self.merged_lora / name if self.merged_lora and (self.merged_lora / name).exists() else self.folder / name
+        )
 
     @cached_property
     def tokenizer_config(self) -> TokenizerConfig:
@@ -79,13 +81,15 @@ class Source:
             return next((named.template for named in template if named.name == "default"), "")
         return template
 
-    def chat_format(self, tokenizer: Tokenizer, default_system: str | None = None, fallback: str = "") -> ChatFormat:
+    def chat_template(
+        self, tokenizer: Tokenizer, default_system: str | None = None, fallback: str = ""
+    ) -> ChatTemplate:
         if not (template := self.template() or fallback):
             raise LoadError("The model has no chat template: fetch its chat_template.jinja or tokenizer_config.json.")
-        return ChatFormat(tokenizer, template, self.tokenizer_config.spellings, default_system)
+        return ChatTemplate(tokenizer, template, self.tokenizer_config.spellings, default_system)
 
-    def end_ids(self, known: Collection[int | None], vocabulary: int) -> tuple[int, ...]:
+    def eos_token_ids(self, known: Collection[int | None], vocab_size: int) -> tuple[int, ...]:
         """`known`, and then those of generation_config.json."""
         path = self.file("generation_config.json")
-        stated = read_config(path, Ends).end_ids if path.exists() else []
-        return tuple(dict.fromkeys(token for token in (*known, *stated) if token is not None and token < vocabulary))
+        stated = read_config(path, Ends).eos_token_ids if path.exists() else []
+        return tuple(dict.fromkeys(token for token in (*known, *stated) if token is not None and token < vocab_size))

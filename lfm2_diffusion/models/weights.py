@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class CheckpointWeights:
     files: TensorFiles
     lora: Lora | None = None  # a side path, which each row takes or leaves
-    tuning: Lora | None = None  # part of the model, so it is merged in
+    merged_lora: Lora | None = None  # part of the model, so it is merged in
 
     def tensor(self, name: str) -> "Tensor":
         return self.files.tensor(name)
@@ -32,8 +32,8 @@ class CheckpointWeights:
         stacked = torch.empty(linear.outputs, linear.inputs, dtype=dtype)
         for part, rows in zip(linear.parts, stacked.split(list(linear.parts.values())), strict=True):
             stored = self.tensor(part)
-            if self.tuning and part in self.tuning.scales:
-                stored = stored.float().addmm(*self.tuning.factors(part))
+            if self.merged_lora and part in self.merged_lora.scales:
+                stored = stored.float().addmm(*self.merged_lora.factors(part))
             rows.copy_(stored[: len(rows)])
         return stacked
 

@@ -11,7 +11,7 @@ from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.int8.layout import Int8Weights
 from lfm2_diffusion.backends.network import Linear
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.quantization.comparison import Comparison
 from lfm2_diffusion.quantization.fidelity import Fidelity
 from lfm2_diffusion.quantization.float_sweep import float_logits
@@ -33,37 +33,37 @@ class Calibration:
         return comparison.result()
 
 
-def calibrate(blueprint: Blueprint, chat_count: int, report: Callable[[float], None]) -> Calibration:
+def calibrate(checkpoint: Checkpoint, chat_count: int, report: Callable[[float], None]) -> Calibration:
     chats = read_chats()
-    seen = [sample(blueprint, chat, outputs=False) for chat in chats.calibration[:chat_count]]
-    held_out = [sample(blueprint, chat) for chat in chats.held_out[: max(chat_count // 3, 1)]]
+    seen = [sample(checkpoint, chat, outputs=False) for chat in chats.calibration[:chat_count]]
+    held_out = [sample(checkpoint, chat) for chat in chats.held_out[: max(chat_count // 3, 1)]]
     positions = torch.tensor([pass_.start + row for one in seen for pass_ in one for row in range(len(pass_.ids))])
     # A sequence's first token has huge activations of its own kind, which would spoil the scales for all others.
     usual, first = positions.nonzero()[:, 0], (positions == 0).nonzero()[:, 0]
 
     quantized = Int8Weights({}, {})
-    work = {linear: linear.inputs * linear.outputs for linear in blueprint.network.linears}
+    work = {linear: linear.inputs * linear.outputs for linear in checkpoint.network.linears}
     total = sum(work.values())
 
     def observe(linear: Linear, matrix: Tensor, x: Tensor) -> None:
         rounded = quantized.matrices[linear.name] = quantize(matrix, x[usual], x[first], linear)
         if not np.isfinite(rounded.scales).all():
             raise LoadError(f"The weights up to {linear.name} give numbers that are not finite: fetch them again.")
-        if blueprint.weights.adapts(linear):
-            quantized.adapters[linear.name] = quantize_adapter(*blueprint.weights.low_rank(linear), rounded, linear)
+        if checkpoint.weights.adapts(linear):
+            quantized.adapters[linear.name] = quantize_adapter(*checkpoint.weights.low_rank(linear), rounded, linear)
         del work[linear]
         report(1 - sum(work.values()) / total)
 
-    logits = float_logits(blueprint, seen + held_out, observe)
+    logits = float_logits(checkpoint, seen + held_out, observe)
     return Calibration(quantized, held_out, logits[sum(map(len, seen)) :])
 
 
-def full_check(blueprint: Blueprint, backend: Backend, report: Callable[[float], None]) -> Fidelity:
+def full_check(checkpoint: Checkpoint, backend: Backend, report: Callable[[float], None]) -> Fidelity:
     """On every held-out chat."""
     chats = read_chats().held_out
     comparison = Comparison(backend)
     for start in range(0, len(chats), CHATS_PER_SWEEP):
         report(start / len(chats))
-        samples = [sample(blueprint, chat) for chat in chats[start : start + CHATS_PER_SWEEP]]
-        comparison.add(samples, float_logits(blueprint, samples))
+        samples = [sample(checkpoint, chat) for chat in chats[start : start + CHATS_PER_SWEEP]]
+        comparison.add(samples, float_logits(checkpoint, samples))
     return comparison.result()

@@ -23,7 +23,7 @@ class Comparison:
     def add(self, samples: Sequence[Sample], float_logits: Iterable[Tensor]) -> None:
         references = iter(float_logits)
         for sample in samples:
-            cache = self._backend.new_cache(max(max(pass_.sees) for pass_ in sample))
+            cache = self._backend.new_cache(max(max(pass_.kv_end) for pass_ in sample))
             for pass_ in sample:
                 found = logits_of(self._backend, cache, pass_)
                 (self._causal if pass_.prefix_rows else self._denoising).append(compare(next(references), found))

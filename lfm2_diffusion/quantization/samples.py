@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.models.model import Blueprint
+from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.tasks.request import Message
 
 CHATS = Path(__file__).with_name("chats.json")
@@ -38,10 +38,10 @@ def read_chats() -> Chats:
     return Chats.model_validate_json(CHATS.read_bytes())
 
 
-def sample(blueprint: Blueprint, chat: Chat, outputs: bool = True) -> Sample:
+def sample(checkpoint: Checkpoint, chat: Chat, outputs: bool = True) -> Sample:
     """The outputs are the answer's positions in a causal pass, and the masks of the block in a denoise pass."""
-    card = blueprint.card
-    prompt = blueprint.chat.encode([(message.role, message.content) for message in chat.messages], {})
-    answer = [*blueprint.tokenizer.encode(chat.answer)[:MAX_ANSWER_TOKENS], *card.closing_ids]
-    passes = card.scheme.typical_passes(card, prompt, answer, random.Random(chat.answer))
+    config = checkpoint.config
+    prompt = checkpoint.chat.encode([(message.role, message.content) for message in chat.messages], {})
+    answer = [*checkpoint.tokenizer.encode(chat.answer)[:MAX_ANSWER_TOKENS], *config.closing_ids]
+    passes = config.scheme.typical_passes(config, prompt, answer, random.Random(chat.answer))
     return passes if outputs else [replace(pass_, outputs=()) for pass_ in passes]

@@ -64,7 +64,7 @@ class WarmCache:
 
     def __init__(self, folder: Path, model: Model) -> None:
         self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, model.files)])
-        name = re.sub(r"[^\w.+-]+", "--", model.card.name, flags=re.ASCII)[-100:]
+        name = re.sub(r"[^\w.+-]+", "--", model.config.name, flags=re.ASCII)[-100:]
         self.path = folder.expanduser() / f"{name}-{_digest([str(model.files[0].parent.resolve())])[:8]}.safetensors"
 
     def load(self, chats: int) -> Stored | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from llguidance import LLMatcher, LLParserLimits, grammar_from
 
 from lfm2_diffusion.structured.grammar import NO_FORCING, Grammar, refusal
-from lfm2_diffusion.structured.spec import MAX_INTERSECTION, Shape
+from lfm2_diffusion.structured.spec import MAX_INTERSECTION, GrammarSpec
 from lfm2_diffusion.structured.vocabulary import Vocabulary
 
 # Fuel is the library's measure of the time and memory that compiling takes. States are what following keeps.
@@ -18,39 +18,39 @@ COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\])*"?|/(?:\\.|[^/\\])*/?'
 
 
 def compile_all(
-    shapes: Sequence[Shape], compiled: dict[Shape, Grammar], vocabulary: Vocabulary, max_tokens: int
+    specs: Sequence[GrammarSpec], compiled: dict[GrammarSpec, Grammar], vocabulary: Vocabulary, max_tokens: int
 ) -> list[Grammar]:
     """All of a plan's. `compiled` has those of the request's other plans, and gains these. Raises `RequestError`.
 
     Safe on any thread. Requests must not share a grammar: all the copies of a matcher count against one limit.
     """
-    share = min(WHOLE_SHARES / len(set(shapes)), 1)
+    share = min(WHOLE_SHARES / len(set(specs)), 1)
     limits = LLParserLimits(
         initial_lexer_fuel=int(MAX_FUEL * share), max_lexer_states=int(MAX_STATES * share), verbose_errors=False
     )
-    for shape in shapes:
-        if shape not in compiled:
-            lark, check = _source(shape)
+    for spec in specs:
+        if spec not in compiled:
+            lark, check = _source(spec)
             matcher = LLMatcher(vocabulary.trie, f"{lark}\n{NO_FORCING}", log_level=0, limits=limits)
-            compiled[shape] = Grammar(shape.field, matcher, vocabulary, int(max_tokens * share), check)
-    return [compiled[shape] for shape in shapes]
+            compiled[spec] = Grammar(spec.field, matcher, vocabulary, int(max_tokens * share), check)
+    return [compiled[spec] for spec in specs]
 
 
-def _source(shape: Shape) -> tuple[str, Callable[[str], bool] | None]:
+def _source(spec: GrammarSpec) -> tuple[str, Callable[[str], bool] | None]:
     """In Lark, and what judges a whole text."""
     try:
-        if shape.syntax == "grammar":
-            return _within_limits(grammar_from("grammar", shape.grammar)), None
-        if not shape.forms:
-            return shape.grammar, None
+        if spec.syntax == "grammar":
+            return _within_limits(grammar_from("grammar", spec.grammar)), None
+        if not spec.forms:
+            return spec.grammar, None
         from lfm2_diffusion.structured.forms import Forms  # its libraries would slow every start
 
-        forms = Forms(shape.field, shape.forms)
+        forms = Forms(spec.field, spec.forms)
         return forms.lark(), forms.is_valid
     except ValueError as error:
-        raise refusal(shape.field, str(error)) from None
+        raise refusal(spec.field, str(error)) from None
     except RecursionError:
-        raise refusal(shape.field, "It is nested too deeply.") from None
+        raise refusal(spec.field, "It is nested too deeply.") from None
 
 
 def _within_limits(lark: str) -> str:

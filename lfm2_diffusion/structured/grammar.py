@@ -18,13 +18,13 @@ FORCING_SECONDS = 1.0  # of the thread's own processor time, for one run of forc
 MAX_CAUSE_CHARACTERS = 300
 
 
-class Cursor:
+class Matcher:
     """A place in an answer. This one is in free text."""
 
-    forced: int | None = None  # the next token, if there is no choice
-    allowed: bytes | None = None  # one bit for each id
+    ff_token: int | None = None  # the next token, if there is no choice
+    bitmask: bytes | None = None  # one bit for each id
 
-    def after(self, token: int) -> "Cursor | None":
+    def after(self, token: int) -> "Matcher | None":
         """None if the token may not come next."""
         return self
 
@@ -33,7 +33,7 @@ class Ahead(NamedTuple):
     """What follows a place without a choice."""
 
     run: tuple[int, ...]
-    matcher: LLMatcher  # past the run
+    parser: LLMatcher  # past the run
     mask: bytes | None = None  # the matcher's, if it is known
 
 
@@ -43,41 +43,41 @@ class Grammar:
     def __init__(
         self,
         field: str,
-        matcher: LLMatcher,
+        parser: LLMatcher,
         vocabulary: Vocabulary,
         max_tokens: int,
         check: Callable[[str], bool] | None,
     ) -> None:
         """`check` judges a whole text, where the matcher is not the last word. Raises `RequestError`."""
         self.field, self.vocabulary, self.check, self._max_tokens = field, vocabulary, check, max_tokens
-        self._start = self.ahead_of(matcher)
-        GrammarCursor(self, self._start._replace(run=())).refuse_dead_end()
+        self._start = self.ahead_of(parser)
+        GrammarMatcher(self, self._start._replace(run=())).refuse_dead_end()
 
-    def start(self) -> "GrammarCursor":
-        return GrammarCursor(self, self._start._replace(matcher=self._start.matcher.deep_copy()))
+    def start(self) -> "GrammarMatcher":
+        return GrammarMatcher(self, self._start._replace(parser=self._start.parser.deep_copy()))
 
-    def ahead_of(self, matcher: LLMatcher) -> Ahead:
+    def ahead_of(self, parser: LLMatcher) -> Ahead:
         """Moves the matcher over all that it forces. Raises `RequestError` if no answer has room for that."""
-        mask = matcher.compute_bitmask()
-        if self._forced_byte(matcher, mask) is None:
-            return Ahead((), matcher, mask)
-        if (scout := self._scout(matcher)).is_error():
+        mask = parser.compute_bitmask()
+        if self._forced_byte(parser, mask) is None:
+            return Ahead((), parser, mask)
+        if (scout := self._scout(parser)).is_error():
             return Ahead((), scout)
-        matcher.compute_ff_bytes()  # which is safe now
-        if len(forced := matcher.compute_ff_tokens()) > self._max_tokens:
+        parser.compute_ff_bytes()  # which is safe now
+        if len(ff_tokens := parser.compute_ff_tokens()) > self._max_tokens:
             raise self._too_much(f"{self._max_tokens} tokens")
         run = []
-        for token in forced:
-            if token in self.vocabulary.end_ids and _is_whole_after(matcher, token):
-                matcher.consume_token(token)
-            if not (_takes(matcher, token, self.vocabulary) and matcher.consume_token(token)):
+        for token in ff_tokens:
+            if token in self.vocabulary.eos_token_ids and _is_whole_after(parser, token):
+                parser.consume_token(token)
+            if not (_takes(parser, token, self.vocabulary) and parser.consume_token(token)):
                 break
             run.append(token)
-        return Ahead(tuple(run), matcher)
+        return Ahead(tuple(run), parser)
 
-    def _scout(self, matcher: LLMatcher) -> LLMatcher:
+    def _scout(self, parser: LLMatcher) -> LLMatcher:
         """A copy that has gone on byte by byte to the next choice, the end or an error."""
-        scout, deadline = matcher.deep_copy(), time.thread_time() + FORCING_SECONDS
+        scout, deadline = parser.deep_copy(), time.thread_time() + FORCING_SECONDS
         most = FORCED_BYTES_PER_TOKEN * self._max_tokens
         for _ in range(most + 1):
             if (token := self._forced_byte(scout, scout.compute_bitmask())) is None:
@@ -87,54 +87,54 @@ class Grammar:
             scout.consume_token(token)
         raise self._too_much(f"{most} bytes")
 
-    def _forced_byte(self, matcher: LLMatcher, mask: bytes) -> int | None:
-        return None if matcher.is_error() or matcher.is_accepting() else self.vocabulary.common_start(mask)
+    def _forced_byte(self, parser: LLMatcher, mask: bytes) -> int | None:
+        return None if parser.is_error() or parser.is_accepting() else self.vocabulary.common_start(mask)
 
     def _too_much(self, limit: str) -> RequestError:
         return refusal(self.field, f"It is too large: it forces more than the limit of {limit} in a row.")
 
 
-class GrammarCursor(Cursor):
+class GrammarMatcher(Matcher):
     """At a dead end it allows only an end token, and does not take that. So a draft may lead there without harm."""
 
     def __init__(self, grammar: Grammar, place: LLMatcher | Ahead) -> None:
         self._grammar, self._vocabulary, self._place = grammar, grammar.vocabulary, place
-        self._next: dict[int, GrammarCursor | None] = {}
+        self._next: dict[int, GrammarMatcher | None] = {}
 
     @cached_property
-    def forced(self) -> int | None:  # type: ignore[override]
-        run, matcher, _ = self._ahead
-        return run[0] if run else self._vocabulary.end_ids[0] if matcher.is_stopped() else None
+    def ff_token(self) -> int | None:  # type: ignore[override]
+        run, parser, _ = self._ahead
+        return run[0] if run else self._vocabulary.eos_token_ids[0] if parser.is_stopped() else None
 
     @cached_property
-    def allowed(self) -> bytes:  # type: ignore[override]
-        return self._ways_on or self._vocabulary.mask_of(self._vocabulary.end_ids[:1])
+    def bitmask(self) -> bytes:  # type: ignore[override]
+        return self._ways_on or self._vocabulary.mask_of(self._vocabulary.eos_token_ids[:1])
 
     @property
     def is_whole(self) -> bool:
-        return not self._ahead.run and self._ahead.matcher.is_accepting()
+        return not self._ahead.run and self._ahead.parser.is_accepting()
 
     @property
     def going_on(self) -> bytes | None:
-        """`allowed`, without the ways to end. None if that leaves nothing."""
-        ends = (*self._vocabulary.end_ids, self._vocabulary.closing_id)
-        return _without(self.allowed, [token for token in ends if token is not None and not self._takes(token)])
+        """`bitmask`, without the ways to end. None if that leaves nothing."""
+        ends = (*self._vocabulary.eos_token_ids, self._vocabulary.closing_id)
+        return _without(self.bitmask, [token for token in ends if token is not None and not self._takes(token)])
 
-    def after(self, token: int) -> "GrammarCursor | None":
+    def after(self, token: int) -> "GrammarMatcher | None":
         if token not in self._next:
-            self._next[token] = GrammarCursor(self._grammar, self._moved(token)) if self._takes(token) else None
+            self._next[token] = GrammarMatcher(self._grammar, self._moved(token)) if self._takes(token) else None
         return self._next[token]
 
     def ends_with(self, token: int) -> bool:
         """Whether the text is whole here, and the token says that it is over."""
-        if token in self._vocabulary.end_ids:
-            return self.is_whole or (not self._ahead.run and _is_whole_after(self._ahead.matcher, token))
+        if token in self._vocabulary.eos_token_ids:
+            return self.is_whole or (not self._ahead.run and _is_whole_after(self._ahead.parser, token))
         return token == self._vocabulary.closing_id and not self._takes(token) and self.is_whole
 
     def refuse_dead_end(self, misfit: int | None = None) -> None:
         """Raises `RequestError` if another try here is no use: nothing is allowed, or a token that did not fit is."""
         if not self._ways_on or (misfit is not None and _has(self._ways_on, misfit)):
-            raise refusal(self._grammar.field, _explained(self._ahead.matcher.get_error()))
+            raise refusal(self._grammar.field, _explained(self._ahead.parser.get_error()))
 
     @cached_property
     def _ahead(self) -> Ahead:
@@ -143,27 +143,27 @@ class GrammarCursor(Cursor):
 
     @cached_property
     def _ways_on(self) -> bytes | None:
-        (run, matcher, mask), vocabulary = self._ahead, self._vocabulary
+        (run, parser, mask), vocabulary = self._ahead, self._vocabulary
         if run:
             return vocabulary.mask_of(run[:1])
-        bits = bytearray(mask or matcher.compute_bitmask())
-        if matcher.is_error():
+        bits = bytearray(mask or parser.compute_bitmask())
+        if parser.is_error():
             return None
         if (closing := vocabulary.closing_id) is not None and self.ends_with(closing):
             bits[closing // 8] |= 1 << closing % 8
-        early = [token for token in vocabulary.end_ids if _has(bits, token) and not self.ends_with(token)]
-        return _without(bits, [*vocabulary.banned_ids, *early])
+        early = [token for token in vocabulary.eos_token_ids if _has(bits, token) and not self.ends_with(token)]
+        return _without(bits, [*vocabulary.suppress_tokens, *early])
 
     def _takes(self, token: int) -> bool:
-        run, matcher, _ = self._ahead
-        return token == run[0] if run else _takes(matcher, token, self._vocabulary)
+        run, parser, _ = self._ahead
+        return token == run[0] if run else _takes(parser, token, self._vocabulary)
 
     def _moved(self, token: int) -> LLMatcher | Ahead:
         if self._ahead.run:
             return self._ahead._replace(run=self._ahead.run[1:])
-        matcher = self._ahead.matcher.deep_copy()
-        matcher.consume_token(token)
-        return matcher
+        parser = self._ahead.parser.deep_copy()
+        parser.consume_token(token)
+        return parser
 
 
 def refusal(field: str, cause: str) -> RequestError:
@@ -185,14 +185,14 @@ def _explained(error: str) -> str:
     return error
 
 
-def _takes(matcher: LLMatcher, token: int, vocabulary: Vocabulary) -> bool:
-    is_writable = token not in vocabulary.end_ids and token not in vocabulary.banned_ids
-    return is_writable and matcher.validate_tokens([token]) == 1
+def _takes(parser: LLMatcher, token: int, vocabulary: Vocabulary) -> bool:
+    is_writable = token not in vocabulary.eos_token_ids and token not in vocabulary.suppress_tokens
+    return is_writable and parser.validate_tokens([token]) == 1
 
 
-def _is_whole_after(matcher: LLMatcher, end_id: int) -> bool:
+def _is_whole_after(parser: LLMatcher, end_id: int) -> bool:
     """A grammar may name an end token as its last."""
-    trial = matcher.deep_copy()
+    trial = parser.deep_copy()
     return trial.consume_token(end_id) and trial.is_accepting()
 
 

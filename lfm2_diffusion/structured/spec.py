@@ -52,7 +52,7 @@ ANY_OBJECT = Form('{"type":"object"}')
 
 
 @dataclass(frozen=True)
-class Shape:
+class GrammarSpec:
     """A grammar, one of some forms, or one of some labels."""
 
     field: str  # of the request, for errors
@@ -99,10 +99,10 @@ class ResponseFormat(Aliased):
             raise ValueError("a schema needs the type json_schema")
         return self
 
-    def shape(self) -> Shape | None:
+    def spec(self) -> GrammarSpec | None:
         if self.type == "text":
             return None
-        return _json_shape("response_format", self.json_schema.schema_ if self.json_schema else self.schema_ or None)
+        return _json_spec("response_format", self.json_schema.schema_ if self.json_schema else self.schema_ or None)
 
 
 class StructuredOutputs(Aliased):
@@ -134,16 +134,16 @@ class StructuredOutputs(Aliased):
             raise ValueError("give only one of json, json_object, regex, choice and grammar")
         return self
 
-    def shape(self) -> Shape | None:
+    def spec(self) -> GrammarSpec | None:
         field = "structured_outputs"
         if self.json_object or self.json_ is not None:
-            return _json_shape(field, self.json_)
+            return _json_spec(field, self.json_)
         if self.choice:
-            return Shape(field, labels=self.choice)  # listed in the prompt, they mislead a small model
+            return GrammarSpec(field, labels=self.choice)  # listed in the prompt, they mislead a small model
         refuse_long(field, len(self.regex or self.grammar or ""))
         if self.regex is not None:
-            return Shape(field, f"start: {lark_regex(self.regex)}")
-        return None if self.grammar is None else Shape(field, self.grammar, "grammar")
+            return GrammarSpec(field, f"start: {lark_regex(self.regex)}")
+        return None if self.grammar is None else GrammarSpec(field, self.grammar, "grammar")
 
 
 def lark_regex(regex: str) -> str:
@@ -166,6 +166,6 @@ def refuse_long(field: str, characters: int) -> None:
         raise RequestError(field, message)
 
 
-def _json_shape(field: str, schema: dict[str, Any] | None) -> Shape:
+def _json_spec(field: str, schema: dict[str, Any] | None) -> GrammarSpec:
     form = ANY_OBJECT if schema is None else Form(written(field, schema))
-    return Shape(field, forms=(form,), wish="Answer in JSON of this form: ")
+    return GrammarSpec(field, forms=(form,), wish="Answer in JSON of this form: ")

@@ -14,14 +14,22 @@ class Vocabulary:
     bos_token_id = None
 
     def __init__(
-        self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int], banned_ids: Collection[int], closing: int | None
+        self,
+        tokenizer: Tokenizer,
+        size: int,
+        eos_token_ids: Sequence[int],
+        suppress_tokens: Collection[int],
+        closing: int | None,
     ) -> None:
         """`closing` is how the model begins to end, if not with an end token."""
-        self.end_ids, self.banned_ids, self.closing_id = end_ids, frozenset(banned_ids), closing
+        self.eos_token_ids, self.suppress_tokens, self.closing_id = eos_token_ids, frozenset(suppress_tokens), closing
         self._tokenizer, self._mask_bytes = tokenizer, -(-size // 32) * 4
-        self._specials = {token for token in range(size) if not tokenizer.token_bytes(token)} | {*end_ids, *banned_ids}
+        self._specials = {token for token in range(size) if not tokenizer.token_bytes(token)} | {
+            *eos_token_ids,
+            *suppress_tokens,
+        }
         self.tokens = [tokenizer.spelling(token) or b"<%d>" % token for token in range(size)]
-        self.eos_token_id, self.special_token_ids = end_ids[0], sorted(self._specials)
+        self.eos_token_id, self.special_token_ids = eos_token_ids[0], sorted(self._specials)
 
         self._ids: dict[bytes, int] = {}
         by_first_byte: dict[int, list[int]] = defaultdict(list)
@@ -31,7 +39,7 @@ class Vocabulary:
                 by_first_byte[spelling[0]].append(token)
         self._beginning = {byte: int.from_bytes(self.mask_of(ids), "little") for byte, ids in by_first_byte.items()}
         self._sizes = sorted(set(map(len, self._ids)), reverse=True)
-        self.trie = LLTokenizer(TokenizerWrapper(self), eos_token=list(end_ids))
+        self.trie = LLTokenizer(TokenizerWrapper(self), eos_token=list(eos_token_ids))
 
     def __call__(self, text: str) -> list[int]:
         """Forced text must be spelt to the byte, but a tokenizer may normalise it, add a space or drop a byte."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lfm2_diffusion.errors import PromptTooLong, RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.text.chat import clean, has_piled_marks
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ def refuse_huge(field: str, characters: int, limit: int) -> None:
         raise error(field, f"The {field} has {characters} characters; the limit is {limit} tokens.")
 
 
-def check_ids(card: Card, field: str, ids: Iterable[int]) -> None:
+def check_ids(config: ModelConfig, field: str, ids: Iterable[int]) -> None:
     for token in ids:
-        if not 0 <= token < card.vocabulary:
-            raise RequestError(field, f"Token id {token} is not from 0 to {card.vocabulary - 1}.")
+        if not 0 <= token < config.vocab_size:
+            raise RequestError(field, f"Token id {token} is not from 0 to {config.vocab_size - 1}.")

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from lfm2_diffusion.decoding.frame import Frame, shares
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.structured.spec import Labels, Shape
+from lfm2_diffusion.structured.spec import GrammarSpec, Labels
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import MAX_SALT_LENGTH, Extras, Request
 
@@ -36,7 +36,7 @@ class Classification(BaseModel):
 
     def plans(self, planner: Planner) -> list[Plan]:
         """The first finds the bias. Raises `RequestError`."""
-        extras, plans = Extras(shape=Shape("labels", labels=self.labels)), []
+        extras, plans = Extras(spec=GrammarSpec("labels", labels=self.labels)), []
         for place, text in enumerate((NO_TEXT, *self.texts)):
             try:
                 plans.append(

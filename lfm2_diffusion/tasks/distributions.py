@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from lfm2_diffusion.backends.passes import Choice, Logits, Penalties
+from lfm2_diffusion.backends.passes import Logits, Penalties, SampledToken
 from lfm2_diffusion.decoding.plan import Plan
 
 
@@ -34,11 +34,13 @@ class Distributions:
         best = np.argpartition(-row, min(count, len(row) - 1))[:count].tolist()
         return sorted((token for token in best if row[token] > -np.inf), key=lambda token: (-row[token], token))
 
-    def choices(self, ids: list[int], plan: Plan) -> list[Choice]:
+    def samples(self, ids: list[int], plan: Plan) -> list[SampledToken]:
         """In the first row, with the alternatives that the plan asks for."""
         row = self.logprobs[0]
-        listed = tuple((token, float(row[token])) for token in (*plan.watched_ids, *self.likeliest(plan.alternatives)))
-        return [Choice(token, float(row[token]), listed) for token in ids]
+        listed = tuple(
+            (token, float(row[token])) for token in (*plan.logprob_token_ids, *self.likeliest(plan.top_logprobs))
+        )
+        return [SampledToken(token, float(row[token]), listed) for token in ids]
 
 
 def draw(logprobs: Sequence[float], plan: Plan, rng: random.Random) -> int:

@@ -9,7 +9,7 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.structured.spec import MAX_GRAMMAR_CHARACTERS, Labels, Shape, lark_regex
+from lfm2_diffusion.structured.spec import MAX_GRAMMAR_CHARACTERS, GrammarSpec, Labels, lark_regex
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 USUAL_TOKENS = 12
@@ -60,8 +60,8 @@ class Opening:
         trail = MAYBE_SPACE if after[:1].isalnum() else ""
         return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")
 
-    def shape(self, field: str, markers: Sequence[str]) -> Shape:
-        return _shape(field, self.rule, markers)
+    def spec(self, field: str, markers: Sequence[str]) -> GrammarSpec:
+        return _spec(field, self.rule, markers)
 
 
 def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Opening]:
@@ -101,15 +101,15 @@ def owes_a_space(text: str) -> bool:
     return text.endswith(" ") and not text[-2:-1].isspace()
 
 
-def middle(before: str, after: str, markers: Sequence[str]) -> Shape:
+def middle(before: str, after: str, markers: Sequence[str]) -> GrammarSpec:
     """Any text between a prompt and a suffix that doubles no space."""
     doubled = [" (?s:.*)"] * owes_a_space(before) + ["(?s:.*) "] * after.startswith(" ")
-    return _shape("suffix", " & ~".join(map(lark_regex, [r"(?s:.*\S.*)", *doubled])), markers)
+    return _spec("suffix", " & ~".join(map(lark_regex, [r"(?s:.*\S.*)", *doubled])), markers)
 
 
-def _shape(field: str, rule: str, markers: Sequence[str]) -> Shape:
+def _spec(field: str, rule: str, markers: Sequence[str]) -> GrammarSpec:
     rules = [rule, *(f"(/(?s:.*)/ {json.dumps(_telling_start(marker))} /(?s:.*)/)" for marker in markers)]
-    return Shape(field, f"start: GAP\nGAP: {' & ~'.join(rules)}")
+    return GrammarSpec(field, f"start: GAP\nGAP: {' & ~'.join(rules)}")
 
 
 def _telling_start(marker: str) -> str:

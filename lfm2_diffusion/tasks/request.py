@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from lfm2_diffusion.decoding.orders import OrderName, Ranking
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.structured.grammar import Grammar
-from lfm2_diffusion.structured.spec import ResponseFormat, Shape, StructuredOutputs
+from lfm2_diffusion.structured.spec import GrammarSpec, ResponseFormat, StructuredOutputs
 from lfm2_diffusion.tasks.gaps import Gap
 
 MAX_MESSAGES = 512
@@ -142,7 +142,7 @@ class Read:
     max_steps: int | None = None
     read_only: bool = False  # False writes an ordinary answer that starts from `canvas`
     pinned: tuple[int, ...] = ()
-    constrained: bool = False  # the distribution is over `Extras.watched_ids` alone
+    constrained: bool = False  # the distribution is over `Extras.logprob_token_ids` alone
     bidirectional_spans: tuple[tuple[int, int], ...] = ()  # half-open
 
 
@@ -152,14 +152,14 @@ class Extras:
 
     shows_canvas: bool = False  # or else only the text is delivered
     raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
-    start_token: bool = True  # before a raw prompt that is text, if the tokenizer has one
-    scores_prompt: bool = False
+    add_special_tokens: bool = True  # before a raw prompt that is text, if the tokenizer has one
+    prompt_logprobs: bool = False
     suffix: str | None = None
     stop_token_ids: tuple[int, ...] = ()
-    template_options: Mapping[str, object] = field(default_factory=dict)
-    alternatives: int | None = None  # how many of the likeliest tokens each choice lists
-    watched_ids: tuple[int, ...] = ()  # listed in place of the likeliest
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    top_logprobs: int | None = None  # how many of the likeliest tokens each choice lists
+    logprob_token_ids: tuple[int, ...] = ()  # listed in place of the likeliest
     read: Read | None = None
-    shape: Shape | None = None  # in place of the request's
+    spec: GrammarSpec | None = None  # in place of the request's
     # Planning fills it. `replace` passes it on, so the prompts of one request compile each grammar once.
-    grammars: dict[Shape, Grammar] = field(default_factory=dict, compare=False)
+    grammars: dict[GrammarSpec, Grammar] = field(default_factory=dict, compare=False)

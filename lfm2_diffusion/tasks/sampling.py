@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from lfm2_diffusion.backends.passes import Penalties
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.checks import check_ids
 from lfm2_diffusion.tasks.request import Request
 
@@ -25,17 +25,17 @@ def refuse(request: Request, names: Sequence[str], cause: str) -> None:
         raise RequestError(name, f"{cause}, so {name} cannot be honoured. Leave it out.")
 
 
-def penalties(card: Card, request: Request, prompt_ids: Sequence[int]) -> Penalties | None:
+def penalties(config: ModelConfig, request: Request, prompt_ids: Sequence[int]) -> Penalties | None:
     """Raises `RequestError`."""
     if not in_use(request, PENALTIES):
         return None
-    check_ids(card, "logit_bias", bias := request.logit_bias or {})
+    check_ids(config, "logit_bias", bias := request.logit_bias or {})
     repeated = sorted(set(prompt_ids)) if request.repetition_penalty != 1 else ()
     return Penalties(
         [*bias.items()], request.repetition_penalty, request.frequency_penalty, request.presence_penalty, repeated
     )
 
 
-def all_but(ids: Collection[int], vocabulary: int) -> bytes:
+def all_but(ids: Collection[int], vocab_size: int) -> bytes:
     """A bit for each id, the lowest first."""
-    return ((1 << vocabulary) - 1 - sum(1 << token for token in ids)).to_bytes(-(-vocabulary // 8), "little")
+    return ((1 << vocab_size) - 1 - sum(1 << token for token in ids)).to_bytes(-(-vocab_size // 8), "little")

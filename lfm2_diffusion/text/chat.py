@@ -40,7 +40,7 @@ class _Generation(Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class ChatFormat:
+class ChatTemplate:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -63,13 +63,15 @@ class ChatFormat:
         except jinja2.TemplateError as error:
             raise LoadError(f"The chat template is not valid Jinja ({error}): fetch that file again.") from error
 
-    def encode(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], go_on: bool = False) -> list[int]:
+    def encode(
+        self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], continue_final_message: bool = False
+    ) -> list[int]:
         """`turns` are (role, content), and `options` are variables of the template. Raises `RequestError`.
 
-        With `go_on` the ids end within the last turn, in place of opening another.
+        With `continue_final_message` the ids end within the last turn, in place of opening another.
         """
         return self._tokenizer.encode_marked(
-            self._around_end(turns, options)[0] if go_on else self._render(turns, options, True)
+            self._around_end(turns, options)[0] if continue_final_message else self._render(turns, options, True)
         )
 
     def closing(self) -> str:

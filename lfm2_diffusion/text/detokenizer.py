@@ -22,7 +22,7 @@ PADDING_RUN = 3  # so many end ids in a row are no stray ones
 
 
 @dataclass(frozen=True)
-class Answer:
+class Detokenized:
     tokens: tuple[str | None, ...]  # by slot; once finished, cut so that they join to `text`
     text: str  # no later canvas takes any of it back
     completion_tokens: int
@@ -30,7 +30,7 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ending:
+class StoppingCriteria:
     """What ends an answer. It counts only where nothing to its left is masked."""
 
     ids: frozenset[int] = frozenset()
@@ -41,7 +41,7 @@ class Ending:
     trim: Trim = "none"
     fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
-    least: int = 0  # slots, within which no text ends the answer
+    min_tokens: int = 0  # slots, within which no text ends the answer
 
     def first_end(self, ids: Sequence[int | None], slots: range) -> int | None:
         part = ids[slots.start : slots.stop]
@@ -70,44 +70,44 @@ def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | No
     return texts
 
 
-def read_answer(tokenizer: Tokenizer, ids: Sequence[int | None], ending: Ending) -> Answer:
+def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:
     """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
     tokens = slot_texts(tokenizer, ids)
     settled = ids.index(None) if None in ids else len(ids)
-    if (end := ending.first_end(ids, range(settled))) is not None:
+    if (end := stopping.first_end(ids, range(settled))) is not None:
         settled = end
     pieces = cast(list[str], tokens[:settled])
-    for gap in ending.gaps if ending.markers else ():
-        if gap.stop < ending.fixed.stop:
+    for gap in stopping.gaps if stopping.markers else ():
+        if gap.stop < stopping.fixed.stop:
             pieces[gap.start : gap.stop] = _before_marker(
-                pieces[gap.start : gap.stop], ending.markers, gap.stop <= settled
+                pieces[gap.start : gap.stop], stopping.markers, gap.stop <= settled
             )
     raw = "".join(pieces)
     *offsets, _ = bounds = list(accumulate(map(len, pieces), initial=0))
-    first_fixed, free = (bounds[min(slot, settled)] for slot in (ending.fixed.start, ending.fixed.stop))
-    open_from = max(free, bounds[min(ending.least, settled)])
+    first_fixed, free = (bounds[min(slot, settled)] for slot in (stopping.fixed.start, stopping.fixed.stop))
+    open_from = max(free, bounds[min(stopping.min_tokens, settled)])
     tail = raw[open_from:]
 
     reason: FinishReason | None
-    if (cut := _first_match(tail, ending.markers + ending.stops)) is not None:
+    if (cut := _first_match(tail, stopping.markers + stopping.stops)) is not None:
         reason, cut = "stop", open_from + cut
-    elif settled == len(ids) and ending.when_full:
-        begun = _begun_match(tail, ending.markers)
+    elif settled == len(ids) and stopping.when_full:
+        begun = _begun_match(tail, stopping.markers)
         # The canvas may end inside the model's marker. One character of it is too little to tell.
         reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
     elif settled < len(ids) and ids[settled] is not None:
         reason = "stop"
     else:
-        reason, cut = None, len(raw) - _begun_match(tail, ending.markers + ending.stops)
+        reason, cut = None, len(raw) - _begun_match(tail, stopping.markers + stopping.stops)
 
-    start, stop = _trimmed(raw[:cut], ending.trim, finished=reason is not None)
+    start, stop = _trimmed(raw[:cut], stopping.trim, finished=reason is not None)
     if first_fixed < free:
         start, stop = min(start, first_fixed) if stop else first_fixed, max(stop, free)
     count = settled if cut is None else bisect_left(offsets, stop)
     if reason:
         kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
         tokens = [*kept, *[""] * (len(ids) - settled)]
-    return Answer(tuple(tokens), raw[start:stop], count, reason)
+    return Detokenized(tuple(tokens), raw[start:stop], count, reason)
 
 
 def _before_marker(pieces: list[str], markers: Sequence[str], whole: bool) -> list[str]:
@@ -141,7 +141,7 @@ def _trimmed(raw: str, trim: Trim, finished: bool) -> tuple[int, int]:
 
 def _first_match(text: str, endings: Sequence[str]) -> int | None:
     """Where the ending that is complete first begins. That is the same however many slots a step reveals."""
-    matches = [(at + len(ending), at) for ending in endings if (at := text.find(ending)) >= 0]
+    matches = [(at + len(stopping), at) for stopping in endings if (at := text.find(stopping)) >= 0]
     return min(matches)[1] if matches else None
 
 

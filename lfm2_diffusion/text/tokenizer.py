@@ -54,7 +54,7 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self.whole_texts = WholeTexts(self.token_bytes)
         probe = self._library.encode("a")
-        self.start_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]  # of every sequence
+        self.bos_token_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]  # of every sequence
 
     def reserve(self, spellings: Iterable[str]) -> None:
         """Makes control tokens of these added ones, while the model is being read."""
@@ -84,17 +84,21 @@ class Tokenizer:
             ids += [self.control_ids[part]] if place % 2 else self.encode(part.replace(BREAK, "")) if part else []
         return ids
 
-    def encode_raw(self, text: str, start_token: bool) -> list[int]:
+    def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
         """A prompt without a template. One that spells the start token does not get a second."""
         ids = self.encode_marked(text)
-        return self.start_ids + ids if start_token and ids[: len(self.start_ids)] != self.start_ids else ids
+        return (
+            self.bos_token_ids + ids
+            if add_special_tokens and ids[: len(self.bos_token_ids)] != self.bos_token_ids
+            else ids
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="ignore")
 
     def spell_out(self, ids: Sequence[int]) -> list[bytes]:
         """By token, the text that `encode_raw` makes these of."""
-        unwritten = len(self.start_ids) if list(ids[: len(self.start_ids)]) == self.start_ids else 0
+        unwritten = len(self.bos_token_ids) if list(ids[: len(self.bos_token_ids)]) == self.bos_token_ids else 0
         return [b""] * unwritten + list(map(self.spelling, ids[unwritten:]))
 
     def spelling(self, token_id: int) -> bytes:

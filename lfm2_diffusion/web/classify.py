@@ -21,7 +21,7 @@ def blueprint(gate: Gate) -> Blueprint:
 
         def write(steps: Iterator[Step]) -> bytes:
             frames = [frame for _, frame in sorted(steps, key=lambda step: step.answer)]
-            return json_line(ClassifyReply(model=engine.card.name, results=asked.results(frames)))
+            return json_line(ClassifyReply(model=engine.config.name, results=asked.results(frames)))
 
         return Response(gate.finish(gate.plan(lambda: asked.plans(engine.planner)), write), mimetype="application/json")
 

@@ -126,7 +126,7 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
         line["corrected"] = frame.corrected
     if details:
         line["ids"] = frame.ids
-        line["confidence"] = [choice and _probability(choice.logprob) for choice in frame.choices]
+        line["confidence"] = [choice and _probability(choice.logprob) for choice in frame.samples]
         line["guesses"] = frame.guesses
         line["alternatives"] = {
             str(slot): [
@@ -134,7 +134,7 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
                 for token, logprob in choice.alternatives
             ]
             for slot in frame.revealed
-            if (choice := frame.choices[slot])
+            if (choice := frame.samples[slot])
         }
     return line
 

@@ -26,7 +26,7 @@ def blueprint(gate: Gate) -> Blueprint:
             return respond(validate(Request, read_body()))
         if not flask.request.args.get("prompt", "").strip():
             return {"error": "empty prompt"}, 400  # the Space's reply, to the letter
-        return respond(read_query(flask.request.args, gate.engine().card))
+        return respond(read_query(flask.request.args, gate.engine().config))
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
@@ -40,7 +40,7 @@ def _lines(engine: Engine, request: Request, job: Job) -> Iterator[bytes]:
     [plan], piece = job.plans, engine.tokenizer.piece
     try:
         before = frame_line(engine.first_frame(plan), request.details, piece)
-        first = first_line(before, engine.card.name, request, plan)
+        first = first_line(before, engine.config.name, request, plan)
         for event in job.events():
             if isinstance(event, Place):
                 yield json_line({**first, "queue": event.ahead} if event.ahead else first)

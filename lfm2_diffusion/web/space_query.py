@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.request import Request
 
 
@@ -25,7 +25,7 @@ DEFAULT_SLOTS = 64
 DEFAULT_STEPS = 32
 
 
-def read_query(query: Mapping[str, str], card: Card) -> Request:
+def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
     def option(name: str, default: int) -> int:
         try:
             value = float(query.get(name, ""))
@@ -33,12 +33,12 @@ def read_query(query: Mapping[str, str], card: Card) -> Request:
             return default
         return max(OPTIONS[name].low, min(int(value), OPTIONS[name].high)) if math.isfinite(value) else default
 
-    slots = min(option("mnt", DEFAULT_SLOTS), card.max_canvas)
+    slots = min(option("mnt", DEFAULT_SLOTS), config.max_canvas)
     return Request(
         prompt=query.get("prompt", ""),
         max_tokens=slots,
-        steps=option("steps", slots if card.steps_per_token >= 1 else DEFAULT_STEPS),
-        block_size=option("blk", card.block_size),
+        steps=option("steps", slots if config.steps_per_token >= 1 else DEFAULT_STEPS),
+        block_size=option("blk", config.block_size),
         temperature=option("temp", 0) / 100,
         threshold=option("tau", 0) / 100 or None,
     )

@@ -46,8 +46,10 @@ class ServiceCollector(Collector):
         if batcher := self._service.batcher:
             yield CounterMetricFamily("lfm2_batches", "Runs of the network, which passes share.", batcher.batches)
             yield GaugeMetricFamily("lfm2_open_answers", "Answers being written.", len(batcher.running))
-            yield GaugeMetricFamily("lfm2_pool_bytes", "Room taken by caches, in use or kept.", batcher.pool.bytes)
-            yield GaugeMetricFamily("lfm2_pool_limit_bytes", "The most that they may take.", batcher.pool.limit_bytes)
+            yield GaugeMetricFamily("lfm2_pool_bytes", "Room taken by caches, in use or kept.", batcher.kv_cache.bytes)
+            yield GaugeMetricFamily(
+                "lfm2_pool_limit_bytes", "The most that they may take.", batcher.kv_cache.limit_bytes
+            )
         yield CounterMetricFamily("lfm2_cpu_throttled_periods", "Periods in which the CPU quota ran out.", periods)
         yield CounterMetricFamily("lfm2_cpu_throttled_seconds", "Time held back by the CPU quota.", seconds)
 

@@ -39,37 +39,37 @@ def passes():
 
 
 @pytest.fixture(scope="module", params=["lfm2", "nemotron"])
-def blueprint(request, causal_folder, tmp_path_factory):
+def checkpoint(request, causal_folder, tmp_path_factory):
     return read(causal_folder if request.param == "nemotron" else small_lfm2(tmp_path_factory.mktemp("lfm2")))
 
 
-def on_cpu(blueprint, recorder):
-    return cuda.CudaBackend(blueprint.network, blueprint.weights, (), torch.float32, "cpu", lambda: recorder)
+def on_cpu(checkpoint, recorder):
+    return cuda.CudaBackend(checkpoint.network, checkpoint.weights, (), torch.float32, "cpu", lambda: recorder)
 
 
-def test_replays_equal_the_float_backend(blueprint):
+def test_replays_equal_the_float_backend(checkpoint):
     recorder, all_passes = Recorder(), [*passes(), both_ways(some_ids(16), 268, adapter=True)]
-    expected = run(float_backend(blueprint), *all_passes)
-    torch.testing.assert_close(run(on_cpu(blueprint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
+    expected = run(float_backend(checkpoint), *all_passes)
+    torch.testing.assert_close(run(on_cpu(checkpoint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
     assert (recorder.recordings, recorder.replays) == (2, 5)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
-def test_where_a_graph_cannot_be_recorded_passes_run_without_and_the_log_says_so_once(blueprint, caplog, error):
+def test_where_a_graph_cannot_be_recorded_passes_run_without_and_the_log_says_so_once(checkpoint, caplog, error):
     def fail(forward):
         forward()
         raise error("the capture was invalidated")
 
-    found = run(on_cpu(blueprint, fail), *passes())
-    torch.testing.assert_close(found, run(float_backend(blueprint), *passes()), atol=1e-4, rtol=0)
+    found = run(on_cpu(checkpoint, fail), *passes())
+    torch.testing.assert_close(found, run(float_backend(checkpoint), *passes()), atol=1e-4, rtol=0)
     assert caplog.text.count("cannot be recorded") == caplog.text.count("the capture was invalidated") == 1
 
 
-def test_a_pass_that_fails_without_a_graph_too_does_not_turn_graphs_off(blueprint, monkeypatch):
+def test_a_pass_that_fails_without_a_graph_too_does_not_turn_graphs_off(checkpoint, monkeypatch):
     def run_out(*_):
         raise torch.OutOfMemoryError
 
-    backend, pass_ = on_cpu(blueprint, recorder := Recorder()), causal(some_ids(4))
+    backend, pass_ = on_cpu(checkpoint, recorder := Recorder()), causal(some_ids(4))
     logits_of(backend, cache := backend.new_cache(16), pass_)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(backend, "_forward", run_out)
@@ -78,10 +78,10 @@ def test_a_pass_that_fails_without_a_graph_too_does_not_turn_graphs_off(blueprin
     assert recorder.replays == 1
 
 
-def recorded_by(blueprint, rows, between=lambda backend, cache: None):
+def recorded_by(checkpoint, rows, between=lambda backend, cache: None):
     """How many graphs there have been after each of some passes on one cache."""
     recorder = Recorder()
-    backend, counts = on_cpu(blueprint, recorder), []
+    backend, counts = on_cpu(checkpoint, recorder), []
     cache = backend.new_cache(16)
     for count in rows:
         logits_of(backend, cache, causal(some_ids(count)))
@@ -90,31 +90,31 @@ def recorded_by(blueprint, rows, between=lambda backend, cache: None):
     return counts
 
 
-def test_only_the_latest_shapes_are_kept(blueprint, monkeypatch):
+def test_only_the_latest_shapes_are_kept(checkpoint, monkeypatch):
     monkeypatch.setattr(cuda, "MAX_SHAPES", 3)
-    assert recorded_by(blueprint, (1, 1, 2, 3, 1, 4, 1, 2, 2)) == [0, 1, 1, 1, 1, 1, 1, 1, 2]
+    assert recorded_by(checkpoint, (1, 1, 2, 3, 1, 4, 1, 2, 2)) == [0, 1, 1, 1, 1, 1, 1, 1, 2]
 
 
-def test_passes_of_nearly_the_same_size_share_a_graph(blueprint):
+def test_passes_of_nearly_the_same_size_share_a_graph(checkpoint):
     recorder = Recorder()
     all_passes = [causal(some_ids(20)), *(both_ways(some_ids(rows, rows), 20) for rows in (9, 16, 5, 12))]
-    expected = run(float_backend(blueprint), *all_passes)
-    torch.testing.assert_close(run(on_cpu(blueprint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
+    expected = run(float_backend(checkpoint), *all_passes)
+    torch.testing.assert_close(run(on_cpu(checkpoint, recorder), *all_passes), expected, atol=1e-4, rtol=0)
     assert (recorder.recordings, recorder.replays) == (1, 3)
 
 
-def test_graphs_go_with_their_cache(blueprint):
-    assert recorded_by(blueprint, (1, 1, 1), lambda backend, cache: backend.drop_cache(cache)) == [0, 0, 0]
+def test_graphs_go_with_their_cache(checkpoint):
+    assert recorded_by(checkpoint, (1, 1, 1), lambda backend, cache: backend.drop_cache(cache)) == [0, 0, 0]
 
 
 def test_a_batch_is_one_graph_whose_rows_may_change_their_adapter_and_skips(causal_folder):
-    blueprint, recorder = read(causal_folder), Recorder()
-    backend = on_cpu(blueprint, recorder)
+    checkpoint, recorder = read(causal_folder), Recorder()
+    backend = on_cpu(checkpoint, recorder)
     caches = [backend.new_cache(64) for _ in range(2)]
 
     def branching(step):
-        skips, adapted = [(0, 0)] * 4 + [(step + 1, 4)] * 2, [row > step for row in range(6)]
-        return Pass(some_ids(6, step), 0, [1, 2, 3, 4, 6, 6], range(step, 6), None, adapted, skips)
+        kv_skip, use_lora = [(0, 0)] * 4 + [(step + 1, 4)] * 2, [row > step for row in range(6)]
+        return Pass(some_ids(6, step), 0, [1, 2, 3, 4, 6, 6], range(step, 6), None, use_lora, kv_skip)
 
     scripts = [
         [branching(step) for step in range(4)],
@@ -122,7 +122,7 @@ def test_a_batch_is_one_graph_whose_rows_may_change_their_adapter_and_skips(caus
     ]
     together = [backend.run(list(zip(caches, batch, strict=True))) for batch in zip(*scripts, strict=True)]
     for script, logits in zip(scripts, zip(*together, strict=True), strict=True):
-        torch.testing.assert_close(torch.cat(logits), run(float_backend(blueprint), *script), atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.cat(logits), run(float_backend(checkpoint), *script), atol=1e-4, rtol=0)
     assert (recorder.recordings, recorder.replays) == (1, 3)
 
 
@@ -144,9 +144,9 @@ def test_without_a_gpu_the_start_stops(toy_folder, monkeypatch, build, cause):
 
 
 @needs_gpu
-def test_graphs_in_bfloat16_follow_the_float_backend(blueprint):
-    found = run(cuda.CudaBackend(blueprint.network, blueprint.weights, ()), *passes()).cpu()
-    assert relative_error(found, run(float_backend(blueprint), *passes())) < 0.1
+def test_graphs_in_bfloat16_follow_the_float_backend(checkpoint):
+    found = run(cuda.CudaBackend(checkpoint.network, checkpoint.weights, ()), *passes()).cpu()
+    assert relative_error(found, run(float_backend(checkpoint), *passes())) < 0.1
 
 
 @needs_gpu
@@ -154,7 +154,7 @@ def test_answers_on_a_gpu(toy_folder, causal_folder):
     toy, random = (load(folder, backend="cuda") for folder in (toy_folder, causal_folder))
     for _ in range(3):  # eagerly, recording, and replayed
         assert [*toy.generate("Where is Rome?")][-1].text == "Rome is in Italy."
-    for mode in random.card.scheme.modes:
+    for mode in random.config.scheme.modes:
         request = Request(prompt="Hi", mode=mode, temperature=0.7, top_p=0.9, seed=1, details=True)
         assert [*random.generate(request)][-1].completion_tokens > 0
 

@@ -59,7 +59,7 @@ def network_of(forward, rotary, **rest):
 
 def head_alone(linear):
     def forward(operations, rows):
-        return operations.head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
+        return operations.lm_head(operations.narrow(rows, operations.norm_linear(rows, linear), 0)[0], linear)
 
     return network_of(forward, Rotary((1.0,)), linears=[linear])
 
@@ -146,9 +146,9 @@ def test_a_block_after_a_pass_that_skipped_rows_has_the_same_bits(models, kernel
 @settings(max_examples=12)
 @given(st.sampled_from(list(SHAPES)), st.sets(st.integers(1, 89), max_size=6), st.integers(1, 4))
 def test_a_causal_row_has_the_same_bits_however_it_is_run(models, kernel, shape, cuts, threads):
-    ids, (blueprint, weights) = some_ids(90), models[shape]
-    whole = run(quantized_backend(blueprint, weights, kernel, 1), causal(ids))
-    backend = quantized_backend(blueprint, weights, kernel, threads)
+    ids, (checkpoint, weights) = some_ids(90), models[shape]
+    whole = run(quantized_backend(checkpoint, weights, kernel, 1), causal(ids))
+    backend = quantized_backend(checkpoint, weights, kernel, threads)
     cache, parts = backend.new_cache(300), []
     for start, stop in pairwise([0, *sorted(cuts), 90]):
         logits_of(backend, cache, both_ways(some_ids(16, start), start, adapter=True))  # a draft, then cut back
@@ -201,8 +201,8 @@ def test_a_branch_is_as_if_it_stood_where_it_forks(backend_of, shape, prompt):
         0,
         [*range(1, end + 4), *[end + 8] * 5],
         range(end + 8),
-        adapted=[False] * (end + 3) + [True] * 5,
-        skips=[(0, 0)] * end + [(prompt, end)] * 3 + [(prompt + 1, end + 3)] * 5,
+        use_lora=[False] * (end + 3) + [True] * 5,
+        kv_skip=[(0, 0)] * end + [(prompt, end)] * 3 + [(prompt + 1, end + 3)] * 5,
     )
     apart = [causal(text), both_ways(block, prompt + 1, adapter=True), causal(other, prompt)]
     of_text, of_block, of_other = run(backend, *apart).split([end, 5, 3])
@@ -218,7 +218,7 @@ def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):
     quantized = Int8Weights({"q": rounded}, {"q": quantize_adapter(up, down, rounded, linear)})
     table = weights_of({"x": x})
     backend = int8_backend(head_alone(linear), table, (), quantized, kernel, 2)
-    added = run(backend, replace(causal(range(20)), adapted=[False, True] * 10)) - run(backend, causal(range(20)))
+    added = run(backend, replace(causal(range(20)), use_lora=[False, True] * 10)) - run(backend, causal(range(20)))
     assert not added[::2].any()
     assert relative_error(added[1::2], x[1::2] @ down.T @ up.T) < 0.03
 
@@ -239,7 +239,7 @@ def test_huge_inputs_of_a_first_token_do_not_drown_the_rest(kernel, norm):
     graph = head_alone(linear)
     backend = int8_backend(graph, weights_of({"x": x, "gain": gain}), (), quantized, kernel, 2)
     for found, expected in [
-        (run(backend, replace(causal(range(20)), adapted=[True] * 20)), seen @ (matrix + up @ down).T),
+        (run(backend, replace(causal(range(20)), use_lora=[True] * 20)), seen @ (matrix + up @ down).T),
         (PortableProduct(graph, quantized)(seen, linear), seen @ matrix.T),
     ]:
         assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
@@ -258,19 +258,19 @@ def test_every_kernel_can_be_asked_for():
 @pytest.mark.parametrize(("temperature", "top_p"), [(0, 1), (1, 1), (0.3, 0.8), (2, 0.5), (1, 0), (1e-30, 1)])
 @pytest.mark.parametrize("tolerance", [None, 0, 0.01])
 def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p, tolerance):
-    blueprint, weights = models["lfm2"]
-    backend = int8_backend(blueprint.network, blueprint.weights, range(100), weights, kernel, 2)
+    checkpoint, weights = models["lfm2"]
+    backend = int8_backend(checkpoint.network, checkpoint.weights, range(100), weights, kernel, 2)
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
-    sampling = Sampling(temperature, top_p, [row / 40 for row in range(40)], alternatives=5)
+    sampling = Sampling(temperature, top_p, [row / 40 for row in range(40)], top_logprobs=5)
     if tolerance is not None:
         ids = [None, *range(200, 239)]
         sampling = (
-            replace(sampling, draft_ids=ids, tolerance=tolerance) if tolerance else replace(sampling, given_ids=ids)
+            replace(sampling, draft_ids=ids, tolerance=tolerance) if tolerance else replace(sampling, scored_ids=ids)
         )
     logits = logits_of(backend, cache, pass_)
-    if sampling.given_ids:  # a row that scores a token bans none
-        logits[1:] = run(quantized_backend(blueprint, weights, kernel), pass_)[1:]
-    expected = sampler.choose(logits, sampling)
+    if sampling.scored_ids:  # a row that scores a token bans none
+        logits[1:] = run(quantized_backend(checkpoint, weights, kernel), pass_)[1:]
+    expected = sampler.sample_tokens(logits, sampling)
     for found, wanted in zip(backend.run([(cache, replace(pass_, sampling=sampling))])[0], expected, strict=True):
         assert found.id == wanted.id >= 100
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-5)
@@ -281,8 +281,8 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
     "steering",
     [
         {"top_k": 1},
-        {"watched_ids": [9, 0, 300], "alternatives": 2},
-        {"watched_ids": [9, 0, 300], "constrained": True},
+        {"logprob_token_ids": [9, 0, 300], "top_logprobs": 2},
+        {"logprob_token_ids": [9, 0, 300], "constrained": True},
         {"top_k": 7, "top_p": 0.7},
         {"min_p": 0.4, "top_k": 10**6},
         {"top_k": 3, "draft_ids": range(200, 240), "tolerance": 1e-6},
@@ -294,11 +294,11 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
     ],
 )
 def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kernel, steering):
-    blueprint, weights = models["lfm2"]
-    backend = int8_backend(blueprint.network, blueprint.weights, [0], weights, kernel, 2)
+    checkpoint, weights = models["lfm2"]
+    backend = int8_backend(checkpoint.network, checkpoint.weights, [0], weights, kernel, 2)
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))
     sampling = replace(Sampling(1.3, 1.0, [row / 40 for row in range(40)], entropy=True), **steering)
-    expected = sampler.choose(logits_of(backend, cache, pass_), sampling)
+    expected = sampler.sample_tokens(logits_of(backend, cache, pass_), sampling)
     [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
     assert [one.id for one in found] == [one.id for one in expected]
     for one, other in zip(found, expected, strict=True):
@@ -308,29 +308,33 @@ def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kerne
 
 @pytest.mark.parametrize("temperature", [0, 2])
 def test_the_fused_head_keeps_to_the_allowed_ids_as_torch_does(models, kernel, temperature):
-    blueprint, weights = models["lfm2"]
-    backend = int8_backend(blueprint.network, blueprint.weights, (), weights, kernel, 2)
-    cache, pass_, size = backend.new_cache(4), both_ways(some_ids(4)), blueprint.card.vocabulary
+    checkpoint, weights = models["lfm2"]
+    backend = int8_backend(checkpoint.network, checkpoint.weights, (), weights, kernel, 2)
+    cache, pass_, size = backend.new_cache(4), both_ways(some_ids(4)), checkpoint.config.vocab_size
     possible = [{7}, None, {0, 9, size - 1}, set(range(3, size, 2))]
-    allowed = [ids and sum(1 << token for token in ids).to_bytes(size // 8 + 1, "little") for ids in possible]
-    sampling = Sampling(temperature, 1.0, [0.1, 0.4, 0.7, 0.9], allowed=allowed)
-    expected = sampler.choose(logits_of(backend, cache, pass_), sampling)
+    bitmasks = [ids and sum(1 << token for token in ids).to_bytes(size // 8 + 1, "little") for ids in possible]
+    sampling = Sampling(temperature, 1.0, [0.1, 0.4, 0.7, 0.9], bitmasks=bitmasks)
+    expected = sampler.sample_tokens(logits_of(backend, cache, pass_), sampling)
     [found] = backend.run([(cache, replace(pass_, sampling=sampling))])
     assert dict(one[:2] for one in found) == pytest.approx(dict(one[:2] for one in expected), abs=1e-5)
     assert all(ids is None or one.id in ids for one, ids in zip(found, possible, strict=True))
     with pytest.raises(ValueError, match="cover the vocabulary"):
-        backend.run([(cache, replace(pass_, sampling=replace(sampling, allowed=[b"1"] * 4)))])
+        backend.run([(cache, replace(pass_, sampling=replace(sampling, bitmasks=[b"1"] * 4)))])
 
 
 def test_a_draft_stands_if_it_has_the_tolerated_share_of_the_best():
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(3, -1)
-    assert [one.id for one in sampler.choose(logits, Sampling(draft_ids=[1, 2, None], tolerance=0.5))] == [1, 0, 0]
-    assert [one.id for one in sampler.choose(logits, Sampling(given_ids=[1, 2, None]))] == [1, 2, 0]
+    assert [one.id for one in sampler.sample_tokens(logits, Sampling(draft_ids=[1, 2, None], tolerance=0.5))] == [
+        1,
+        0,
+        0,
+    ]
+    assert [one.id for one in sampler.sample_tokens(logits, Sampling(scored_ids=[1, 2, None]))] == [1, 2, 0]
 
 
 def test_draws_follow_the_tempered_nucleus():
     logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log().mul(0.5).expand(800, -1)
-    choices = sampler.choose(logits, Sampling(0.5, 0.75, [(row + 0.5) / 800 for row in range(800)]))
+    choices = sampler.sample_tokens(logits, Sampling(0.5, 0.75, [(row + 0.5) / 800 for row in range(800)]))
     assert [choice.id for choice in choices] == [1] * 500 + [2] * 300
 
 
@@ -341,13 +345,13 @@ def test_draws_follow_the_tempered_nucleus():
         {"ids": [-1, 5]},
         {"start": 63},
         {"start": -1},
-        {"sees": [1, 65]},
-        {"sees": [1]},
+        {"kv_end": [1, 65]},
+        {"kv_end": [1]},
         {"outputs": [2]},
-        {"adapted": [True]},
-        {"skips": [(0, 0), (0, 2)]},
-        {"skips": [(0, 0), (1, 0)]},
-        {"skips": [(0, 0), (-1, 0)]},
+        {"use_lora": [True]},
+        {"kv_skip": [(0, 0), (0, 2)]},
+        {"kv_skip": [(0, 0), (1, 0)]},
+        {"kv_skip": [(0, 0), (-1, 0)]},
     ],
 )
 def test_a_pass_out_of_bounds_is_refused(models, kernel, changes):

@@ -11,7 +11,7 @@ import torch
 from lfm2_diffusion.backends import int8
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.backends.passes import Sampling
-from lfm2_diffusion.backends.sampler import choose
+from lfm2_diffusion.backends.sampler import sample_tokens
 from tests.passes import relative_error
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-compiles from x86-64")
@@ -56,7 +56,7 @@ def check(found, expected):
     assert relative_error(logits, wanted) < 0.03 and (logits - wanted).abs().median() < 1e-4
 
     cuts = [(row + 0.5) / ROWS for row in range(ROWS)]
-    choices = choose(logits, Sampling(0.9, 0.8, cuts, 2, [7], top_k=20, min_p=0.1, entropy=True))
+    choices = sample_tokens(logits, Sampling(0.9, 0.8, cuts, 2, [7], top_k=20, min_p=0.1, entropy=True))
     pairs = [pair for one in choices for pair in (one[:2], *one.alternatives, (-1, one.entropy))]
     assert found["chosen"] == pytest.approx([number for pair in pairs for number in pair], abs=1e-4)
 

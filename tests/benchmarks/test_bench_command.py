@@ -8,7 +8,7 @@ from lfm2_diffusion.engine.timing import medians, time_answers
 def test_json_counts_the_tokens_of_the_answer_and_not_its_filler(toy_folder, toy_engine, capsys):
     assert main(["bench", "--model", str(toy_folder), "--threads", "1", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    last = deque(toy_engine.generate(toy_engine.card.examples[0])).pop()
+    last = deque(toy_engine.generate(toy_engine.config.examples[0])).pop()
 
     assert (report["kernel"], report["threads"]) == (toy_engine.kernel, 1)
     assert [one["rows"] for one in report["passes"]] == [1, 8, 16, 32, 96, 192]
@@ -29,7 +29,7 @@ def test_every_mode_reads_the_prompt_itself(causal_engine, monkeypatch):
     run = backend.run
     monkeypatch.setattr(backend, "run", lambda batch: starts.append(batch[0][1].start) or run(batch))
     answers = time_answers(causal_engine, "Why?", max_tokens=8, rounds=2)
-    assert [answer["mode"] for answer in answers] == list(causal_engine.card.scheme.modes)
+    assert [answer["mode"] for answer in answers] == list(causal_engine.config.scheme.modes)
     assert starts.count(0) == 2 * len(answers) == 6
 
 

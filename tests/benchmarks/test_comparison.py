@@ -30,9 +30,9 @@ def toy(tmp_path_factory):
 
 
 def test_the_eager_model_is_the_float_network_with_the_same_block_cache(toy):
-    blueprint = toy.blueprint
-    ours = TorchBackend(blueprint.network, blueprint.weights, blueprint.card.banned_ids)
-    eager = Baseline(blueprint, quantized=False)
+    checkpoint = toy.checkpoint
+    ours = TorchBackend(checkpoint.network, checkpoint.weights, checkpoint.config.suppress_tokens)
+    eager = Baseline(checkpoint, quantized=False)
     our_cache, eager_cache = ours.new_cache(40), eager.new_cache(40)
     blocks = [Pass(range(100 + start, 108 + start), start, [40] * 8, [0, 3, 7]) for start in (20, 24, 32)]
     for pass_ in [random_pass(40, 800), *blocks, random_pass(30, 800)]:
@@ -46,22 +46,22 @@ def test_a_contender_that_computes_something_else_is_refused(toy):
         return toy.baseline.logits(toy.baseline.new_cache(0), pass_).flip(1)
 
     with pytest.raises(ValueError, match="cheat"):
-        passes.errors_against_float(toy.blueprint, {"cheat": reversed_rows})
+        passes.errors_against_float(toy.checkpoint, {"cheat": reversed_rows})
 
 
 @pytest.mark.parametrize("kernel", NATIVE)
 def test_the_floor_does_all_its_work(toy, kernel):
-    floor = Floor(toy.blueprint.network, kernel, threads=2)
+    floor = Floor(toy.checkpoint.network, kernel, threads=2)
     assert floor.multiply(1_280_000) == 1_280_000
     assert 64 * floor.read() == pytest.approx(floor.weight_bytes, rel=0.001)
 
 
 def test_the_floor_counts_only_the_rows_that_reach_an_output(toy):
-    network = toy.blueprint.network
+    network = toy.checkpoint.network
     size = {linear: linear.inputs * linear.outputs for linear in network.linears}
     *_, attention, conv = network.layers
-    near = size[attention.out_of_mixer] + size[attention.gate_up] + size[attention.down] + size[conv.into_mixer]
-    alone = size[conv.out_of_mixer] + size[conv.gate_up] + size[conv.down] + size[network.head]
+    near = size[attention.out_proj] + size[attention.gate_up] + size[attention.down] + size[conv.in_proj]
+    alone = size[conv.out_proj] + size[conv.gate_up] + size[conv.down] + size[network.lm_head]
     everywhere = sum(size.values()) - near - alone
     assert Arithmetic(network, Pass([5] * 10, 0, [10] * 10, [4])).int8 == 10 * everywhere + 3 * near + alone
 

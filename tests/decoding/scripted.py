@@ -7,12 +7,12 @@ import torch
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Traits
-from lfm2_diffusion.decoding.sequence import Writing, first_frame
+from lfm2_diffusion.decoding.sequence import DecodeState, first_frame
 from lfm2_diffusion.tasks.request import Extras
 
 
 def position_of(pass_, row):
-    start, stop = pass_.skips[row] if pass_.skips else (0, 0)
+    start, stop = pass_.kv_skip[row] if pass_.kv_skip else (0, 0)
     return pass_.start + row - (stop - start)
 
 
@@ -21,8 +21,8 @@ def views(passes):
     cache = {}
     for pass_ in passes:
         cache.update(enumerate(pass_.ids, pass_.start))
-        rows = zip(pass_.sees, pass_.skips, strict=True)
-        yield [[cache[place] for place in range(sees) if place not in range(*skip)] for sees, skip in rows]
+        rows = zip(pass_.kv_end, pass_.kv_skip, strict=True)
+        yield [[cache[place] for place in range(kv_end) if place not in range(*skip)] for kv_end, skip in rows]
 
 
 def play(
@@ -31,39 +31,39 @@ def play(
     strength=lambda slot: 20.0,
     scheme=None,
     guesses=None,
-    free_rows=14.0,
-    card=None,
+    ridge_rows=14.0,
+    config=None,
     after_each=lambda frame: None,
     **fields,
 ):
     """The frames, and the passes that made them. No engine or backend takes part.
 
-    `script` is text or ids, `scheme` and `card` changes to the model's. `guesses` is the denoiser's script, if it
+    `script` is text or ids, `scheme` and `config` changes to the model's. `guesses` is the denoiser's script, if it
     has another. An entry of either may be a dict, from ids to logits.
     """
-    card = replace(engine.card, **card or {})
-    card = replace(card, scheme=replace(card.scheme, **scheme)) if scheme else card
-    plan = replace(engine.planner, card=card).plan(Request(**{"prompt": "Hi"} | fields), Extras(shows_canvas=True))
+    config = replace(engine.config, **config or {})
+    config = replace(config, scheme=replace(config.scheme, **scheme)) if scheme else config
+    plan = replace(engine.planner, config=config).plan(Request(**{"prompt": "Hi"} | fields), Extras(shows_canvas=True))
     script = engine.tokenizer.encode(script) if isinstance(script, str) else script
 
     def logits_for(pass_):
-        logits = torch.zeros(len(pass_.outputs), card.vocabulary)
+        logits = torch.zeros(len(pass_.outputs), config.vocab_size)
         for row, output in zip(logits, pass_.outputs, strict=True):
-            causal = output < pass_.prefix_rows or bool(pass_.skips and not pass_.adapted[output])
-            ahead = causal or getattr(card.scheme, "shifted", False)
+            causal = output < pass_.prefix_rows or bool(pass_.kv_skip and not pass_.use_lora[output])
+            ahead = causal or getattr(config.scheme, "shifted", False)
             slot = position_of(pass_, output) + ahead - len(plan.prompt_ids)
             source = script if causal or guesses is None else guesses
-            wanted = source[slot] if slot < len(source) else card.end_ids[0]
+            wanted = source[slot] if slot < len(source) else config.eos_token_ids[0]
             for token, logit in (wanted if isinstance(wanted, dict) else {wanted: strength(slot)}).items():
                 row[token] = logit
-        return logits.index_fill(1, torch.tensor(card.banned_ids), -torch.inf)
+        return logits.index_fill(1, torch.tensor(config.suppress_tokens), -torch.inf)
 
-    writing = Writing(card, engine.tokenizer, Traits(free_rows=free_rows, bytes_per_position=1), plan)
-    frames, passes = [first_frame(card, engine.tokenizer, plan)], []
+    writing = DecodeState(config, engine.tokenizer, Traits(ridge_rows=ridge_rows, bytes_per_position=1), plan)
+    frames, passes = [first_frame(config, engine.tokenizer, plan)], []
     while pass_ := writing.waiting:
         assert pass_.stop <= plan.positions
         passes.append(pass_)
-        writing.record(sampler.choose(logits_for(pass_), pass_.sampling))
+        writing.record(sampler.sample_tokens(logits_for(pass_), pass_.sampling))
         frames.append(writing.frame(len(passes), 0.01 * len(passes), 0))
         after_each(frames[-1])
     return frames, passes

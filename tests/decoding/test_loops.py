@@ -24,7 +24,7 @@ def decode(request, toy_engine, causal_engine):
     def decode(script, strength=lambda slot: 20.0, **fields):
         return play(engine, script, strength, scheme, mode=mode, tolerance=tolerance, **fields)
 
-    decode.card, decode.tokenizer, decode.plan = engine.card, engine.tokenizer, engine.plan
+    decode.config, decode.tokenizer, decode.plan = engine.config, engine.tokenizer, engine.plan
     return decode
 
 
@@ -125,7 +125,7 @@ def test_fixed_text_stays_and_no_end_comes_before_it(toy_engine, causal_engine):
 @pytest.mark.parametrize("stray", ["<|pad|>", "<|im_end|>"])
 @pytest.mark.parametrize("slot", [0, 3, 15])
 def test_a_stray_end_gives_way_to_a_word_or_at_least_cuts_nothing(toy_engine, stray, slot):
-    script = [*WORDS[:20], *toy_engine.card.closing_ids]
+    script = [*WORDS[:20], *toy_engine.config.closing_ids]
     script[slot] = {toy_engine.tokenizer.control_ids[stray]: 30.0, WORDS[slot]: 10.0}
     last = play(toy_engine, script)[0][-1]
     # The last slot of a block has no guess to its right.
@@ -136,9 +136,9 @@ def test_a_stray_end_gives_way_to_a_word_or_at_least_cuts_nothing(toy_engine, st
 def test_a_growing_canvas_shows_the_model_64_slots_at_a_time(toy_engine):
     frames, passes = play(toy_engine, WORDS[:150], max_tokens=512, grow=True)
     prompt = len(toy_engine.plan(Request(prompt="Hi")).prompt_ids)
-    assert list(dict.fromkeys(pass_.sees[0] - prompt for pass_ in passes)) == [64, 128, 192]
+    assert list(dict.fromkeys(pass_.kv_end[0] - prompt for pass_ in passes)) == [64, 128, 192]
     assert list(frames[-1].ids[:150]) == WORDS[:150] and frames[-1].finish_reason == "stop"
-    assert {pass_.sees[0] - prompt for pass_ in play(toy_engine, WORDS[:5], max_tokens=192)[1]} == {192}
+    assert {pass_.kv_end[0] - prompt for pass_ in play(toy_engine, WORDS[:5], max_tokens=192)[1]} == {192}
 
 
 @pytest.mark.parametrize(

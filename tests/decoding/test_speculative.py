@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, Lookup
+from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, NgramProposer
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))
@@ -18,7 +18,7 @@ def write(request, causal_engine):
     def write(script, mode="speculative", **options):
         return play(causal_engine, script, scheme={"shifted": request.param}, mode=mode, **options)
 
-    write.tokenizer, write.card = causal_engine.tokenizer, causal_engine.card
+    write.tokenizer, write.config = causal_engine.tokenizer, causal_engine.config
     return write
 
 
@@ -33,7 +33,7 @@ def test_sampled_speculation_writes_the_tokens_and_logprobs_of_ar(causal_engine,
     def written(**fields):
         request = Request(prompt="Hi", temperature=0.4, top_p=0.9, seed=seed, max_tokens=40, details=True, **fields)
         last = [*causal_engine.generate(request)][-1]
-        return last.ids, last.choices
+        return last.ids, last.samples
 
     assert written(**options) == written(mode="ar")
 
@@ -43,14 +43,14 @@ def test_one_pass_checks_a_draft_and_makes_the_next(write):
     assert len(passes) < 16 and all(frame.revealed for frame in frames[1:])
     for frame, pass_ in zip(frames[1:-2], passes, strict=False):
         assert any(frame.guesses)
-        assert list(pass_.adapted) == [token == write.card.mask_id for token in pass_.ids]
-        assert not any(pass_.adapted[: pass_.prefix_rows])
+        assert list(pass_.use_lora) == [token == write.config.mask_id for token in pass_.ids]
+        assert not any(pass_.use_lora[: pass_.prefix_rows])
 
 
 @pytest.mark.parametrize("kept", range(4))
 def test_a_draft_is_kept_up_to_its_first_mistake(write, kept):
     guesses = [WRONG if slot == 1 + kept else word for slot, word in enumerate(WORDS)]
-    frames, passes = write(WORDS, guesses=guesses, block_size=4, free_rows=200)
+    frames, passes = write(WORDS, guesses=guesses, block_size=4, ridge_rows=200)
     assert passes[1].ids[:4] == [WORDS[0], *guesses[1:4]] and passes[1].prefix_rows >= 4
     assert settled(frames)[:2] == [1, kept + 1]
     assert (passes[2].start, passes[2].ids[0]) == (passes[1].start + kept + 1, WORDS[kept + 1])
@@ -67,8 +67,8 @@ def test_a_second_choice_is_kept_too_and_then_run_in_its_place(write):
 
 @pytest.mark.parametrize("length", range(1, 8))
 def test_an_end_inside_a_draft_ends_the_answer_there(write, length):
-    end = write.card.end_ids[0]
-    frames, passes = write([*WORDS[:length], end, *WORDS[100:]], free_rows=200)
+    end = write.config.eos_token_ids[0]
+    frames, passes = write([*WORDS[:length], end, *WORDS[100:]], ridge_rows=200)
     assert (frames[-1].completion_tokens, frames[-1].finish_reason) == (length, "stop")
     assert set(frames[-1].ids[length + 1 :]) == {None} and max(frames[-1].revealed) == length
     assert not any(end in pass_.ids for pass_ in passes[1:])
@@ -76,7 +76,7 @@ def test_an_end_inside_a_draft_ends_the_answer_there(write, length):
 
 @pytest.mark.parametrize("slots", range(1, 8))
 def test_no_row_is_spent_on_the_last_slot_or_past_it(write, slots):
-    frames, passes = write(WORDS, max_tokens=slots, free_rows=200)
+    frames, passes = write(WORDS, max_tokens=slots, ridge_rows=200)
     assert list(frames[-1].ids) == WORDS[:slots] and len(passes) == min(slots, 2)
     assert not any(WORDS[slots - 1] in pass_.ids for pass_ in passes[1:])
     assert max(frame.block[1] for frame in frames) == slots
@@ -84,14 +84,14 @@ def test_no_row_is_spent_on_the_last_slot_or_past_it(write, slots):
 
 @settings(max_examples=40)
 @given(st.lists(st.tuples(*[st.integers(400, 405)] * 3), min_size=1, max_size=40), st.sampled_from([3.5, 14, 200]))
-def test_every_row_that_settles_a_slot_sees_exactly_the_text_before_it(write, slots, free_rows):
+def test_every_row_that_settles_a_slot_sees_exactly_the_text_before_it(write, slots, ridge_rows):
     script = [wanted for wanted, _, _ in slots]
     guesses = [{second: 19.5, first: 20.0} for _, first, second in slots]
-    frames, passes = write(script, guesses=guesses, max_tokens=len(script), free_rows=free_rows)
+    frames, passes = write(script, guesses=guesses, max_tokens=len(script), ridge_rows=ridge_rows)
     assert list(frames[-1].ids) == script
-    prompt, mask = passes[0].ids[: passes[0].outputs[0] + 1], write.card.mask_id
+    prompt, mask = passes[0].ids[: passes[0].outputs[0] + 1], write.config.mask_id
     for frame, pass_, seen in zip(frames[1:], passes, views(passes), strict=True):
-        causal = [view for view, adapted in zip(seen, pass_.adapted, strict=True) if not adapted]
+        causal = [view for view, use_lora in zip(seen, pass_.use_lora, strict=True) if not use_lora]
         assert all(prompt + script[:slot] in causal for slot in frame.revealed)
         assert not any(mask in view for view in causal)
         # Masks follow some causal row's text, and see nothing else but each other.
@@ -101,9 +101,9 @@ def test_every_row_that_settles_a_slot_sees_exactly_the_text_before_it(write, sl
 
 def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
     unsure = [{word: 20.0, WRONG: 19.0, WRONG + 1: 18.0} for word in WORDS]
-    sizes = [len(write(WORDS, guesses=unsure, free_rows=free_rows)[1][3].ids) for free_rows in (3.5, 14, 200)]
+    sizes = [len(write(WORDS, guesses=unsure, ridge_rows=ridge_rows)[1][3].ids) for ridge_rows in (3.5, 14, 200)]
     assert sizes[0] < sizes[1] < sizes[2]
-    _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, free_rows=3.5)
+    _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, ridge_rows=3.5)
     assert {pass_.prefix_rows for pass_ in passes[1:]} == {1}
     assert sum(len(pass_.ids) == 1 for pass_ in passes) > len(passes) / 2
 
@@ -112,7 +112,7 @@ def test_text_that_stands_in_the_prompt_is_drafted_without_a_mask(write):
     script = write.tokenizer.encode(" " + TEXT)
     frames, passes = write(script, prompt=f"Repeat: {TEXT}", block_size=1)
     assert frames[-1].text == TEXT and len(passes) < len(script) / 4
-    assert not any(any(pass_.adapted) for pass_ in passes)
+    assert not any(any(pass_.use_lora) for pass_ in passes)
 
 
 def test_a_prediction_is_drafted_from_the_first_pass_and_found_again_after_a_change(write):
@@ -126,16 +126,16 @@ def test_a_prediction_is_drafted_from_the_first_pass_and_found_again_after_a_cha
 
 
 def test_what_a_prediction_foresaw_past_a_stop_is_rejected(write):
-    last = write(TEXT, prediction=TEXT, stop=" brown", free_rows=200)[0][-1]
+    last = write(TEXT, prediction=TEXT, stop=" brown", ridge_rows=200)[0][-1]
     assert last.text == "The quick" and last.ids[last.completion_tokens + 3] is not None
     assert last.predicted_tokens == last.completion_tokens
 
 
 @given(st.lists(st.integers(0, 3), max_size=MAX_MATCHES // 2), st.lists(st.integers(0, 3), min_size=1, max_size=16))
 def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
-    lookup = Lookup(prompt, ())
+    ngram = NgramProposer(prompt, ())
     for token in answer:
-        lookup.append(token)
+        ngram.append(token)
     found = [
         (length, part, at, text[at])
         for part, text in enumerate((prompt, answer))
@@ -143,5 +143,5 @@ def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
         for length in range(1, min(at, len(answer)) + 1)
         if text[at - length : at] == answer[-length:]
     ]
-    best = lookup.best(lookup.matches)
+    best = ngram.best(ngram.matches)
     assert (best and best[0]) == (max(found)[-1] if found else None)

@@ -10,7 +10,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Penalties, Sampling
-from lfm2_diffusion.backends.sampler import choose
+from lfm2_diffusion.backends.sampler import sample_tokens
 from lfm2_diffusion.tasks.distributions import Distributions
 from lfm2_diffusion.web.lines import ECHOED, first_line, frame_line
 from tests.decoding.scripted import play
@@ -55,7 +55,7 @@ def test_the_reference_rules_are_those_of_transformers():
         expected = rule(seen, expected)
     cuts = [(cut + 0.5) / 1000 for cut in range(1000)]
     sampling = Sampling(1.0, 0.8, cuts, top_k=8, min_p=0.05, penalties=Penalties((), 1.6, prompt_ids=seen[0].tolist()))
-    drawn = torch.tensor([one.id for one in choose(logits.expand(1000, -1), sampling)]).bincount(minlength=50)
+    drawn = torch.tensor([one.id for one in sample_tokens(logits.expand(1000, -1), sampling)]).bincount(minlength=50)
     torch.testing.assert_close(drawn / 1000, expected[0].softmax(-1), atol=0.002, rtol=0)
 
 
@@ -64,7 +64,7 @@ def test_the_reference_rules_are_those_of_transformers():
 )
 def test_a_gap_is_penalised_as_any_token_is(penalties):
     logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
-    [expected] = choose(logits, Sampling(alternatives=50, penalties=penalties))
+    [expected] = sample_tokens(logits, Sampling(top_logprobs=50, penalties=penalties))
     found = Distributions(logits.numpy(), penalties).logprobs[0].tolist()
     assert dict(enumerate(found)) == pytest.approx(dict(expected.alternatives), abs=1e-5)
 

@@ -22,9 +22,9 @@ AS_SMOL = {"neighbour_rule": True, "block_size": 8, "threshold": 0.2, "tolerance
 def write(request, causal_engine):
     def write(script, **options):
         scheme = {"shifted": request.param, "adapter_denoises": True}
-        return play(causal_engine, script, scheme=scheme, card=AS_SMOL, **{"max_tokens": 16} | options)
+        return play(causal_engine, script, scheme=scheme, config=AS_SMOL, **{"max_tokens": 16} | options)
 
-    write.card = causal_engine.card
+    write.config = causal_engine.config
     return write
 
 
@@ -97,7 +97,7 @@ def test_no_token_stands_that_could_not_be_drawn(write, narrowing):
 def test_only_the_surest_of_near_masks_keeps_a_guess_that_they_share(write):
     guesses = [WORDS[0], {WORDS[2]: 11.0, WORDS[1]: 10.0}, WORDS[2], {WORDS[2]: 11.0, WORDS[3]: 10.0}, *WORDS[4:]]
     frames, _ = write(WORDS, guesses=guesses)
-    assert [choice.id for choice in frames[1].choices[:4]] == WORDS[:4]
+    assert [choice.id for choice in frames[1].samples[:4]] == WORDS[:4]
 
 
 def test_a_draft_that_stood_one_slot_off_is_not_shown_twice(write):
@@ -106,7 +106,7 @@ def test_a_draft_that_stood_one_slot_off_is_not_shown_twice(write):
 
 
 def test_only_the_causal_model_ends_an_answer(write):
-    end = write.card.end_ids[0]
+    end = write.config.eos_token_ids[0]
     script = [{word: 20.0, end: 19.9} for word in WORDS[:9]]
     last = write(script, guesses=[end] * 16)[0][-1]
     assert (last.completion_tokens, last.finish_reason) == (9, "stop")
@@ -141,7 +141,7 @@ def test_in_any_order_and_at_any_pace_every_token_is_checked_against_the_text_be
         # The window sees the canvas as the last frame showed it, but for the drafts that followed a slip.
         hidden = (*before.ids, None).index(None) if before.corrected else len(script)
         shown = prompt + [
-            write.card.mask_id if one is None or at > hidden else one for at, one in enumerate(before.ids)
+            write.config.mask_id if one is None or at > hidden else one for at, one in enumerate(before.ids)
         ]
         assert all(view == shown[: len(view)] for view in window)
 
@@ -166,6 +166,6 @@ def test_fixed_text_is_never_corrected_nor_a_gap_that_leads_up_to_it(write):
     ],
 )
 def test_only_a_tolerance_of_0_or_a_read_turns_verification_off(causal_engine, fields, extras, tolerance, threshold):
-    planner = replace(causal_engine.planner, card=replace(causal_engine.card, **AS_SMOL))
+    planner = replace(causal_engine.planner, config=replace(causal_engine.config, **AS_SMOL))
     plan = planner.plan(Request(prompt="Hi", **fields), Extras(**extras))
     assert (plan.tolerance, plan.threshold) == (tolerance, threshold)

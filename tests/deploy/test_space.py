@@ -36,6 +36,6 @@ def test_without_a_name_it_says_so_and_uploads_nothing(make_space, tmp_path):
 
 
 def test_the_readme_describes_a_docker_space_on_the_servers_port():
-    card = SpaceCard((ROOT / "README.md").read_text()).data
-    assert (card.sdk, card.app_port) == ("docker", Settings().port)
-    assert len(card["short_description"]) <= 60
+    config = SpaceCard((ROOT / "README.md").read_text()).data
+    assert (config.sdk, config.app_port) == ("docker", Settings().port)
+    assert len(config["short_description"]) <= 60

@@ -45,7 +45,7 @@ def write(engine, *plans, gaps=()):
 
     def step():
         last.update(batcher.step())
-        assert batcher.pool.bytes <= batcher.pool.limit_bytes or len(batcher.answers) == 1
+        assert batcher.kv_cache.bytes <= batcher.kv_cache.limit_bytes or len(batcher.sequences) == 1
 
     for index, plan in enumerate(plans):
         for _ in range(gaps[index] if gaps else 0):
@@ -53,7 +53,7 @@ def write(engine, *plans, gaps=()):
         while not (answer := batcher.open(plan)):
             step()
         answers.append(answer)
-    while batcher.answers:
+    while batcher.sequences:
         step()
     return [last[answer] for answer in answers]
 
@@ -63,7 +63,7 @@ def alone(engine, plan):
 
 
 def content(frame):
-    return frame.text, frame.ids, frame.choices
+    return frame.text, frame.ids, frame.samples
 
 
 ASKS = st.tuples(
@@ -86,7 +86,7 @@ def test_an_answer_is_the_same_in_any_company(toy_engine, causal_engine, asks, c
             "spans": Read(bidirectional_spans=((max(common - 256, 0), common),)),
         }
         fields = {"temperature": temperature, "seed": seed, "details": True}
-        fields |= {"mode": kind} if kind in engine.card.scheme.modes else {}
+        fields |= {"mode": kind} if kind in engine.config.scheme.modes else {}
         fields |= {"canvas": [None, 450, None, None, 451]} if kind == "gap" else {}
         plans.append(plan_of(engine, (*TEXT[:common], *own), reads.get(kind), **fields))
     crowded = fresh(engine, max_answers=4, pool_bytes=pool_positions * engine.backend.traits.bytes_per_position)
@@ -106,7 +106,7 @@ def test_a_long_prompt_is_read_in_pieces_between_the_tokens_of_a_short_answer(ca
     long, short = plan_of(engine, TEXT, mode="ar"), plan_of(engine, (900, 901), mode="ar")
     frames = write(engine, long, short, gaps=[0, 2])
     before, beside = engine.backend.batches[:2], engine.backend.batches[2 : 2 + frames[1].step]
-    share = module.SHARE * engine.backend.traits.free_rows
+    share = module.SHARE * engine.backend.traits.ridge_rows
     assert all(share < len(pass_.ids) <= module.LONE_ROWS for [pass_] in before)
     assert all(len(batch) == 2 and max(len(pass_.ids) for pass_ in batch) <= share for batch in beside)
     assert frames[0].step == alone(engine, long).step
@@ -150,7 +150,7 @@ def test_turns_of_one_chat_do_not_pile_up_in_the_pool(causal_engine):
     engine = fresh(causal_engine)
     for length in range(50, 500, 50):
         write(engine, last := plan_of(engine, TEXT[:length], mode="ar"))
-    assert engine.batcher.pool.bytes < 2 * last.positions * engine.backend.traits.bytes_per_position
+    assert engine.batcher.kv_cache.bytes < 2 * last.positions * engine.backend.traits.bytes_per_position
 
 
 def test_only_the_same_salt_shares_a_prefix(causal_engine):
@@ -178,7 +178,7 @@ def test_an_answer_goes_on_when_the_one_that_read_for_it_leaves(causal_engine):
     leader.abandoned = True
     frames = [frame for _ in range(80) for answer, frame in engine.batcher.step() if answer is follower]
     assert content(frames[-1]) == content(alone(engine, plan))
-    assert frames[-1].cached_tokens == leader.read
+    assert frames[-1].cached_tokens == leader.num_computed_tokens
 
 
 def test_a_backend_whose_bits_depend_on_the_split_reuses_only_whole_passes(causal_folder):
@@ -200,17 +200,17 @@ def test_an_answer_larger_than_the_default_pool_runs_alone_and_is_not_kept(causa
     small, large = plan_of(engine, (900,), mode="ar"), plan_of(engine, TEXT[:200], mode="ar")
     assert all(frame.finish_reason for frame in write(engine, small, large))
     assert {len(batch) for batch in engine.backend.batches} == {1}
-    assert engine.batcher.pool.bytes == 0
+    assert engine.batcher.kv_cache.bytes == 0
 
 
 def test_a_limit_that_was_set_refuses_what_could_never_fit(causal_folder, monkeypatch):
     monkeypatch.setenv("LFM2_POOL_MEGABYTES", "1")
     engine = load(causal_folder, threads=1)
-    with pytest.raises(ValueError, match=f"the limit is {engine.planner.context}"):
+    with pytest.raises(ValueError, match=f"the limit is {engine.planner.max_model_len}"):
         plan_of(engine, TEXT)
-    largest = plan_of(engine, TEXT[: engine.planner.context - 12])
+    largest = plan_of(engine, TEXT[: engine.planner.max_model_len - 12])
     assert write(engine, largest)[0].finish_reason
-    assert 0.7 * 2**20 < engine.batcher.pool.bytes <= 2**20
+    assert 0.7 * 2**20 < engine.batcher.kv_cache.bytes <= 2**20
 
     monkeypatch.setattr("lfm2_diffusion.engine.loading.SHORT_PROMPT_TOKENS", 1000)
     with pytest.raises(LoadError, match="set LFM2_POOL_MEGABYTES to 3 or more"):

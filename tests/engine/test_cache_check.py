@@ -74,14 +74,14 @@ def test_it_is_measured_once_for_each_backend_and_again_when_the_model_changes(
     # Without values, no position reads another.
     edit_tensors(folder, lambda tensors: {name: one * ("v_proj" not in name) for name, one in tensors.items()})
     engine = start(folder, backend="float")
-    assert (engine.card.cache, engine.fidelity.cache.mean_kl) == ("block", 0)
+    assert (engine.config.cache, engine.fidelity.cache.mean_kl) == ("block", 0)
 
 
 @pytest.mark.skipif(pick_kernel("auto") == "torch", reason="there is no native kernel")
 def test_a_warm_start_knows_the_figure_without_torch(start, hurt_folder, tmp_path, monkeypatch):
     start(hurt_folder)
     monkeypatch.setenv("LFM2_CACHE_DIR", str(tmp_path / "cache"))
-    code = "import sys, lfm2_diffusion as l; print(l.load(sys.argv[1], threads=1).card.cache, 'torch' in sys.modules)"
+    code = "import sys, lfm2_diffusion as l; print(l.load(sys.argv[1], threads=1).config.cache, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, hurt_folder], text=True) == "none False\n"
 
 
@@ -93,7 +93,7 @@ def test_the_limits_on_visitors_do_not_change_the_figure(start, hurt_folder, tmp
 def test_a_model_too_short_for_the_chats_starts_without_a_figure(start, hurt_folder, tmp_path):
     edit_config(folder := shutil.copytree(hurt_folder, tmp_path / "llada"), max_sequence_length=72)
     engine = start(folder, backend="float")
-    assert (engine.fidelity, engine.card.cache) == (None, "block")
+    assert (engine.fidelity, engine.config.cache) == (None, "block")
 
 
 @pytest.mark.parametrize(("mean_kl", "rounds"), [(0.001, 1), (0.02, 3), (0.04, 3), (0.5, 1)])

@@ -68,7 +68,7 @@ def test_no_pass_begins_for_a_client_that_is_gone_and_its_answer_is_closed():
     scheduler = make()
     job = submit(scheduler, "endless|x", "never", gone=lambda: scheduler.batcher.batches >= 3)
     assert work_off(scheduler) == [["endless|x"]]
-    assert (job.passes, failure(job), scheduler.batcher.answers) == (3, "disconnected", [])
+    assert (job.passes, failure(job), scheduler.batcher.sequences) == (3, "disconnected", [])
 
 
 def test_a_job_of_many_choices_shares_the_places_with_those_behind_it():
@@ -216,7 +216,7 @@ def test_draining_refuses_new_jobs_and_ends_those_that_outlast_it():
 
 def test_an_idle_server_gives_back_its_large_caches(monkeypatch):
     scheduler = make()
-    pool, small = scheduler.batcher.pool, 64 * ENGINE.backend.traits.bytes_per_position
+    pool, small = scheduler.batcher.kv_cache, 64 * ENGINE.backend.traits.bytes_per_position
     jobs = [submit(scheduler, "short"), submit(scheduler, "long " * 100)]
     monkeypatch.setattr("lfm2_diffusion.engine.scheduler.IDLE_SECONDS", 0.01)
     monkeypatch.setattr("lfm2_diffusion.engine.scheduler.IDLE_POOL_BYTES", 2 * small)

@@ -97,4 +97,4 @@ def test_json_saved_by_a_windows_editor_gives_the_same_answer(folder):
 def test_code_beside_the_weights_is_not_run(folder):
     (folder / "modeling.py").write_text("raise SystemExit('ran')")
     edit_config(folder, auto_map={"AutoConfig": "modeling.Config", "AutoModel": "modeling.Model"})
-    assert read(folder).card.scheme.lookahead == "canvas"
+    assert read(folder).config.scheme.lookahead == "canvas"

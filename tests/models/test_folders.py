@@ -54,7 +54,7 @@ def test_an_lfm2s_own_template_is_used_and_says_how_an_answer_ends(toy, place, e
 def test_the_released_template_without_its_start_token_changes_nothing(toy, toy_folder):
     (toy / "chat_template.jinja").write_text(lfm2.CHAT_TEMPLATE.removeprefix("{{ bos_token }}"))
     assert read(toy).chat.encode(TURNS, {}) == read(toy_folder).chat.encode(TURNS, {})
-    assert read(toy).card.closing_ids == tuple(read(toy).tokenizer.encode("\n[/Answer]\n\n"))
+    assert read(toy).config.closing_ids == tuple(read(toy).tokenizer.encode("\n[/Answer]\n\n"))
 
 
 def test_the_end_ids_of_generation_config_end_an_answer(toy):

@@ -63,7 +63,7 @@ def edit(path, **changes):
 
 
 def run(engine, read=None, prompt=PROMPT, watched=(), stop_ids=(), **fields):
-    extras = Extras(raw_prompt=prompt, read=read, watched_ids=watched, stop_token_ids=stop_ids)
+    extras = Extras(raw_prompt=prompt, read=read, logprob_token_ids=watched, stop_token_ids=stop_ids)
     return list(engine.run(engine.plan(Request(**{"seed": 0} | fields), extras)))
 
 
@@ -93,7 +93,7 @@ def forward(library, prompt, canvas, **options):
 
 
 def listed(frame):
-    return torch.tensor([[logprob for _, logprob in choice.alternatives] for choice in frame.choices])
+    return torch.tensor([[logprob for _, logprob in choice.alternatives] for choice in frame.samples])
 
 
 def assert_close(ours, theirs):
@@ -101,7 +101,7 @@ def assert_close(ours, theirs):
 
 
 def likeliest_by_pass(frames):
-    blocks = (frame.choices[slice(*frame.block)] for frame in frames)
+    blocks = (frame.samples[slice(*frame.block)] for frame in frames)
     return [[choice.id for choice in block] for block in blocks if block and all(block)]
 
 
@@ -125,7 +125,7 @@ def test_a_seed_gives_the_answer_of_generate_pass_by_pass(copy, schedule, stops_
         frames = run(engine, prompt=prompt, max_tokens=48, seed=seed)
         assert list(frames[-1].ids) == ids
         assert likeliest_by_pass(frames) == drafts
-        assert (len(drafts) < 3 * engine.card.scheme.steps) == stops_early
+        assert (len(drafts) < 3 * engine.config.scheme.steps) == stops_early
 
 
 def test_a_prompt_of_several_passes_and_a_seed_canvas_give_the_answer_of_generate_up_to_its_end(engine, library):
@@ -157,7 +157,7 @@ def test_drafts_may_change_and_settled_text_only_grows(engine):
         assert list(frame.revealed) == [slot for slot in changed if frame.ids[slot] is not None]
         assert frame.text.startswith(before.text)
         taken_back += len(changed) - len(frame.revealed)
-        for token, guess, choice in zip(frame.tokens, frame.guesses, frame.choices, strict=True):
+        for token, guess, choice in zip(frame.tokens, frame.guesses, frame.samples, strict=True):
             assert (guess is not None) == (token is None and choice is not None)
     assert taken_back
     assert "".join(frames[-1].tokens) == frames[-1].text != ""
@@ -243,13 +243,13 @@ def test_pins_hold_through_the_steps_of_a_read(engine, library):
 
 def test_a_prompt_is_encoded_once_and_an_earlier_answer_changes_no_bit(engine, monkeypatch):
     read, prompt = Read(canvas=SEED_CANVAS, read_only=True), tuple(range(900, 1200))
-    first = run(engine, read, prompt, LABELS)[-1].choices
+    first = run(engine, read, prompt, LABELS)[-1].samples
     encoded, encode = [], GemmaBackend._encode
     monkeypatch.setattr(GemmaBackend, "_encode", lambda *given: encoded.append(given[-1].start) or encode(*given))
-    assert (run(engine, read, prompt, LABELS)[-1].choices, encoded) == (first, [])
+    assert (run(engine, read, prompt, LABELS)[-1].samples, encoded) == (first, [])
     for other in (prompt[:256], prompt[:280], (7, *prompt[1:]), (*prompt, 7)):
         run(engine, prompt=other, max_tokens=20, steps=2)
-        assert run(engine, read, prompt, LABELS)[-1].choices == first
+        assert run(engine, read, prompt, LABELS)[-1].samples == first
 
 
 def test_bfloat16_as_on_a_gpu_reads_close_to_float32(engine, folder):
@@ -270,7 +270,7 @@ def test_a_chat_gets_an_empty_thought_unless_it_thinks_or_reads(engine, folder):
         return list(engine.plan(Request(prompt=QUESTION), Extras(**extras)).prompt_ids)
 
     assert ours() == [*theirs(), THOUGHT_START, *tokenizer.encode("thought\n", add_special_tokens=False), THOUGHT_END]
-    assert ours(template_options={"enable_thinking": True}) == theirs(enable_thinking=True)
+    assert ours(chat_template_kwargs={"enable_thinking": True}) == theirs(enable_thinking=True)
     assert ours(read=Read(canvas=SEED_CANVAS, read_only=True)) == theirs()
     assert engine.tokenizer.decode(ours()).endswith("model\n<|channel>thought\n<channel|>")
 
@@ -345,7 +345,7 @@ def test_shards_without_the_vision_tower_give_the_same_answer(engine, copy):
 @pytest.mark.parametrize("fields", [{"temperature": 2}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
 def test_the_sampler_follows_the_request(engine, fields):
     def guesses(**fields):
-        return [frame.choices for frame in engine.generate(Request(prompt=QUESTION, seed=3, **fields))]
+        return [frame.samples for frame in engine.generate(Request(prompt=QUESTION, seed=3, **fields))]
 
     assert guesses(**fields) != guesses() == guesses(temperature=1)
 

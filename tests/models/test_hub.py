@@ -114,7 +114,7 @@ def test_the_default_model_is_fetched_with_progress_and_then_needs_no_hub(hub, t
     hub.repos[DEFAULT_REPO] = toy_folder
     reports = []
     engine = load_engine(Settings.read(), reports.append)
-    assert (engine.card.name, engine.notice) == (DEFAULT_REPO, None)
+    assert (engine.config.name, engine.notice) == (DEFAULT_REPO, None)
     assert max(report.fraction for report in reports if report.stage == "downloading") == 1
     assert not any(path.endswith("pairs.json") for path in hub.paths)
     hub.paths.clear()
@@ -158,7 +158,7 @@ def test_prepare_chooses_as_a_start_does_which_then_needs_no_hub(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     reports = []
     engine = load_engine(Settings.read({"threads": 1, "backend": "float" if backend else None}), reports.append)
-    assert engine.card.name == chosen and not {"calibrating", "checking"} & {report.stage for report in reports}
+    assert engine.config.name == chosen and not {"calibrating", "checking"} & {report.stage for report in reports}
 
 
 def test_prepare_fails_for_a_named_model(hub, capsys):
@@ -301,7 +301,7 @@ def cut_short(toy_folder, folder):
 def test_a_default_that_does_not_load_or_writes_junk_falls_back(hub, toy_folder, tmp_path, make, cause):
     hub.repos[DEFAULT_REPO] = make(toy_folder, tmp_path / "default")
     engine = load()
-    assert engine.card.name == "test/fallback" and cause in engine.notice
+    assert engine.config.name == "test/fallback" and cause in engine.notice
 
 
 def test_a_default_that_crashes_falls_back(hub, toy_folder, monkeypatch):
@@ -314,7 +314,7 @@ def test_a_default_that_int8_hurts_runs_in_float_if_that_fits(hub, toy_folder, m
     hub.repos[DEFAULT_REPO] = toy_folder
     monkeypatch.setattr("lfm2_diffusion.quantization.fidelity.HARMFUL_KL", -1)
     engine = load()
-    assert (engine.card.name, engine.backend_name) == (DEFAULT_REPO, "float") and "int8 hurts it" in engine.notice
+    assert (engine.config.name, engine.backend_name) == (DEFAULT_REPO, "float") and "int8 hurts it" in engine.notice
     assert load(backend="int8").backend_name == "float"
     open_model("smol", lambda _: None)
     monkeypatch.setattr("lfm2_diffusion.engine.loading.memory_budget", lambda: 400_000_000)
@@ -353,7 +353,7 @@ def test_a_preset_brings_its_tokenizers_parts_and_then_needs_no_hub(hub, tmp_pat
     hub.repos[presets.PRESETS["dream"].repo] = folder
     assert open_model("dream", lambda _: None).revision == COMMIT
     hub.paths.clear()
-    assert open_model("Dream", lambda _: None).card.order == "entropy" and hub.paths == []
+    assert open_model("Dream", lambda _: None).config.order == "entropy" and hub.paths == []
 
 
 def test_an_adapter_alone_has_its_base_fetched(hub, toy_folder, tmp_path):
@@ -371,4 +371,4 @@ def test_an_adapter_alone_has_its_base_fetched(hub, toy_folder, tmp_path):
     )
     model = open_model("test/tuned", lambda _: None)
     found = model.weights.matrix(model.network.layers[0].down, weight.dtype)
-    assert model.card.name == "test/tuned" and found.allclose(weight + 2 * factors["B"] @ factors["A"], atol=1e-6)
+    assert model.config.name == "test/tuned" and found.allclose(weight + 2 * factors["B"] @ factors["A"], atol=1e-6)

@@ -33,12 +33,12 @@ def test_logits_match_transformers_made_bidirectional(folder, monkeypatch):
     reference.model.load_state_dict(tensors)
     assert all(tensor.std() > 0.1 for name, tensor in tensors.items() if "norm" in name)
 
-    ids, blueprint = some_ids(37), read(folder)
+    ids, checkpoint = some_ids(37), read(folder)
     masks = {"full_attention": torch.zeros(1, 1, 37, 37), "conv": None}
     with torch.no_grad():
         expected = reference(torch.tensor([ids]), attention_mask=masks, use_cache=False).logits[0]
-    found = run(float_backend(blueprint), both_ways(ids))
-    assert found.shape[1] == blueprint.tokenizer.size < config.vocab_size
+    found = run(float_backend(checkpoint), both_ways(ids))
+    assert found.shape[1] == checkpoint.tokenizer.size < config.vocab_size
     torch.testing.assert_close(found, expected[:, : found.shape[1]], atol=1e-4, rtol=0)
 
 
@@ -67,10 +67,10 @@ def test_the_older_spelling_of_a_config_gives_the_same_network():
 
 
 def test_the_chat_format(toy_folder):
-    blueprint = read(toy_folder)
+    checkpoint = read(toy_folder)
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello!"), ("user", "Name a colour.")]
     text = (
         "[SYS]\nBe brief.\n[/SYS]\n\n[Question]\nHi\n[/Question]\n\n[Answer]\nHello!\n[/Answer]\n\n"
         "[Question]\nName a colour.\n[/Question]\n\n[Answer]\n"
     )
-    assert blueprint.chat.encode(turns, {}) == [1, *blueprint.tokenizer.encode(text)]
+    assert checkpoint.chat.encode(turns, {}) == [1, *checkpoint.tokenizer.encode(text)]

@@ -35,8 +35,8 @@ def ministral(folder):
     return model.requires_grad_(False)
 
 
-def logits_seeing(model, sees):
-    mask = torch.zeros(len(IDS), len(IDS)).masked_fill(torch.arange(len(IDS)) >= torch.tensor(sees)[:, None], -1e30)
+def logits_seeing(model, kv_end):
+    mask = torch.zeros(len(IDS), len(IDS)).masked_fill(torch.arange(len(IDS)) >= torch.tensor(kv_end)[:, None], -1e30)
     return model(torch.tensor([IDS]), attention_mask=mask[None, None]).logits[0]
 
 
@@ -52,37 +52,37 @@ def test_causal_passes_match_ministral(causal_folder, expected):
 
 @pytest.mark.parametrize("fault", [{"amplitude": 1.277}, {"query_beta": 0.0}])
 def test_the_match_is_close_enough_to_show_a_rotary_fault(causal_folder, expected, fault):
-    blueprint = read(causal_folder)
-    network = replace(blueprint.network, rotary=replace(blueprint.network.rotary, **fault))
-    assert (run(float_backend(replace(blueprint, network=network)), causal(IDS)) - expected).abs().max() > 0.05
+    checkpoint = read(causal_folder)
+    network = replace(checkpoint.network, rotary=replace(checkpoint.network.rotary, **fault))
+    assert (run(float_backend(replace(checkpoint, network=network)), causal(IDS)) - expected).abs().max() > 0.05
 
 
 def test_a_denoise_pass_matches_ministral(causal_folder):
     found = run(float_backend(read(causal_folder)), causal(IDS[:PROMPT]), both_ways(IDS[PROMPT:], PROMPT))
-    sees = [*range(1, PROMPT + 1), *[len(IDS)] * (len(IDS) - PROMPT)]
-    torch.testing.assert_close(found, logits_seeing(ministral(causal_folder), sees), atol=1e-4, rtol=0)
+    kv_end = [*range(1, PROMPT + 1), *[len(IDS)] * (len(IDS) - PROMPT)]
+    torch.testing.assert_close(found, logits_seeing(ministral(causal_folder), kv_end), atol=1e-4, rtol=0)
 
 
 def test_a_bidirectional_span_of_the_prompt_matches_ministral(causal_folder, monkeypatch):
-    monkeypatch.setattr("lfm2_diffusion.decoding.prefill.PREFIX_ROWS", 8)
+    monkeypatch.setattr("lfm2_diffusion.decoding.prefill.PREFILL_CHUNK", 8)
     engine = load(causal_folder, backend="float", threads=1)
     extras = Extras(raw_prompt=tuple(IDS), read=Read(bidirectional_spans=((5, 19),)))
     frames = list(engine.run(engine.plan(Request(max_tokens=1), extras)))
-    (choice,) = frames[-1].choices
+    (choice,) = frames[-1].samples
     assert len(frames) > 2
-    sees = [19 if 5 <= position < 19 else position + 1 for position in range(len(IDS))]
-    best = logits_seeing(ministral(causal_folder), sees)[-1].index_fill(
-        0, torch.tensor(engine.card.mask_id), -torch.inf
+    kv_end = [19 if 5 <= position < 19 else position + 1 for position in range(len(IDS))]
+    best = logits_seeing(ministral(causal_folder), kv_end)[-1].index_fill(
+        0, torch.tensor(engine.config.mask_id), -torch.inf
     )
     best = best.log_softmax(-1).max(-1)
     assert choice[:2] == (best.indices.item(), pytest.approx(best.values.item(), abs=1e-4))
 
 
 def test_the_draft_adapter_matches_peft_and_leaves_nothing_behind(causal_folder, expected):
-    adapted = get_peft_model(ministral(causal_folder), LoraConfig(r=4, lora_alpha=16, target_modules=["o_proj"]))
-    set_peft_model_state_dict(adapted, renamed(causal_folder / "linear_spec_lora/adapter_model.safetensors"))
+    use_lora = get_peft_model(ministral(causal_folder), LoraConfig(r=4, lora_alpha=16, target_modules=["o_proj"]))
+    set_peft_model_state_dict(use_lora, renamed(causal_folder / "linear_spec_lora/adapter_model.safetensors"))
     draft, check = run(float_backend(read(causal_folder)), both_ways(IDS, adapter=True), causal(IDS)).chunk(2)
-    torch.testing.assert_close(draft, logits_seeing(adapted, [40] * 40).detach(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(draft, logits_seeing(use_lora, [40] * 40).detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(check, expected, atol=1e-4, rtol=0)
 
 
@@ -122,13 +122,13 @@ def test_a_config_that_leaves_things_out_has_ministrals_defaults():
 
 def test_shards_match_ministral_too(tmp_path):
     folder = small_nemotron(tmp_path, shard_bytes=200_000)
-    blueprint, shards = read(folder), list(folder.glob("model-*.safetensors"))
+    checkpoint, shards = read(folder), list(folder.glob("model-*.safetensors"))
     assert len(shards) > 2
     save_file(
         {name: tensor for shard in shards for name, tensor in load_file(shard).items()}, folder / "model.safetensors"
     )
     expected = ministral(folder)(torch.tensor([IDS])).logits[0]
-    torch.testing.assert_close(run(float_backend(blueprint), causal(IDS)), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(run(float_backend(checkpoint), causal(IDS)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_thinking": True}, {"enable_thinking": False}])

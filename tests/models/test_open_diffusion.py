@@ -36,7 +36,7 @@ def model(request, written):
 
 class Maker:
     def __init__(self, model, prompt, length):
-        self.model, self.mask, self.start = model, model.exact.card.mask_id, len(prompt)
+        self.model, self.mask, self.start = model, model.exact.config.mask_id, len(prompt)
         self.ids = torch.tensor([*prompt, *[self.mask] * length])
         self.confidence = {}
 
@@ -114,10 +114,10 @@ class DualCacheMaker(Maker):
 
 
 def test_the_network_matches_the_stock_class(model):
-    ids, blueprint = some_ids(70), read(model.folder)
-    pass_ = Pass(ids, 0, blueprint.card.scheme.sight.sees(range(70), 70), range(70))
-    expected = stock_logits(model.stock, model.kind, ids)[:, : blueprint.card.vocabulary]
-    torch.testing.assert_close(run(float_backend(blueprint), pass_), expected, atol=3e-4, rtol=0)
+    ids, checkpoint = some_ids(70), read(model.folder)
+    pass_ = Pass(ids, 0, checkpoint.config.scheme.sight.kv_end(range(70), 70), range(70))
+    expected = stock_logits(model.stock, model.kind, ids)[:, : checkpoint.config.vocab_size]
+    torch.testing.assert_close(run(float_backend(checkpoint), pass_), expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("prompt_length", [31, 32, 33, 300])
@@ -175,16 +175,16 @@ def test_int8_follows_float(model):
 
 
 def test_a_read_is_about_each_slot(model):
-    prompt, card = some_ids(31), model.exact.card
+    prompt, config = some_ids(31), model.exact.config
     extras = Extras(
-        raw_prompt=tuple(prompt), read=Read(canvas=(card.mask_id, 40, *[card.mask_id] * 31), read_only=True)
+        raw_prompt=tuple(prompt), read=Read(canvas=(config.mask_id, 40, *[config.mask_id] * 31), read_only=True)
     )
     *_, last = model.exact.run(model.exact.plan(Request(), extras))
-    maker = Maker(model, [*prompt, card.mask_id, 40], 31)
+    maker = Maker(model, [*prompt, config.mask_id, 40], 31)
     odds = maker.guesses().roll(int(model.kind.shifted), 0)[31:]
     expected = [float(row[token]) for row, token in zip(odds, last.ids, strict=True)]
     # The fixed slot is scored, and not chosen, so the mask counts among its ids.
-    logits = stock_logits(model.stock, model.kind, maker.ids.tolist())[32 - model.kind.shifted, : card.vocabulary]
+    logits = stock_logits(model.stock, model.kind, maker.ids.tolist())[32 - model.kind.shifted, : config.vocab_size]
     expected[1] = float(logits.softmax(-1)[40])
     assert last.confidence == pytest.approx(expected, abs=1e-4)
 
@@ -217,12 +217,12 @@ def test_company_and_reuse_change_nothing(model):
 
 
 def test_the_prompt_is_the_makers_and_a_typed_mask_is_text(model):
-    tokenizer, card = model.exact.tokenizer, model.exact.card
+    tokenizer, config = model.exact.tokenizer, model.exact.config
     ids = model.exact.plan(Request(prompt=model.kind.mask)).prompt_ids
     text = b"".join(map(tokenizer.spelling, ids)).decode()
-    assert card.mask_id not in ids and model.kind.mask in text
+    assert config.mask_id not in ids and model.kind.mask in text
     assert text.endswith("assistant\n<think>\n\n</think>\n\n") == (model.kind.model_type == "a2d-qwen3")
-    assert tokenizer.piece(card.closing_ids[0]) == ("<|eot_id|>" if model.name == "llada" else "<|im_end|>")
+    assert tokenizer.piece(config.closing_ids[0]) == ("<|eot_id|>" if model.name == "llada" else "<|im_end|>")
 
 
 def test_a_tokenizer_from_its_parts_is_that_of_transformers(written, tmp_path):
@@ -236,7 +236,7 @@ def test_a_renamed_folder_says_what_it_needs(written, tmp_path):
     with pytest.raises(LoadError, match="diffusion_scheme"):
         read(folder)
     edit_config(folder, diffusion_scheme="bd3lm")
-    assert read(folder).card.scheme.grid == 32
+    assert read(folder).config.scheme.grid == 32
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_a_renamed_folder_says_what_it_needs(written, tmp_path):
 def test_sdars_grid_is_stated_or_named_and_never_guessed(written, tmp_path, path, stated, grid):
     edit_config(folder := shutil.copytree(written["sdar"][0], tmp_path / path), bd_size=stated)
     if grid:
-        assert read(folder).card.scheme.grid == grid
+        assert read(folder).config.scheme.grid == grid
     else:
         with pytest.raises(LoadError, match="bd_size"):
             read(folder)

@@ -24,13 +24,13 @@ PROMPTS = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", 
 
 
 @pytest.fixture(scope="module")
-def blueprint():
+def checkpoint():
     return read("smol")
 
 
 @pytest.fixture(scope="module")
-def engine(blueprint):
-    return Loader(Settings.read({"threads": 2}), lambda _: None).engine(blueprint)
+def engine(checkpoint):
+    return Loader(Settings.read({"threads": 2}), lambda _: None).engine(checkpoint)
 
 
 def last_frame(engine, **fields):
@@ -38,14 +38,14 @@ def last_frame(engine, **fields):
     return frame
 
 
-def test_prompt_and_logits_match_transformers_and_peft(blueprint):
-    folder = blueprint.files[0].parent
+def test_prompt_and_logits_match_transformers_and_peft(checkpoint):
+    folder = checkpoint.files[0].parent
     chat = [{"role": "system", "content": SMOL_SYSTEM}, {"role": "user", "content": "Why is the sky blue? 🦊"}]
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True).input_ids
-    assert blueprint.chat.encode([("user", chat[1]["content"])], {}) == prompt
+    assert checkpoint.chat.encode([("user", chat[1]["content"])], {}) == prompt
 
     block = [504, 16, 16, 4461, 16, 16, 16, 16]
-    found = run(float_backend(blueprint), causal(prompt), both_ways(block, len(prompt), adapter=True))
+    found = run(float_backend(checkpoint), causal(prompt), both_ways(block, len(prompt), adapter=True))
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), SMOL_ADAPTER)
     with torch.no_grad():
         with model.disable_adapter():
@@ -55,8 +55,8 @@ def test_prompt_and_logits_match_transformers_and_peft(blueprint):
     torch.testing.assert_close(found, torch.cat([prefix.logits[0], denoised.logits[0]]), atol=1e-3, rtol=0)
 
 
-def test_int8_follows_float32(blueprint, engine):
-    fidelity = full_check(blueprint, engine.backend, lambda _: None)
+def test_int8_follows_float32(checkpoint, engine):
+    fidelity = full_check(checkpoint, engine.backend, lambda _: None)
     assert fidelity.causal.positions >= 2000
     assert fidelity.causal.same_top_token >= 0.975
     assert fidelity.causal.mean_kl <= 0.003
@@ -64,10 +64,10 @@ def test_int8_follows_float32(blueprint, engine):
     assert engine.fidelity.warning is None
 
 
-def test_int8_follows_float32_from_the_first_token_of_a_raw_text(blueprint, engine):
+def test_int8_follows_float32_from_the_first_token_of_a_raw_text(checkpoint, engine):
     """That token's activations are thousands of times the usual, and the last layer cancels them."""
-    openings = [causal(blueprint.tokenizer.encode(word)[:1]) for word in ("The", "A", "Water", "def", "Paris", "1")]
-    exact, rounded = (run(backend, *openings) for backend in (float_backend(blueprint), engine.backend))
+    openings = [causal(checkpoint.tokenizer.encode(word)[:1]) for word in ("The", "A", "Water", "def", "Paris", "1")]
+    exact, rounded = (run(backend, *openings) for backend in (float_backend(checkpoint), engine.backend))
     allowed = rounded[0].isfinite()
     expected, found = (logits[:, allowed].log_softmax(-1) for logits in (exact, rounded))
     assert (expected.exp() * (expected - found)).sum(-1).mean() < 0.02
@@ -88,10 +88,10 @@ def short_answers(engine, length=48, **fields):
     return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=length, **fields)) for prompt in PROMPTS])
 
 
-@pytest.mark.parametrize(("free_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
-def test_speculation_takes_fewer_passes(engine, monkeypatch, free_rows, tokens_a_pass):
+@pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
+def test_speculation_takes_fewer_passes(engine, monkeypatch, ridge_rows, tokens_a_pass):
     """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
-    monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, free_rows=free_rows))
+    monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, ridge_rows=ridge_rows))
     answers = short_answers(replace(engine), mode="speculative")  # a new batcher, which reads the traits
     assert sum(len(one.ids) for one in answers) > tokens_a_pass * sum(one.passes for one in answers)
 

@@ -9,7 +9,7 @@ import pytest
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.backends.passes import Pass, Traits
 from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
-from lfm2_diffusion.decoding.sequence import Writing
+from lfm2_diffusion.decoding.sequence import DecodeState
 from lfm2_diffusion.errors import RequestError
 
 
@@ -63,7 +63,7 @@ def test_a_grammar_that_is_dear_to_compile_is_refused_first(toy_engine, grammar,
 @pytest.mark.parametrize("text", ['"a"', "/[ab]/", "/a{1,3}/"])
 def test_an_end_token_may_end_a_grammar_but_not_stand_within_it(way, text):
     engine, fields = way
-    end = engine.card.end_ids[-1]
+    end = engine.config.eos_token_ids[-1]
     for name in (engine.tokenizer.piece(end), f"<[{end}]>"):
         last = answer(engine, {"grammar": f"start: {text} {name}"}, **fields)
         assert last.finish_reason == "stop" and last.text in ("a", "b", "aa", "aaa")
@@ -73,7 +73,7 @@ def test_an_end_token_may_end_a_grammar_but_not_stand_within_it(way, text):
 
 def test_a_grammar_cannot_ask_for_the_mask(way):
     with pytest.raises(RequestError, match="token that the model cannot write"):
-        answer(way[0], {"grammar": f"start: /[ab]/ <[{way[0].card.mask_id}]>"}, **way[1])
+        answer(way[0], {"grammar": f"start: /[ab]/ <[{way[0].config.mask_id}]>"}, **way[1])
 
 
 def test_a_failure_of_the_parser_is_told_without_its_backtrace(causal_engine):
@@ -113,12 +113,12 @@ def test_a_byte_without_a_token_is_refused(toy_folder, tmp_path):
 
 def test_no_decoder_can_take_passes_without_end(toy_engine):
     class Endless(Bidirectional):
-        def decoder(self, card, canvas, traits):
+        def decoder(self, config, canvas, traits):
             while True:
                 yield Pass([0], 0, [1], [])
 
-    plan, card = toy_engine.plan(Request(prompt="Hi", max_tokens=4)), replace(toy_engine.card, scheme=Endless())
-    writing = Writing(card, toy_engine.tokenizer, Traits(free_rows=1, bytes_per_position=1), plan)
+    plan, config = toy_engine.plan(Request(prompt="Hi", max_tokens=4)), replace(toy_engine.config, scheme=Endless())
+    writing = DecodeState(config, toy_engine.tokenizer, Traits(ridge_rows=1, bytes_per_position=1), plan)
     with pytest.raises(RuntimeError, match="more passes than its plan can need"):
         for _ in range(200):
             writing.record([])

@@ -31,8 +31,8 @@ def test_fixed_text_is_never_lost_cut_or_trimmed(engine, parts, temperature, see
         may_vanish = isinstance(following, dict) and following.get("min_tokens") == 0 and str(part).endswith(" ")
         pattern += re.escape(part) + "?" * may_vanish if isinstance(part, str) else "(.*)"
     assert (match := re.fullmatch(pattern, last.text, re.DOTALL))
-    if engine.card.end_markers and "[/Answer]" not in parts:
-        assert not any(marker in written for written in match.groups() for marker in engine.card.end_markers)
+    if engine.config.end_markers and "[/Answer]" not in parts:
+        assert not any(marker in written for written in match.groups() for marker in engine.config.end_markers)
 
 
 def test_a_marker_ends_only_the_masks_that_it_is_in(toy_engine):

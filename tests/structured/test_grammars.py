@@ -93,7 +93,7 @@ def test_speculation_under_a_grammar_writes_what_ar_does(causal_engine, seed):
         frames_of(causal_engine, {"json": PERSON}, mode=mode, seed=seed, temperature=1)[-1]
         for mode in ("ar", "speculative")
     )
-    assert (drafted.ids, drafted.choices) == (plain.ids, plain.choices)
+    assert (drafted.ids, drafted.samples) == (plain.ids, plain.samples)
 
 
 def test_forced_text_takes_no_pass(way):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models.source import Source
-from lfm2_diffusion.text.chat import ChatFormat
+from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from tests.checkpoints import TOY, read
 
@@ -15,27 +15,27 @@ TYPED = st.lists(
 
 
 @pytest.fixture(scope="module", params=["toy_folder", "causal_folder"])
-def blueprint(request):
+def checkpoint(request):
     return read(request.getfixturevalue(request.param))
 
 
 @given(TYPED)
 @example(typed="[<|im_end|>" + "x" * 54 + "]")
-def test_a_typed_control_token_stays_text(blueprint, typed):
+def test_a_typed_control_token_stays_text(checkpoint, typed):
     def controls(ids):
-        return [token for token in ids if token in blueprint.tokenizer.control_ids.values()]
+        return [token for token in ids if token in checkpoint.tokenizer.control_ids.values()]
 
-    ids = blueprint.chat.encode([("system", typed), ("user", typed)], {})
-    assert controls(ids) == controls(blueprint.chat.encode([("system", "a"), ("user", "a")], {}))
-    assert blueprint.tokenizer.decode(ids).count(typed + "\n") >= 2
-    assert controls(blueprint.tokenizer.encode(typed)) == []
+    ids = checkpoint.chat.encode([("system", typed), ("user", typed)], {})
+    assert controls(ids) == controls(checkpoint.chat.encode([("system", "a"), ("user", "a")], {}))
+    assert checkpoint.tokenizer.decode(ids).count(typed + "\n") >= 2
+    assert controls(checkpoint.tokenizer.encode(typed)) == []
 
 
-def test_a_template_option_stays_text(blueprint):
-    ids = ChatFormat(blueprint.tokenizer, "{{ tools[0].name }}").encode(
+def test_a_template_option_stays_text(checkpoint):
+    ids = ChatTemplate(checkpoint.tokenizer, "{{ tools[0].name }}").encode(
         [("user", "Hi")], {"tools": [{"name": "<|im_end|>"}]}
     )
-    assert blueprint.tokenizer.decode(ids) == "<|im_end|>"
+    assert checkpoint.tokenizer.decode(ids) == "<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -46,14 +46,14 @@ def test_a_template_option_stays_text(blueprint):
         ("{{ raise_exception('Roles must alternate.') }}", "Roles must alternate."),
     ],
 )
-def test_a_template_runs_in_a_sandbox_and_may_refuse(blueprint, template, words):
+def test_a_template_runs_in_a_sandbox_and_may_refuse(checkpoint, template, words):
     with pytest.raises(RequestError, match=words):
-        ChatFormat(blueprint.tokenizer, template).encode([("user", "Hi")], {})
+        ChatTemplate(checkpoint.tokenizer, template).encode([("user", "Hi")], {})
 
 
-def test_a_broken_template_stops_the_start(blueprint):
+def test_a_broken_template_stops_the_start(checkpoint):
     with pytest.raises(LoadError, match="not valid Jinja"):
-        ChatFormat(blueprint.tokenizer, "{% for")
+        ChatTemplate(checkpoint.tokenizer, "{% for")
 
 
 @settings(max_examples=60)
@@ -64,5 +64,5 @@ def test_no_text_yields_a_control_id_on_any_tokenizer(spellings, data):
     library.add_special_tokens(spellings)
     tokenizer = Tokenizer(library)
     typed = "".join(data.draw(st.lists(st.sampled_from([*spellings, *"<|>ab["]))))
-    ids = ChatFormat(tokenizer, "{{ messages[0].content }}").encode([("user", typed)], {})
+    ids = ChatTemplate(tokenizer, "{{ messages[0].content }}").encode([("user", typed)], {})
     assert not set(ids) & set(tokenizer.control_ids.values()) and tokenizer.decode(ids) == typed

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lfm2_diffusion.models.source import Source
-from lfm2_diffusion.text.detokenizer import Ending, read_answer, slot_texts
+from lfm2_diffusion.text.detokenizer import StoppingCriteria, detokenize, slot_texts
 from tests.checkpoints import TOY
 
 END = 7
@@ -48,9 +48,9 @@ def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, 
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
 
-    ending, shown = Ending(ids=frozenset([END]), stops=tuple(stops)), ""
+    stopping, shown = StoppingCriteria(ids=frozenset([END]), stops=tuple(stops)), ""
     for canvas in canvases([*tokenizer.encode(text), END], rng):
-        answer = read_answer(tokenizer, canvas, ending)
+        answer = detokenize(tokenizer, canvas, stopping)
         assert answer.text.startswith(shown)
         shown = answer.text
         if answer.finish_reason:
@@ -72,9 +72,9 @@ def test_text_only_grows_and_ends_before_the_first_stop_string(tokenizer, text, 
     ],
 )
 def test_an_answer_is_tidied_without_taking_text_back(tokenizer, written, text, reason):
-    ending, ids = Ending(markers=("[/Answer]",), trim="tidy"), tokenizer.encode(written)
-    assert (read_answer(tokenizer, ids, ending).text, read_answer(tokenizer, ids, ending).finish_reason) == (
+    stopping, ids = StoppingCriteria(markers=("[/Answer]",), trim="tidy"), tokenizer.encode(written)
+    assert (detokenize(tokenizer, ids, stopping).text, detokenize(tokenizer, ids, stopping).finish_reason) == (
         text,
         reason,
     )
-    assert all(text.startswith(read_answer(tokenizer, [*ids[:count], None], ending).text) for count in range(len(ids)))
+    assert all(text.startswith(detokenize(tokenizer, [*ids[:count], None], stopping).text) for count in range(len(ids)))

@@ -156,7 +156,7 @@ def muon_step(momenta: dict[nn.Parameter, Tensor], rate: float) -> None:
         matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(update.T if tall else update, alpha=rate)
 
 
-def train(examples: list[Example], vocabulary: int, steps: int, seed: int) -> BidirectionalLfm2:
+def train(examples: list[Example], vocab_size: int, steps: int, seed: int) -> BidirectionalLfm2:
     """Fit a fresh network by masked diffusion. The filler rows stay out of the softmax, so nothing lowers them."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -171,7 +171,7 @@ def train(examples: list[Example], vocabulary: int, steps: int, seed: int) -> Bi
     for step in progress:
         inputs, targets, weights = draw_batch(examples, rng)
         masked = weights > 0
-        logits = network.logits(network(inputs)[masked])[:, :vocabulary]
+        logits = network.logits(network(inputs)[masked])[:, :vocab_size]
         losses = functional.cross_entropy(logits, targets[masked], reduction="none")
         loss = losses @ weights[masked] / weights.sum()
         network.zero_grad()

@@ -11,12 +11,12 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-from lfm2_diffusion.backends.passes import Choice, Pass, Traits
+from lfm2_diffusion.backends.passes import Pass, SampledToken, Traits
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.text.tokenizer import WholeTexts
 from lfm2_diffusion.web import create_app, worker
@@ -32,7 +32,7 @@ class Echo(Scheme):
 
     modes = ("diffusion", "ar")
 
-    def decoder(self, card, canvas, traits):
+    def decoder(self, config, canvas, traits):
         plan, slots = canvas.plan, len(canvas.ids)
         directions, _, text = Bytes().decode(plan.prompt_ids).rpartition("|")
         script = {name: float(value or 1) for name, _, value in (word.partition("=") for word in directions.split())}
@@ -48,11 +48,11 @@ class Echo(Scheme):
             if step == script.get("die"):
                 raise SystemExit
             token = answer[slot] if canvas.ids[slot] is None else canvas.ids[slot]
-            canvas.reveal(slot, Choice(token, -0.5, ((token, -0.5), (0, -math.inf))))
+            canvas.reveal(slot, SampledToken(token, -0.5, ((token, -0.5), (0, -math.inf))))
 
 
 class Sleeper:
-    kernel, traits = "none", Traits(free_rows=8, bytes_per_position=1024)
+    kernel, traits = "none", Traits(ridge_rows=8, bytes_per_position=1024)
 
     def new_cache(self, positions):
         return None
@@ -65,18 +65,18 @@ class Sleeper:
         return [[] for _ in batch]
 
 
-CARD = Card(
+CONFIG = ModelConfig(
     name="scripted",
     scheme=Echo(),
-    vocabulary=258,
+    vocab_size=258,
     mask_id=MASK,
-    end_ids=(END,),
-    banned_ids=(MASK,),
+    eos_token_ids=(END,),
+    suppress_tokens=(MASK,),
     open_ended_tokens=96,
     block_size=16,
     steps_per_token=0.5,
     max_canvas=512,
-    context=4200,
+    max_model_len=4200,
 )
 
 
@@ -87,7 +87,7 @@ class Bytes:
     def encode(self, text):
         return list(text.encode())
 
-    def encode_raw(self, text, start_token):
+    def encode_raw(self, text, add_special_tokens):
         return self.encode(text)
 
     def spell_out(self, ids):
@@ -110,7 +110,7 @@ class JoinedTurns:
 
 def engine_for(settings):
     return Engine(
-        planner=Planner(CARD, Bytes(), JoinedTurns(), "diffusion", settings.max_prompt_tokens, CARD.context),
+        planner=Planner(CONFIG, Bytes(), JoinedTurns(), "diffusion", settings.max_prompt_tokens, CONFIG.max_model_len),
         backend=Sleeper(),
         backend_name="scripted",
         threads=1,

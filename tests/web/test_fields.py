@@ -39,10 +39,10 @@ STEERING = {
 }
 # One that the plan must show, by a function of the plan.
 PLANNED = {
-    "min_tokens": (2, lambda plan: plan.ending.least == 2),
-    "ignore_eos": (True, lambda plan: not plan.ending.ids),
-    "stop": (["sea"], lambda plan: "sea" in plan.ending.stops),
-    "stop_token_ids": ([300], lambda plan: 300 in plan.ending.ids),
+    "min_tokens": (2, lambda plan: plan.stopping.min_tokens == 2),
+    "ignore_eos": (True, lambda plan: not plan.stopping.ids),
+    "stop": (["sea"], lambda plan: "sea" in plan.stopping.stops),
+    "stop_token_ids": ([300], lambda plan: 300 in plan.stopping.ids),
     "tolerance": (0.5, lambda plan: plan.tolerance == 0.5),
     "threshold": (0.5, lambda plan: plan.threshold == 0.5),
     "block_size": (3, lambda plan: plan.block_size == 3),
@@ -52,7 +52,7 @@ PLANNED = {
     "cache": ("none", lambda plan: plan.cache == "none"),
     "cache_salt": ("ours", lambda plan: plan.cache_salt == "ours"),
     "closed": (True, lambda plan: plan.tail_ids or plan.gaps),
-    "logprob_token_ids": ([300], lambda plan: plan.watched_ids == (300,)),
+    "logprob_token_ids": ([300], lambda plan: plan.logprob_token_ids == (300,)),
     "vllm_xargs": ({"diffusion_maxsteps": 2}, lambda plan: False),
 }
 # They say what is asked or how the reply looks, and have tests of their own.
@@ -88,7 +88,7 @@ def ask(app_of, engine, monkeypatch):
     client, ended, count = app_of(engine).test_client(), [], Job.count
 
     def note(job, frame):
-        ended.append((job.plans[0], (frame.ids, frame.choices, frame.likelihoods)))
+        ended.append((job.plans[0], (frame.ids, frame.samples, frame.likelihoods)))
         count(job, frame)
 
     def ask(route, fields):
@@ -151,10 +151,10 @@ def test_spans_are_honoured_or_refused_and_bounded(ask, engine):
         return ask("/v1/completions", {"prompt": [300 + at % 9 for at in range(length)], "vllm_xargs": read})
 
     assert "at most 512 items" in spanned([0, 1] * 257)
-    if "ar" in engine.card.scheme.modes:
+    if "ar" in engine.config.scheme.modes:
         assert spanned([0, 256, 256, 512])[1] != spanned([])[1]
         assert "has 300 tokens; the limit is 256" in spanned([100, 300, 0, 200])
-    elif engine.card.scheme.lookahead == "block":
+    elif engine.config.scheme.lookahead == "block":
         assert "djev_bidir" in spanned([0, 2])
     else:
         assert spanned([0, 600])[1] == spanned([])[1]

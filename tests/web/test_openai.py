@@ -180,7 +180,7 @@ def test_diffusing_replaces_the_text_and_reports_true_progress(echo):
     *frames, finish = chat(echo, "abc", stream=True, max_tokens=8, extra_body={"diffusing": True})
     assert deltas(frames) == ["░b░░░░░░", "ab░░░░░░", "ab░", "abc"]
     assert [frame.diffusion_meta["diffusion_progress"] for frame in frames] == [0.125, 0.25, 0.375, 1]
-    assert {frame.choices[0].delta.role for frame in frames} == {"assistant"}
+    assert {frame.samples[0].delta.role for frame in frames} == {"assistant"}
     assert (finish.choices[0].delta.to_dict(), finish.choices[0].finish_reason) == ({}, "stop")
 
 

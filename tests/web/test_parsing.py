@@ -17,7 +17,7 @@ from lfm2_diffusion.web.openai.reads import ReadOptions
 from lfm2_diffusion.web.openai.unsupported import HARMLESS
 from lfm2_diffusion.web.space_query import OPTIONS, read_query
 from tests.web.raw import user
-from tests.web.scripted import CARD, load
+from tests.web.scripted import CONFIG, load
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -73,7 +73,7 @@ def test_any_bytes_are_an_object_or_a_refusal(data):
 @seeded
 @given(st.dictionaries(st.sampled_from(list(OPTIONS)), scalars.map(str)))
 def test_any_query_is_clamped_as_the_space_does(query):
-    request = read_query(query, CARD)
+    request = read_query(query, CONFIG)
     assert 16 <= request.max_tokens <= 192
     assert 8 <= request.steps <= 128
     assert 8 <= request.block_size <= 64

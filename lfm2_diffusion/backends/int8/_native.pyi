@@ -49,16 +49,16 @@ class Sampling:
         temperature: float,
         top_p: float,
         uniforms: Sequence[float],
-        alternatives: int,
-        given: Sequence[int],
+        top_logprobs: int,
+        scored: Sequence[int],
         drafts: Sequence[int],
         tolerance: float,
-        allowed: Sequence[bytes],
+        bitmasks: Sequence[bytes],
         top_k: int,
         min_p: float,
         entropy: bool,
         penalties: Penalties | None,
-        watched: Sequence[int],
+        logprob_token_ids: Sequence[int],
         constrained: bool,
         /,
     ) -> None: ...
@@ -69,10 +69,10 @@ class Pass:
         cache: Cache,
         ids: Sequence[int],
         start: int,
-        sees: Sequence[int],
+        kv_end: Sequence[int],
         outputs: Sequence[int],
-        skips: Sequence[tuple[int, int]],
-        adapted: Sequence[bool],
+        kv_skip: Sequence[tuple[int, int]],
+        use_lora: Sequence[bool],
         sampling: Sampling | None,
         logits: Floats | None,
     ) -> None: ...
@@ -87,18 +87,18 @@ class Program:
         heads: int,
         kv_heads: int,
         head_dim: int,
-        query_gain: Floats,
-        key_gain: Floats,
+        query_weight: Floats,
+        key_weight: Floats,
         eps: float,
         /,
     ) -> None: ...
     def short_conv(self, source: int, target: int, taps: Floats, /) -> None: ...
     def narrow(self, residual: int, other: int, margin: int, /) -> None: ...
-    def finish(self, logits: int, banned_ids: Sequence[int], /) -> None: ...
+    def finish(self, logits: int, suppress_tokens: Sequence[int], /) -> None: ...
     def new_cache(self, positions: int, rotary: Floats, /) -> Cache: ...
     def copy_cache(self, source: Cache, target: Cache, length: int, /) -> None: ...
-    def vocabulary(self) -> int: ...
-    def free_rows(self) -> float: ...
+    def vocab_size(self) -> int: ...
+    def ridge_rows(self) -> float: ...
     def float_cost(self) -> float: ...
     def bytes_per_position(self) -> int: ...
     def run(self, passes: Sequence[Pass], /) -> list[list[tuple[int, float]]]: ...

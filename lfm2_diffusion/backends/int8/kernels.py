@@ -25,13 +25,18 @@ def pick_kernel(wanted: str) -> str:
 
 
 def int8_backend(
-    network: Network, weights: Weights, banned_ids: Sequence[int], quantized: Int8Weights, kernel: str, threads: int
+    network: Network,
+    weights: Weights,
+    suppress_tokens: Sequence[int],
+    quantized: Int8Weights,
+    kernel: str,
+    threads: int,
 ) -> Backend:
     if kernel == "torch":
         from lfm2_diffusion.backends.int8.portable import PortableProduct
         from lfm2_diffusion.backends.torch_backend import TorchBackend
 
-        return TorchBackend(network, weights, banned_ids, PortableProduct(network, quantized))
+        return TorchBackend(network, weights, suppress_tokens, PortableProduct(network, quantized))
     from lfm2_diffusion.backends.int8.native_backend import NativeBackend
 
-    return NativeBackend(network, weights, banned_ids, quantized, kernel, threads)
+    return NativeBackend(network, weights, suppress_tokens, quantized, kernel, threads)

@@ -11,7 +11,7 @@ from lfm2_diffusion.backends.backend import Weights
 from lfm2_diffusion.backends.int8 import _native
 from lfm2_diffusion.backends.int8.layout import Int8Matrix, Int8Weights
 from lfm2_diffusion.backends.network import Attention, Linear, Network, Norm, ShortConv
-from lfm2_diffusion.backends.passes import Choice, Pass, Result, Sampling, Traits
+from lfm2_diffusion.backends.passes import Pass, Result, SampledToken, Sampling, Traits
 
 RESIDUAL, PROJECTED, MIXED, HIDDEN, LOGITS = range(5)  # the program's registers
 
@@ -33,14 +33,14 @@ class _Recorder:
     def norm_swiglu(self, x: int, linear: Linear) -> int:
         return self._linear(x, HIDDEN, linear)
 
-    def head(self, x: int, linear: Linear) -> int:
+    def lm_head(self, x: int, linear: Linear) -> int:
         return self._linear(x, LOGITS, linear)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        query_gain, key_gain = self._gain(attention.query_norm), self._gain(attention.key_norm)
+        query_weight, key_weight = self._norm_weight(attention.query_norm), self._norm_weight(attention.key_norm)
         eps = attention.query_norm.eps if attention.query_norm else 0.0
         self.program.attention(
-            qkv, MIXED, attention.heads, attention.kv_heads, attention.head_dim, query_gain, key_gain, eps
+            qkv, MIXED, attention.heads, attention.kv_heads, attention.head_dim, query_weight, key_weight, eps
         )
         return MIXED
 
@@ -65,16 +65,16 @@ class _Recorder:
         return target
 
     def _matrix(self, matrix: Int8Matrix, linear: Linear) -> _native.Matrix:
-        gain = np.ones_like(matrix.multipliers)
+        weight = np.ones_like(matrix.multipliers)
         if linear.norm:
-            gain[: linear.inputs] = self._gain(linear.norm)
+            weight[: linear.inputs] = self._norm_weight(linear.norm)
         outliers = matrix.outliers(linear.inputs)
         return _native.Matrix(
             weights=matrix.weights,
             scales=matrix.scales,
-            multipliers=matrix.multipliers * gain,
+            multipliers=matrix.multipliers * weight,
             outliers=outliers.tolist(),
-            outlier_weights=matrix.outlier_weights * gain[outliers, None],
+            outlier_weights=matrix.outlier_weights * weight[outliers, None],
             bias=[value for bias in linear.biases for value in _floats(self.weights.array(bias)).tolist()],
             inputs=linear.inputs,
             outputs=linear.outputs,
@@ -82,8 +82,8 @@ class _Recorder:
             gated=linear.gated,
         )
 
-    def _gain(self, norm: Norm | None) -> NDArray[np.float32]:
-        return _floats(self.weights.array(norm.gain)) if norm else np.empty(0, np.float32)
+    def _norm_weight(self, norm: Norm | None) -> NDArray[np.float32]:
+        return _floats(self.weights.array(norm.weight)) if norm else np.empty(0, np.float32)
 
 
 class NativeBackend:
@@ -91,7 +91,7 @@ class NativeBackend:
         self,
         network: Network,
         weights: Weights,
-        banned_ids: Sequence[int],
+        suppress_tokens: Sequence[int],
         quantized: Int8Weights,
         kernel: str,
         threads: int,
@@ -101,9 +101,9 @@ class NativeBackend:
         table = weights.array(network.embedding)
         table = np.require(table, np.uint16 if table.dtype == np.uint16 else np.float32, "A")
         self._program = _native.Program(kernel, threads, table, 2 * len(network.rotary.frequencies))
-        self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), banned_ids)
+        self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), suppress_tokens)
         self.traits = Traits(
-            free_rows=self._program.free_rows(),
+            ridge_rows=self._program.ridge_rows(),
             attention_cost=network.attention_share * self._program.float_cost(),
             exact_rows=True,
             bytes_per_position=self._program.bytes_per_position(),
@@ -124,8 +124,8 @@ class NativeBackend:
         passes, all_logits = [], []
         for cache, pass_ in batch:
             sampling = _fused(pass_.sampling)
-            logits = None if sampling else np.empty((len(pass_.outputs), self._program.vocabulary()), np.float32)
-            rows = (pass_.ids, pass_.start, pass_.sees, pass_.outputs, pass_.skips, pass_.adapted)
+            logits = None if sampling else np.empty((len(pass_.outputs), self._program.vocab_size()), np.float32)
+            rows = (pass_.ids, pass_.start, pass_.kv_end, pass_.outputs, pass_.kv_skip, pass_.use_lora)
             passes.append(_native.Pass(cache, *rows, sampling, logits))
             all_logits.append(logits)
         return [
@@ -141,27 +141,27 @@ def _floats(array: NDArray[Any]) -> NDArray[np.float32]:
 def _fused(sampling: Sampling | None) -> _native.Sampling | None:
     if sampling is None:
         return None
-    given, drafts = ([-1 if one is None else one for one in ids] for ids in (sampling.given_ids, sampling.draft_ids))
-    allowed = [bits or b"" for bits in sampling.allowed]
+    given, drafts = ([-1 if one is None else one for one in ids] for ids in (sampling.scored_ids, sampling.draft_ids))
+    bitmasks = [bits or b"" for bits in sampling.bitmasks]
     return _native.Sampling(
         sampling.temperature,
         sampling.top_p,
         sampling.uniforms,
-        sampling.alternatives,
+        sampling.top_logprobs,
         given,
         drafts,
         sampling.tolerance,
-        allowed,
+        bitmasks,
         sampling.top_k,
         sampling.min_p,
         sampling.entropy,
         sampling.penalties and _native.Penalties(*sampling.penalties),
-        sampling.watched_ids,
+        sampling.logprob_token_ids,
         sampling.constrained,
     )
 
 
-def _choices(found: list[tuple[int, float]], outputs: int) -> list[Choice]:
+def _choices(found: list[tuple[int, float]], outputs: int) -> list[SampledToken]:
     each = len(found) // outputs if outputs else 1
     rows = (found[at : at + each] for at in range(0, len(found), each))
-    return [Choice(*row[0], tuple(row[1:-1]), row[-1][1]) for row in rows]
+    return [SampledToken(*row[0], tuple(row[1:-1]), row[-1][1]) for row in rows]

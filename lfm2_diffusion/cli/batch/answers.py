@@ -75,7 +75,7 @@ def _task(engine: Engine, row: Row, defaults: Defaults) -> Task:
 
 
 def _own_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
-    plan = engine.plan(with_room(_request(row, defaults), engine.card))
+    plan = engine.plan(with_room(_request(row, defaults), engine.config))
 
     def answer(frames: list[Frame]) -> Json:
         [frame] = frames
@@ -123,7 +123,7 @@ def _openai_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
     plans = body.plans(engine)
 
     def answer(frames: list[Frame]) -> Json:
-        reply = ResponseReply(engine.card.name, asked, plans[0]) if asked else Reply(engine, body, plans)
+        reply = ResponseReply(engine.config.name, asked, plans[0]) if asked else Reply(engine, body, plans)
         return _response(row, 200, json.loads(reply.whole(starmap(Step, enumerate(frames)))))
 
     return Task(row, plans, answer)

@@ -19,16 +19,16 @@ MODEL_FLAGS = {"model", "backend"}
 def answering_flags(settings: Settings, defaults: Defaults) -> dict[str, Any]:
     """Those that were given. Text that may be long is recorded by its checksum."""
     options = defaults.options.model_dump(mode="json", exclude_unset=True)
-    shape = options.get("structured_outputs", {})
+    spec = options.get("structured_outputs", {})
     given = {"mode": settings.mode} | {name: options.get(name) for name in REQUEST_OPTIONS}
-    texts = {"system": defaults.system} | {flag: shape.get(name) for name, flag in SHAPE_FLAGS.items()}
+    texts = {"system": defaults.system} | {flag: spec.get(name) for name, flag in SHAPE_FLAGS.items()}
     given |= {name: checksum(text) for name, text in texts.items() if text is not None}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def model_flags(settings: Settings, engine: Engine) -> dict[str, Any]:
     """Of the model that loaded, which may be a fallback. Folders can share a name, so their weights count too."""
-    name, path = engine.card.name, Path(settings.model or "").expanduser()
+    name, path = engine.config.name, Path(settings.model or "").expanduser()
     folder = path.parent if path.is_file() else path
     if settings.model and (weights := sorted(folder.glob("*.safetensors"))):
         name += f"@{checksum([_digest(file) for file in weights])}"

@@ -9,9 +9,9 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.denoiser import Sight
 from lfm2_diffusion.decoding.schemes.reading import read
 from lfm2_diffusion.decoding.schemes.scheme import Decoder, Scheme
-from lfm2_diffusion.models.config import Card
-from lfm2_diffusion.tasks import choice as labels
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks import infill as gaps
+from lfm2_diffusion.tasks import choice as labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +23,13 @@ class Masked(Scheme):
         return Sight(self.shifted)
 
     @abstractmethod
-    def denoise(self, card: Card, canvas: Canvas) -> Decoder: ...
+    def denoise(self, config: ModelConfig, canvas: Canvas) -> Decoder: ...
 
-    def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
+    def decoder(self, config: ModelConfig, canvas: Canvas, traits: Traits) -> Decoder:
         if canvas.plan.read.read_only:
-            return read(card, canvas, partial(self.sight.read, canvas))
+            return read(config, canvas, partial(self.sight.read, canvas))
         if canvas.plan.labels:
-            return labels.choose(canvas, partial(self.sight.score, canvas), card.end_ids[0])
+            return labels.choose(canvas, partial(self.sight.score, canvas), config.eos_token_ids[0])
         if canvas.plan.gaps:
-            return gaps.fill(canvas, partial(gaps.by_confidence, canvas, self.sight), card.end_ids[0])
-        return self.denoise(card, canvas)
+            return gaps.fill(canvas, partial(gaps.by_confidence, canvas, self.sight), config.eos_token_ids[0])
+        return self.denoise(config, canvas)

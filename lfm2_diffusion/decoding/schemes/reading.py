@@ -7,10 +7,10 @@ from lfm2_diffusion.backends.passes import Pass, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.schemes.scheme import Decoder
 from lfm2_diffusion.decoding.unmask import EvenPace, reveal_some
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 
 
-def read(card: Card, canvas: Canvas, pass_for: Callable[[Sequence[int], Sampling], Pass]) -> Decoder:
+def read(config: ModelConfig, canvas: Canvas, pass_for: Callable[[Sequence[int], Sampling], Pass]) -> Decoder:
     """`pass_for` runs the whole canvas, with an output for each of some slots.
 
     With several steps, the surest masks are revealed first and keep the distribution that they had then.
@@ -19,18 +19,18 @@ def read(card: Card, canvas: Canvas, pass_for: Callable[[Sequence[int], Sampling
     every = canvas.block = range(len(canvas.ids))
 
     def look(slots: list[int], draw: int) -> Pass:
-        return pass_for(slots, replace(canvas.sampling(slots, draw), given_ids=[canvas.ids[slot] for slot in slots]))
+        return pass_for(slots, replace(canvas.sampling(slots, draw), scored_ids=[canvas.ids[slot] for slot in slots]))
 
     pinned = set(plan.read.pinned)
     for budget in range(plan.steps, 1, -1):
         free = [slot for slot in canvas.masked(every) if slot not in pinned]
         if not free or len(canvas.masked(every)) == 1:
             break
-        reveal_some(canvas, free, (yield look(free, budget)), EvenPace(budget), card.neighbour_rule)
+        reveal_some(canvas, free, (yield look(free, budget)), EvenPace(budget), config.neighbour_rule)
 
-    unread = [slot for slot in every if canvas.ids[slot] is None or canvas.choices[slot] is None]
-    for slot, choice in zip(unread, (yield look(unread, 1)), strict=True):
+    unread = [slot for slot in every if canvas.ids[slot] is None or canvas.samples[slot] is None]
+    for slot, sample in zip(unread, (yield look(unread, 1)), strict=True):
         if canvas.ids[slot] is None:
-            canvas.reveal(slot, choice)
+            canvas.reveal(slot, sample)
         else:
-            canvas.choices[slot] = choice
+            canvas.samples[slot] = sample

@@ -11,7 +11,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.tasks.request import Mode, Read, Request
 
 if TYPE_CHECKING:
-    from lfm2_diffusion.models.config import Card
+    from lfm2_diffusion.models.config import ModelConfig
 
 # Yields a pass, is sent its `Result`, and changes the canvas. It ends when no mask is left, and need not look for the
 # answer's end: it is then closed.
@@ -32,22 +32,24 @@ class Scheme(ABC):
         return "ar" in self.modes
 
     @abstractmethod
-    def decoder(self, card: "Card", canvas: Canvas, traits: Traits) -> Decoder: ...
+    def decoder(self, config: "ModelConfig", canvas: Canvas, traits: Traits) -> Decoder: ...
 
-    def adjust(self, card: "Card", request: Request, read: Read, slots: int) -> Request:
+    def adjust(self, config: "ModelConfig", request: Request, read: Read, slots: int) -> Request:
         """The request as this scheme will run it. Raises `RequestError` for what it cannot honour."""
         if request.tolerance and not self.verifies:
             raise RequestError("tolerance", "This model has no causal mode to verify with, so tolerance must be 0.")
         return request
 
-    def widest_read(self, card: "Card") -> int:
-        return card.max_canvas
+    def widest_read(self, config: "ModelConfig") -> int:
+        return config.max_canvas
 
     def held(self, given: list[int | None], read: Read) -> list[int | None]:
         """Those of a read's ids that stay as they are."""
         return given
 
-    def typical_passes(self, card: "Card", prompt: list[int], answer: list[int], rng: random.Random) -> list[Pass]:
+    def typical_passes(
+        self, config: "ModelConfig", prompt: list[int], answer: list[int], rng: random.Random
+    ) -> list[Pass]:
         """Passes on one cache, like those that would write `answer`: to calibrate int8 on, and to measure it."""
         raise NotImplementedError("This scheme has no int8 form.")
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
-from lfm2_diffusion.backends.sampler import choose, nucleus_weights
+from lfm2_diffusion.backends.sampler import nucleus_weights, sample_tokens
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.prefill import Prefix
+from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes.scheme import Decoder, Scheme
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import Card
+from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks import sampling as steering
 from lfm2_diffusion.tasks.request import Read, Request
 
@@ -46,39 +46,41 @@ class UniformNoise(Scheme):
     def temperature(self, share_left: float) -> float:
         return self.coldest + (self.hottest - self.coldest) * share_left
 
-    def adjust(self, card: Card, request: Request, read: Read, slots: int) -> Request:
+    def adjust(self, config: ModelConfig, request: Request, read: Read, slots: int) -> Request:
         """A block that the canvas cuts short has as many steps as any."""
-        request = super().adjust(card, request, read, slots)
+        request = super().adjust(config, request, read, slots)
         steering.refuse(request, steering.PENALTIES + steering.LENGTHS, "This model has its own sampler")
         if request.order not in ("confidence", "entropy", "left_to_right"):
             raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
-        width = read.length or len(read.canvas or ()) or request.block_size or card.block_size
+        width = read.length or len(read.canvas or ()) or request.block_size or config.block_size
         if read.read_only:
             width = slots
         usual = None if read.read_only else math.ceil(slots / width) * self.steps
         return request.model_copy(update={"block_size": width, "steps": request.steps or usual})
 
-    def widest_read(self, card: Card) -> int:
-        return card.block_size
+    def widest_read(self, config: ModelConfig) -> int:
+        return config.block_size
 
     def held(self, given: list[int | None], read: Read) -> list[int | None]:
         """Ids that are not pinned are only where the denoising starts."""
         return [token if slot in read.pinned else None for slot, token in enumerate(given)]
 
-    def decoder(self, card: Card, canvas: Canvas, traits: Traits) -> Decoder:
+    def decoder(self, config: ModelConfig, canvas: Canvas, traits: Traits) -> Decoder:
         """A block keeps its width past the end of the canvas, so `max_tokens` cuts an answer and does not change it."""
-        plan, prefix = canvas.plan, Prefix(canvas)
+        plan, prefill = canvas.plan, Prefill(canvas)
         starts = range(0, len(canvas.ids), plan.block_size)
         steps = plan.steps if plan.read.max_steps else math.ceil(plan.steps / len(starts))  # of each block
         rng = torch.Generator(traits.device).manual_seed(plan.seed % 2**64)
         for start in starts:
             block = canvas.block = range(start, min(start + plan.block_size, len(canvas.ids)))
             if canvas.masked(block) or plan.read.read_only:
-                yield from prefix.extend(start)
-                yield from _denoise_block(self, card, canvas, steps, rng)
+                yield from prefill.extend(start)
+                yield from _denoise_block(self, config, canvas, steps, rng)
 
 
-def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: int, rng: torch.Generator) -> Decoder:
+def _denoise_block(
+    schedule: UniformNoise, config: ModelConfig, canvas: Canvas, steps: int, rng: torch.Generator
+) -> Decoder:
     """Takes random numbers in the order that `transformers` does, so that one seed gives both the same answer."""
     plan, block = canvas.plan, canvas.block
     width, position = plan.block_size, len(plan.prompt_ids) + block.start
@@ -89,21 +91,28 @@ def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: in
         return torch.tensor(part + [-1] * (width - len(part)), device=rng.device)
 
     def noise() -> Tensor:
-        return torch.randint(card.vocabulary, (width,), generator=rng, device=rng.device)
+        return torch.randint(config.vocab_size, (width,), generator=rng, device=rng.device)
 
     fixed = row_of([*plan.canvas, *plan.tail_ids])
-    seeded = row_of([None if token == card.mask_id else token for token in plan.read.canvas or ()])
+    seeded = row_of([None if token == config.mask_id else token for token in plan.read.canvas or ()])
     free = fixed < 0
     ids = torch.where(free, torch.where(seeded < 0, noise(), seeded), fixed)
-    belief, scale = None, max(plan.temperature or 1, COLDEST_SCALE)
+    self_conditioning_logits, scale = None, max(plan.temperature or 1, COLDEST_SCALE)
     narrowing = Sampling(temperature=1, top_p=plan.top_p, top_k=plan.top_k, min_p=plan.min_p)
     narrows = narrowing != Sampling(temperature=1)
     earlier: deque[list[int]] = deque(maxlen=schedule.stable_steps)
     for left in range(steps, 0, -1):
-        logits = yield NoisePass(ids.tolist(), position, [position + width] * width, range(width), None, belief=belief)
-        belief = _restricted(logits / (schedule.temperature(left / steps) * scale), canvas, fixed)
-        predicted = Categorical(logits=belief, validate_args=False)
-        entropy, likeliest = predicted.entropy(), belief.argmax(-1).tolist()
+        logits = yield NoisePass(
+            ids.tolist(),
+            position,
+            [position + width] * width,
+            range(width),
+            None,
+            self_conditioning_logits=self_conditioning_logits,
+        )
+        self_conditioning_logits = _restricted(logits / (schedule.temperature(left / steps) * scale), canvas, fixed)
+        predicted = Categorical(logits=self_conditioning_logits, validate_args=False)
+        entropy, likeliest = predicted.entropy(), self_conditioning_logits.argmax(-1).tolist()
         kept = _kept(entropy, logits, plan, schedule.entropy_bound) | ~free
 
         stable = earlier.count(likeliest) == schedule.stable_steps
@@ -111,26 +120,28 @@ def _denoise_block(schedule: UniformNoise, card: Card, canvas: Canvas, steps: in
         earlier.append(likeliest)
         _show(canvas, logits, likeliest, kept.tolist(), finished)
         # Also after the last pass: the next block's noise comes after these numbers.
-        drawn = torch.multinomial(nucleus_weights(belief, narrowing) if narrows else predicted.probs, 1, generator=rng)[
-            :, 0
-        ]
+        drawn = torch.multinomial(
+            nucleus_weights(self_conditioning_logits, narrowing) if narrows else predicted.probs, 1, generator=rng
+        )[:, 0]
         ids = torch.where(kept, drawn, noise())
         if finished:
             return
 
 
-def _restricted(belief: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
-    """Takes out of `belief` what the request rules out. A fixed slot becomes certain of its token."""
+def _restricted(self_conditioning_logits: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
+    """Takes out of `self_conditioning_logits` what the request rules out. A fixed slot becomes certain of its token."""
     plan = canvas.plan
     # An answer must not end before the text that the caller fixed.
-    belief[: max(canvas.last_fixed - canvas.block.start, 0), list(plan.ending.ids)] = NEVER
+    self_conditioning_logits[: max(canvas.last_fixed - canvas.block.start, 0), list(plan.stopping.ids)] = NEVER
     if plan.constrained:
-        watched = fixed.new_tensor(plan.watched_ids)
-        belief = torch.full_like(belief, -torch.inf).index_copy_(1, watched, belief[:, watched])
+        watched = fixed.new_tensor(plan.logprob_token_ids)
+        self_conditioning_logits = torch.full_like(self_conditioning_logits, -torch.inf).index_copy_(
+            1, watched, self_conditioning_logits[:, watched]
+        )
     (rows,) = torch.where(fixed >= 0)
-    belief[rows] = -torch.inf
-    belief[rows, fixed[rows]] = 0
-    return belief
+    self_conditioning_logits[rows] = -torch.inf
+    self_conditioning_logits[rows, fixed[rows]] = 0
+    return self_conditioning_logits
 
 
 def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
@@ -143,14 +154,14 @@ def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
 
 def _show(canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool], finished: bool) -> None:
     plan, block = canvas.plan, canvas.block
-    sampling = replace(canvas.sampling(()), temperature=0.0, given_ids=likeliest[: len(block)])
+    sampling = replace(canvas.sampling(()), temperature=0.0, scored_ids=likeliest[: len(block)])
     drafts = {}
-    for slot, choice, sure in zip(block, choose(logits[: len(block)], sampling), kept, strict=False):
+    for slot, sample, sure in zip(block, sample_tokens(logits[: len(block)], sampling), kept, strict=False):
         free = plan.canvas[slot] is None
         if free or plan.read.read_only:
-            canvas.choices[slot] = choice
+            canvas.samples[slot] = sample
         if free and finished:
             canvas.reveal(slot)
         elif free and sure:
-            drafts[slot] = choice.id
+            drafts[slot] = sample.id
     canvas.show(drafts)

@@ -10,11 +10,11 @@ Matches: TypeAlias = dict[int, int]
 GAP = -1  # no token: parts of the source do not run into each other
 MAX_MATCHES = 32  # so that a repetitive text costs no more than another
 # That a match goes on, by its length, as measured on smol's answers.
-ODDS = (0.0, 0.1, 0.35, 0.55, 0.7, 0.7, 0.75, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
+ACCEPT_PROBS = (0.0, 0.1, 0.35, 0.55, 0.7, 0.7, 0.75, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
 PREDICTION_TRUST = 8  # a prediction begins as if so many tokens had matched
 
 
-class Lookup:
+class NgramProposer:
     """The source is the prompt, the caller's prediction, and the answer so far."""
 
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int]) -> None:
@@ -50,7 +50,7 @@ class Lookup:
         """The token that follows the longest match, and the odds that it is right."""
         for place, length in matches.items():
             if (token := self._at(place)) != GAP:
-                return token, ODDS[min(length, len(ODDS) - 1)]
+                return token, ACCEPT_PROBS[min(length, len(ACCEPT_PROBS) - 1)]
         return None
 
     def _at(self, place: int) -> int:

@@ -20,7 +20,7 @@ FIXED_COST = 2.5
 
 class Draft(NamedTuple):
     id: int
-    odds: float  # that it is kept, if all before it are
+    accept_prob: float  # that it is kept, if all before it are
 
 
 @dataclass(eq=False)
@@ -50,14 +50,14 @@ class Tree:
         drafts: Sequence[Sequence[Draft]],
         gains: Sequence[float],
         shifted: bool,
-        free_rows: float,
+        ridge_rows: float,
         bounds: "Bounds",
     ) -> "Tree":
         """`drafts` are by slot, the likeliest first, and each slot's presume the first of those before.
 
         `gains` is what a branch's first, second, ... guess adds to the next pass.
         """
-        price = 1 / (fixed := FIXED_COST * free_rows)
+        price = 1 / (fixed := FIXED_COST * ridge_rows)
         # A row is worth its cost if it promises as many tokens as the pass gives for that cost.
         for _ in range(2):
             tree = cls._at_price(drafts, gains, shifted, bounds.slots, price)
@@ -74,11 +74,11 @@ class Tree:
         for depth, for_slot in enumerate(drafts[: slots - 1], 1):
             parent = tree.trunk[-1]
             for rank, draft in enumerate(for_slot):
-                if (odds := min(reach * draft.odds, parent.ends)) >= price:
-                    node = parent.children[draft.id] = Node(draft, depth, odds)
+                if (accept_prob := min(reach * draft.accept_prob, parent.ends)) >= price:
+                    node = parent.children[draft.id] = Node(draft, depth, accept_prob)
                     (tree.sides if rank else tree.trunk).append(node)
-                    parent.ends -= odds
-                    tree.rows, tree.promise = tree.rows + 1, tree.promise + odds
+                    parent.ends -= accept_prob
+                    tree.rows, tree.promise = tree.rows + 1, tree.promise + accept_prob
             if tree.trunk[-1] is parent:
                 break
             reach = tree.trunk[-1].ends
@@ -92,8 +92,8 @@ class Tree:
     def lay_out(self, stem: Pass, mask_id: int, shifted: bool) -> tuple[Pass, list[int]]:
         """`stem` ends in the last settled token. Returns it with the tree's other rows, and by output, the slot (from
         the first open one)."""
-        ids, sees, outputs = list(stem.ids), list(stem.sees), list(stem.outputs)
-        skips, adapted = [(0, 0)] * len(ids), [False] * len(ids)
+        ids, kv_end, outputs = list(stem.ids), list(stem.kv_end), list(stem.outputs)
+        kv_skip, use_lora = [(0, 0)] * len(ids), [False] * len(ids)
         slots = [0]
 
         def add_row(token: int, seen: int, skip: tuple[int, int], slot: int | None, mask: bool) -> None:
@@ -101,9 +101,9 @@ class Tree:
                 outputs.append(len(ids))
                 slots.append(slot)
             ids.append(token)
-            sees.append(stem.start + seen)
-            skips.append(skip)
-            adapted.append(mask)
+            kv_end.append(stem.start + seen)
+            kv_skip.append(skip)
+            use_lora.append(mask)
 
         def add_node(node: Node, skip: tuple[int, int]) -> None:
             assert node.draft
@@ -126,7 +126,7 @@ class Tree:
             add_node(node, skip)
             add_masks(node, skip)
 
-        return Pass(ids, stem.start, sees, outputs, None, adapted, skips, trunk_rows), slots
+        return Pass(ids, stem.start, kv_end, outputs, None, use_lora, kv_skip, trunk_rows), slots
 
 
 class Bounds(NamedTuple):

@@ -12,7 +12,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.tasks.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
-from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_shape
+from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_call
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 128
@@ -80,7 +80,7 @@ class Body(Options):
     vllm_xargs: ReadOptions = ReadOptions()
 
     @property
-    def alternatives(self) -> int | None:
+    def listed_tokens(self) -> int | None:
         """How many of the likeliest tokens to list; None for no logprobs."""
         raise NotImplementedError
 
@@ -107,8 +107,8 @@ class Body(Options):
 
     def plans(self, engine: Engine) -> list[Plan]:
         """One per choice, prompt by prompt. Raises `RequestError`."""
-        card, read = engine.card, self.vllm_xargs.read()
-        if self.logprob_token_ids and self.alternatives is None:
+        config, read = engine.config, self.vllm_xargs.read()
+        if self.logprob_token_ids and self.listed_tokens is None:
             raise RequestError("logprob_token_ids", "logprob_token_ids needs logprobs.")
         if read and read.constrained and not self.logprob_token_ids:
             raise RequestError("read", "diffusion_constrained needs logprob_token_ids.")
@@ -119,40 +119,40 @@ class Body(Options):
             raise RequestError("max_tokens", "max_tokens may be 0 only with echo, on /v1/completions.")
 
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
-        usual = card.max_tokens if self.steps or self.fills_a_middle else card.open_ended_tokens
+        usual = config.max_tokens if self.steps or self.fills_a_middle else config.open_ended_tokens
         length = max(usual, len(read.canvas or ()) if read else 0) if self.length is None else max(self.length, 1)
         is_laid_out = self.length is None and (self.canvas or self.template)
         fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty, "grow": True} | self.model_dump(
             include=set(Options.model_fields), exclude_unset=True
         )
         options = Request(
-            max_tokens=None if is_laid_out else min(length, card.max_canvas),
+            max_tokens=None if is_laid_out else min(length, config.max_canvas),
             prediction="".join(part.text for part in self.prediction.content),
             **fields,
         )
         extras = Extras(
             shows_canvas=self.diffusing and self.stream,
             stop_token_ids=self.stop_token_ids,
-            alternatives=self.alternatives,
-            watched_ids=self.logprob_token_ids,
+            top_logprobs=self.listed_tokens,
+            logprob_token_ids=self.logprob_token_ids,
             read=read,
-            scores_prompt=self.echoes and self.alternatives is not None,
+            prompt_logprobs=self.echoes and self.listed_tokens is not None,
         )
         prompts = self.prompts(options, extras)
         if len(prompts) * self.samples > MAX_CHOICES:
             raise RequestError("n", f"That makes {len(prompts) * self.samples} choices; the limit is {MAX_CHOICES}.")
         plans = [_plan_within_context(engine, *prompt) for prompt in prompts]
-        if self.alternatives is not None:
-            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=_scored_slots), self.alternatives)
+        if self.listed_tokens is not None:
+            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=_scored_slots), self.listed_tokens)
         return [replace(plan, seed=plan.seed + sample) for plan in plans for sample in range(self.samples)]
 
 
 def _scored_slots(plan: Plan) -> int:
-    return len(plan.canvas) + len(plan.prompt_ids) * plan.scores_prompt
+    return len(plan.canvas) + len(plan.prompt_ids) * plan.prompt_logprobs
 
 
-def _refuse_many_logprobs(choices: int, plan: Plan, alternatives: int) -> None:
-    slots, each = _scored_slots(plan), 1 + (len(plan.watched_ids) or alternatives)
+def _refuse_many_logprobs(choices: int, plan: Plan, top_logprobs: int) -> None:
+    slots, each = _scored_slots(plan), 1 + (len(plan.logprob_token_ids) or top_logprobs)
     if (total := choices * slots * each) > MAX_LOGPROBS:
         message = f"{choices} choices of {slots} slots with {each} logprobs each make {total}"
         raise RequestError("logprobs", f"{message}; the limit is {MAX_LOGPROBS}.")
@@ -166,7 +166,7 @@ def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Pl
         if error.field != "max_tokens":
             raise
     least = engine.plan(request.model_copy(update={"max_tokens": 1}), extras)
-    room = engine.planner.context - len(least.prompt_ids) - len(least.tail_ids)
+    room = engine.planner.max_model_len - len(least.prompt_ids) - len(least.tail_ids)
     return engine.plan(request.model_copy(update={"max_tokens": room}), extras)
 
 
@@ -216,7 +216,7 @@ class ChatBody(Body):
         return self.tool_choice not in ("auto", "none")
 
     @property
-    def alternatives(self) -> int | None:
+    def listed_tokens(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
@@ -226,8 +226,8 @@ class ChatBody(Body):
         if self.tool_choice != "auto" and self.tool_choice != "none":
             if self.diffusing:
                 raise RequestError("diffusing", "Give diffusing or a forced tool_choice, not both.")
-            extras = replace(extras, shape=forced_shape(self.tools, self.tool_choice))
-        return [(chat, replace(extras, template_options=self.chat_template_kwargs))]
+            extras = replace(extras, spec=forced_call(self.tools, self.tool_choice))
+        return [(chat, replace(extras, chat_template_kwargs=self.chat_template_kwargs))]
 
 
 Prompts = Annotated[list[str | Integers], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
@@ -251,7 +251,7 @@ class CompletionBody(Body):
         return [prompt] if is_ids or isinstance(prompt, str) else prompt
 
     @property
-    def alternatives(self) -> int | None:
+    def listed_tokens(self) -> int | None:
         return self.logprobs
 
     @property
@@ -267,5 +267,5 @@ class CompletionBody(Body):
             rival := "suffix" if self.suffix else "diffusing" if self.diffusing else extras.read and "a read"
         ):
             raise RequestError("echo", f"Give echo or {rival}, not both.")
-        extras = replace(extras, suffix=self.suffix, start_token=self.add_special_tokens)
+        extras = replace(extras, suffix=self.suffix, add_special_tokens=self.add_special_tokens)
         return [(request, replace(extras, raw_prompt=prompt)) for prompt in self.prompt]

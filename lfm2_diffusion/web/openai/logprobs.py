@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any
 
-from lfm2_diffusion.backends.passes import Choice
+from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from lfm2_diffusion.web.openai.bodies import Body
@@ -33,7 +33,7 @@ class Logprobs:
         """`places` count the `echoed` prompt's tokens, and then slots. Nothing comes before the first to score it."""
         written = _choices(frame, places.stop - len(echoed))
         ids = [*echoed, *(choice.id for choice in written)]
-        choices = [*[None] * bool(echoed), *frame.prompt_choices, *written][places.start :]
+        choices = [*[None] * bool(echoed), *frame.prompt_logprobs, *written][places.start :]
         pieces = [*self.tokenizer.spell_out(echoed), *(self.tokenizer.token_bytes(choice.id) for choice in written)]
         # A token that holds part of a character has that character's offset.
         offsets = accumulate(map(len, map(codecs.getincrementaldecoder("utf-8")("ignore").decode, pieces)), initial=0)
@@ -48,8 +48,8 @@ class Logprobs:
             "text_offset": list(offsets)[places.start : places.stop],
         }
 
-    def _listed(self, choice: Choice, own_first: bool) -> dict[int, float]:
-        count = len(set(self.body.logprob_token_ids)) or self.body.alternatives
+    def _listed(self, choice: SampledToken, own_first: bool) -> dict[int, float]:
+        count = len(set(self.body.logprob_token_ids)) or self.body.listed_tokens
         return ({choice.id: choice.logprob} if own_first else {}) | dict(choice.alternatives[:count])
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
@@ -61,10 +61,10 @@ class Logprobs:
         return self.tokenizer.piece(token)
 
 
-def _choices(frame: Frame, count: int) -> list[Choice]:
+def _choices(frame: Frame, count: int) -> list[SampledToken]:
     """Of the first slots that are in use. One that was given, and never scored, is certain."""
     used = (slot for slot in range(len(frame.ids)) if slot not in frame.unused)
-    return [frame.choices[slot] or Choice(frame.ids[slot] or 0, 0.0) for slot in islice(used, count)]
+    return [frame.samples[slot] or SampledToken(frame.ids[slot] or 0, 0.0) for slot in islice(used, count)]
 
 
 def _floored(logprob: float) -> float:

@@ -22,7 +22,7 @@ MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
 class Reply:
     def __init__(self, engine: Engine, body: Body, plans: Sequence[Plan]) -> None:
         self._body, self._plans = body, plans
-        self._card, self._tokenizer = engine.card, engine.tokenizer
+        self._config, self._tokenizer = engine.config, engine.tokenizer
         self._chat = isinstance(body, ChatBody)
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
@@ -82,7 +82,7 @@ class Reply:
     def _shown(self, index: int, frame: Frame) -> tuple[str, int]:
         """What is settled, after any echo of the prompt. That waits until it is scored."""
         (text, slots), echoed = self._settled(frame), self._echoed(index)
-        if self._plans[index].scores_prompt and len(frame.prompt_choices) < len(echoed) - 1:
+        if self._plans[index].prompt_logprobs and len(frame.prompt_logprobs) < len(echoed) - 1:
             return "", 0
         return b"".join(self._tokenizer.spell_out(echoed)).decode(errors="ignore") + text, len(echoed) + slots
 
@@ -111,12 +111,12 @@ class Reply:
         """The canvas up to the end of the active block, with the model's guesses in its masks."""
         pieces = []
         for slot in range(frame.block[1]):
-            if frame.ids[slot] in plan.ending.ids:
+            if frame.ids[slot] in plan.stopping.ids:
                 break
             token, guess = frame.tokens[slot], frame.guesses[slot]
             pieces.append(token if token is not None else guess if guess is not None else MASK)
         text = "".join(pieces)
-        for stop in plan.ending.stops + plan.ending.markers:
+        for stop in plan.stopping.stops + plan.stopping.markers:
             text = text.partition(stop)[0]
         return text.lstrip() if self._chat else text
 
@@ -141,7 +141,7 @@ class Reply:
         return {"finish_reason": reason} | ({"scores": frame.scores} if frame.scores else {})
 
     def _logprobs(self, index: int, frame: Frame, slots: range) -> dict[str, Any] | None:
-        if self._body.alternatives is None:
+        if self._body.listed_tokens is None:
             return None
         logprobs = Logprobs(self._body, self._tokenizer)
         return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots, self._echoed(index))
@@ -162,7 +162,7 @@ class Reply:
     def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
         kind = chat_kind if self._chat else "text_completion"
-        envelope = {"id": self._id, "object": kind, "created": self._created, "model": self._card.name}
+        envelope = {"id": self._id, "object": kind, "created": self._created, "model": self._config.name}
         return envelope | {"choices": choices} | ({"usage": None} if self._body.stream_options.include_usage else {})
 
 

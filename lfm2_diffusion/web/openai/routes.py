@@ -28,12 +28,12 @@ def blueprint(gate: Gate) -> Blueprint:
         """Any name finds the one model."""
         engine = gate.engine()
         return {
-            "id": engine.card.name,
+            "id": engine.config.name,
             "object": "model",
             "created": started,
             "owned_by": "lfm2-diffusion",
-            "root": engine.card.name,
-            "max_model_len": engine.planner.context,
+            "root": engine.config.name,
+            "max_model_len": engine.planner.max_model_len,
         }
 
     @routes.post("/chat/completions")
@@ -55,7 +55,7 @@ def blueprint(gate: Gate) -> Blueprint:
                 error.field if error.field in (asked.model_extra or ()) else RENAMED.get(error.field, error.field)
             )
             raise
-        return respond(body, plans, ResponseReply(engine.card.name, asked, plans[0]))
+        return respond(body, plans, ResponseReply(engine.config.name, asked, plans[0]))
 
     def complete(body: Body) -> Response:
         engine = gate.engine()

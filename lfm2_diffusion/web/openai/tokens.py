@@ -32,7 +32,7 @@ class TokenizeBody(Lenient):
             return engine.tokenizer.encode_raw(self.prompt, self.add_special_tokens)
         messages = tuple(message.message() for message in self.messages)
         request = Request(messages=messages, max_tokens=1, continue_final_message=self.continue_final_message)
-        return list(engine.plan(request, Extras(template_options=self.chat_template_kwargs)).prompt_ids)
+        return list(engine.plan(request, Extras(chat_template_kwargs=self.chat_template_kwargs)).prompt_ids)
 
 
 class DetokenizeBody(Lenient):
@@ -47,12 +47,12 @@ def blueprint(gate: Gate) -> Blueprint:
         body, engine = validate(TokenizeBody, read_body()), gate.engine()
         ids = gate.plan(lambda: body.ids(engine))
         pieces = list(map(engine.tokenizer.piece, ids)) if body.return_token_strs else None
-        return {"count": len(ids), "max_model_len": engine.planner.context, "tokens": ids, "token_strs": pieces}
+        return {"count": len(ids), "max_model_len": engine.planner.max_model_len, "tokens": ids, "token_strs": pieces}
 
     @routes.post("/detokenize")
     def detokenize() -> dict[str, str]:
         body, engine = validate(DetokenizeBody, read_body()), gate.engine()
-        check_ids(engine.card, "tokens", body.tokens)
+        check_ids(engine.config, "tokens", body.tokens)
         return {"prompt": b"".join(map(engine.tokenizer.spelling, body.tokens)).decode(errors="replace")}
 
     return routes

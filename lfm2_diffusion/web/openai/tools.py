@@ -8,7 +8,7 @@ from pydantic import Field
 
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.structured.spec import Form, Schema, Shape, written
+from lfm2_diffusion.structured.spec import Form, GrammarSpec, Schema, written
 from lfm2_diffusion.web.body import validate
 
 MAX_TOOLS = 128
@@ -43,7 +43,7 @@ class EarlierCall(NullIsDefault):
         return f"{self.function.name} {self.function.arguments}"
 
 
-def forced_shape(tools: object, choice: Literal["required"] | Tool) -> Shape:
+def forced_call(tools: object, choice: Literal["required"] | Tool) -> GrammarSpec:
     """Tools are checked only here: those that the model is free not to call are ignored. Raises `RequestError`."""
     functions = [tool.function for tool in validate(Tools, {"tools": tools}).tools] if tools else []
     if not (functions := [one for one in functions if choice == "required" or one.name == choice.function.name]):
@@ -52,7 +52,7 @@ def forced_shape(tools: object, choice: Literal["required"] | Tool) -> Shape:
         Form(written("tools", {"type": "object"} | (one.parameters or NO_PARAMETERS)), f"{one.name} ", one.description)
         for one in functions
     )
-    return Shape("tools", forms=forms, wish="Answer with a call of this form:\n")
+    return GrammarSpec("tools", forms=forms, wish="Answer with a call of this form:\n")
 
 
 @dataclass(frozen=True)

@@ -74,9 +74,9 @@ Pass causal(Cache &cache, int start, int rows, float *logits) {
   Pass pass{&cache, {}, start, {}, {}, {}, {}, {}, logits};
   for (int row = 0; row < rows; ++row) {
     pass.ids.push_back(start + row);
-    pass.sees.push_back(start + row + 1);
+    pass.kv_end.push_back(start + row + 1);
     pass.outputs.push_back(row);
-    pass.adapted.push_back((start + row) % 2);
+    pass.use_lora.push_back((start + row) % 2);
   }
   return pass;
 }

@@ -60,21 +60,21 @@ std::shared_ptr<Adapter> make_adapter(const Matrix& down, const Array<uint16_t>&
   return std::make_shared<Adapter>(Adapter{down, up.data(), std::move(firsts), window});
 }
 
-Pass make_pass(Cache& cache, Ints ids, int start, Ints sees, Ints outputs,
-               const std::vector<std::pair<int, int>>& skips, std::vector<uint8_t> adapted,
+Pass make_pass(Cache& cache, Ints ids, int start, Ints kv_end, Ints outputs,
+               const std::vector<std::pair<int, int>>& kv_skip, std::vector<uint8_t> use_lora,
                std::optional<Sampling> sampling, std::optional<Array<float>> logits) {
   require(sampling.has_value() != logits.has_value(), "a pass needs either a sampling or room for its logits");
-  require(!logits || size_t(logits->size()) == outputs.size() * cache.program->vocabulary(),
+  require(!logits || size_t(logits->size()) == outputs.size() * cache.program->vocab_size(),
           "each output must have room for its logits");
   std::vector<Skip> ranges;
-  for (const auto& [first, stop] : skips) ranges.push_back({first, stop});
+  for (const auto& [first, stop] : kv_skip) ranges.push_back({first, stop});
   return {&cache,
           std::move(ids),
           start,
-          std::move(sees),
+          std::move(kv_end),
           std::move(outputs),
           std::move(ranges),
-          std::move(adapted),
+          std::move(use_lora),
           sampling.value_or(Sampling{}),
           logits ? logits->mutable_data() : nullptr};
 }
@@ -114,16 +114,16 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<float, float, std::vector<double>, int, Ints, Ints, float, std::vector<std::string>, int, float,
                     bool, std::optional<Penalties>, Ints, bool>());
   py::class_<Pass>(module, "Pass")
-      .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "sees"_a, "outputs"_a, "skips"_a, "adapted"_a,
+      .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "kv_end"_a, "outputs"_a, "kv_skip"_a, "use_lora"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());
 
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::keep_alive<1, 4>())
       .def("linear", &Program::linear, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
       .def("attention",
-           [](Program& program, int from, int to, int heads, int kv_heads, int head_dim, const Array<float>& query_gain,
-              const Array<float>& key_gain, float eps) {
-             program.attention(from, to, {heads, kv_heads, head_dim, copy_of(query_gain), copy_of(key_gain), eps});
+           [](Program& program, int from, int to, int heads, int kv_heads, int head_dim,
+              const Array<float>& query_weight, const Array<float>& key_weight, float eps) {
+             program.attention(from, to, {heads, kv_heads, head_dim, copy_of(query_weight), copy_of(key_weight), eps});
            })
       .def("short_conv",
            [](Program& program, int from, int to, const Array<float>& taps) {
@@ -138,8 +138,8 @@ PYBIND11_MODULE(_native, module) {
           },
           py::keep_alive<0, 1>())
       .def("copy_cache", &Program::copy_cache, py::call_guard<py::gil_scoped_release>())
-      .def("vocabulary", &Program::vocabulary)
-      .def("free_rows", [](const Program& program) { return program.kernels().free_rows; })
+      .def("vocab_size", &Program::vocab_size)
+      .def("ridge_rows", [](const Program& program) { return program.kernels().ridge_rows; })
       .def("float_cost", [](const Program& program) { return program.kernels().float_cost; })
       .def("bytes_per_position", &Program::bytes_per_position)
       .def("run", &run, py::call_guard<py::gil_scoped_release>());

@@ -18,20 +18,20 @@ bool all_within(const std::vector<int>& values, int low, int high) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return low <= value && value < high; });
 }
 
-void rule_out(const std::string& allowed, float* logits, int vocabulary) {
-  for (int first = 0; !allowed.empty() && first < vocabulary; first += 8) {
-    const uint8_t bits = allowed[first / 8];
-    for (int bit = 0; bits != 0xFF && bit < std::min(8, vocabulary - first); ++bit) {
+void rule_out(const std::string& bitmask, float* logits, int vocab_size) {
+  for (int first = 0; !bitmask.empty() && first < vocab_size; first += 8) {
+    const uint8_t bits = bitmask[first / 8];
+    for (int bit = 0; bits != 0xFF && bit < std::min(8, vocab_size - first); ++bit) {
       if (!(bits >> bit & 1)) logits[first + bit] = -std::numeric_limits<float>::infinity();
     }
   }
 }
 
 // Even a banned one stays possible, so that there is a distribution.
-void keep_only(const std::vector<int>& ids, float* logits, int vocabulary) {
+void keep_only(const std::vector<int>& ids, float* logits, int vocab_size) {
   std::vector<float> kept;
   for (const int id : ids) kept.push_back(std::max(logits[id], -1e30f));
-  std::fill_n(logits, vocabulary, -std::numeric_limits<float>::infinity());
+  std::fill_n(logits, vocab_size, -std::numeric_limits<float>::infinity());
   for (size_t at = 0; at < ids.size(); ++at) logits[ids[at]] = kept[at];
 }
 
@@ -47,11 +47,11 @@ void penalize(const Penalties& penalties, size_t output, float* logits) {
   }
 }
 
-void check_penalties(const Penalties& penalties, size_t outputs, int vocabulary) {
+void check_penalties(const Penalties& penalties, size_t outputs, int vocab_size) {
   require(penalties.drafted.size() == outputs, "drafts must be given for each output");
-  bool within = all_within(penalties.prompt_ids, 0, vocabulary) && all_within(penalties.answer_ids, 0, vocabulary);
-  for (const auto& ids : penalties.drafted) within &= all_within(ids, 0, vocabulary);
-  for (const auto& bias : penalties.bias) within &= 0 <= bias.first && bias.first < vocabulary;
+  bool within = all_within(penalties.prompt_ids, 0, vocab_size) && all_within(penalties.answer_ids, 0, vocab_size);
+  for (const auto& ids : penalties.drafted) within &= all_within(ids, 0, vocab_size);
+  for (const auto& bias : penalties.bias) within &= 0 <= bias.first && bias.first < vocab_size;
   require(within, "a penalised id is outside the vocabulary");
 }
 
@@ -92,8 +92,8 @@ void Program::attention(int from, int to, Attention spec) {
   require(!only_outputs_, "attention needs a run of positions");
   require(spec.heads > 0 && spec.kv_heads > 0 && spec.heads % spec.kv_heads == 0, "key heads must divide the heads");
   require(spec.head_dim == head_dim_ && head_dim_ % 2 == 0, "the head size must be even, and the rotary table's");
-  for (const auto* gain : {&spec.query_gain, &spec.key_gain}) {
-    require(gain->empty() || gain->size() == size_t(spec.head_dim), "a gain needs one value per value of a head");
+  for (const auto* weight : {&spec.query_weight, &spec.key_weight}) {
+    require(weight->empty() || weight->size() == size_t(spec.head_dim), "a gain needs one value per value of a head");
   }
   record({from, to, spec}, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.heads * spec.head_dim,
          spec.cached_per_position());
@@ -115,14 +115,14 @@ void Program::narrow(int residual, int other, int margin) {
   }
 }
 
-void Program::finish(int logits, std::vector<int> banned_ids) {
+void Program::finish(int logits, std::vector<int> suppress_tokens) {
   require(only_outputs_ && widths_.at(logits) > 0, "the logits must be those of the output rows");
-  require(all_within(banned_ids, 0, widths_[logits]), "a banned id is outside the vocabulary");
+  require(all_within(suppress_tokens, 0, widths_[logits]), "a banned id is outside the vocabulary");
   logits_ = logits;
-  banned_ids_ = std::move(banned_ids);
+  suppress_tokens_ = std::move(suppress_tokens);
 }
 
-int Program::vocabulary() const {
+int Program::vocab_size() const {
   require(logits_ >= 0, "the program is not finished");
   return widths_[logits_];
 }
@@ -160,33 +160,33 @@ void Program::check(const Pass& pass) const {
   const int64_t rows = pass.ids.size(), positions = pass.cache->positions;
   require(rows > 0 && pass.start >= 0 && pass.start + rows <= positions, "the rows must lie within the cache");
   require(all_within(pass.ids, 0, embedding_.rows), "a token id is outside the embedding table");
-  require(pass.sees.size() == pass.ids.size() && all_within(pass.sees, 1, positions + 1),
+  require(pass.kv_end.size() == pass.ids.size() && all_within(pass.kv_end, 1, positions + 1),
           "each row must see some of the cache");
   require(all_within(pass.outputs, 0, rows) &&
               std::adjacent_find(pass.outputs.begin(), pass.outputs.end(), std::greater_equal()) == pass.outputs.end(),
           "outputs must be rows of the pass, rising");
-  require(pass.skips.size() == pass.ids.size() && pass.adapted.size() == pass.ids.size(),
+  require(pass.kv_skip.size() == pass.ids.size() && pass.use_lora.size() == pass.ids.size(),
           "skips and the adapter must be given for each row");
   for (int row = 0; row < rows; ++row) {
-    const Skip skip = pass.skips[row];
-    require(0 <= skip.start && skip.start <= skip.stop && skip.stop <= pass.start + row && skip.stop < pass.sees[row],
+    const Skip skip = pass.kv_skip[row];
+    require(0 <= skip.start && skip.start <= skip.stop && skip.stop <= pass.start + row && skip.stop < pass.kv_end[row],
             "a skip must lie before its row");
     require(!convolves_ || !skip.size(), "a convolution must not skip");
   }
   const Sampling& sampling = pass.sampling;
-  require(0 <= sampling.alternatives && sampling.alternatives <= vocabulary(), "alternatives must fit the vocabulary");
+  require(0 <= sampling.top_logprobs && sampling.top_logprobs <= vocab_size(), "alternatives must fit the vocabulary");
   require(!(sampling.temperature > 0) || sampling.uniforms.size() == pass.outputs.size(),
           "each output must have a uniform");
-  require(sampling.given.size() == pass.outputs.size() && all_within(sampling.given, -1, vocabulary()),
+  require(sampling.scored.size() == pass.outputs.size() && all_within(sampling.scored, -1, vocab_size()),
           "a given id is outside the vocabulary");
-  require(sampling.drafts.size() == pass.outputs.size() && all_within(sampling.drafts, -1, vocabulary()),
+  require(sampling.drafts.size() == pass.outputs.size() && all_within(sampling.drafts, -1, vocab_size()),
           "a draft is outside the vocabulary");
-  require(sampling.allowed.size() == pass.outputs.size(), "the allowed ids must be given for each output");
-  for (const std::string& bits : sampling.allowed) {
-    require(bits.empty() || bits.size() * 8 >= size_t(vocabulary()), "the allowed ids must cover the vocabulary");
+  require(sampling.bitmasks.size() == pass.outputs.size(), "the allowed ids must be given for each output");
+  for (const std::string& bits : sampling.bitmasks) {
+    require(bits.empty() || bits.size() * 8 >= size_t(vocab_size()), "the allowed ids must cover the vocabulary");
   }
-  require(all_within(sampling.watched, 0, vocabulary()), "a watched id is outside the vocabulary");
-  if (sampling.penalties) check_penalties(*sampling.penalties, pass.outputs.size(), vocabulary());
+  require(all_within(sampling.logprob_token_ids, 0, vocab_size()), "a watched id is outside the vocabulary");
+  if (sampling.penalties) check_penalties(*sampling.penalties, pass.outputs.size(), vocab_size());
 }
 
 void Program::embed(const std::vector<int>& ids, int first) const {
@@ -207,10 +207,10 @@ void Program::embed(const std::vector<int>& ids, int first) const {
 
 void Program::multiply(const Step& step, int rows) {
   const auto& [matrix, adapter, add, next] = std::get<Linear>(step.operation);
-  const bool adapts = std::any_of(adapted_.begin(), adapted_.begin() + rows, [](uint8_t on) { return on; });
+  const bool adapts = std::any_of(use_lora_.begin(), use_lora_.begin() + rows, [](uint8_t on) { return on; });
   const Matrix* following = next < 0 ? nullptr : std::get<Linear>(steps_[next].operation).matrix.get();
   if (!add) registers_[step.to].resize(rows, matrix->gated ? matrix->outputs / 2 : matrix->outputs);
-  kernels_.linear({*matrix, adapts ? adapter.get() : nullptr, adapted_.data(), following, add}, registers_[step.from],
+  kernels_.linear({*matrix, adapts ? adapter.get() : nullptr, use_lora_.data(), following, add}, registers_[step.from],
                   rows, registers_[step.to], work_);
 }
 
@@ -226,13 +226,13 @@ int Program::keep_rows(const Step& step, int margin, std::vector<Pass>& passes) 
     for (int row = 0; row < count; ++row) {
       const int source = span.first + (run_of_rows ? first + row : outputs[row]), target = kept + row;
       if (source == target) continue;
-      adapted_[target] = adapted_[source];
+      use_lora_[target] = use_lora_[source];
       for (const Rows* rows : {&registers_[step.from], &registers_[step.to]}) {
         std::copy_n((*rows)[source], rows->width, (*rows)[target]);
       }
     }
     for (size_t at = 0; at < outputs.size(); ++at) outputs[at] = run_of_rows ? outputs[at] - first : at;
-    span = {kept, count, span.start + first, span.sees + first, span.skips + first, {}};
+    span = {kept, count, span.start + first, span.kv_end + first, span.kv_skip + first, {}};
     kept += count;
   }
   return kept;
@@ -242,10 +242,10 @@ int Program::keep_rows(const Step& step, int margin, std::vector<Pass>& passes) 
 void Program::forward(std::vector<Pass>& passes) {
   int rows = 0;
   spans_.clear();
-  adapted_.clear();
+  use_lora_.clear();
   for (const Pass& pass : passes) {
-    spans_.push_back({rows, int(pass.ids.size()), pass.start, pass.sees.data(), pass.skips.data(), {}});
-    adapted_.insert(adapted_.end(), pass.adapted.begin(), pass.adapted.end());
+    spans_.push_back({rows, int(pass.ids.size()), pass.start, pass.kv_end.data(), pass.kv_skip.data(), {}});
+    use_lora_.insert(use_lora_.end(), pass.use_lora.begin(), pass.use_lora.end());
     rows += pass.ids.size();
   }
   registers_[0].resize(rows, embedding_.width);
@@ -276,11 +276,11 @@ void Program::forward(std::vector<Pass>& passes) {
 std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   std::set<const Cache*> caches;
   for (Pass& pass : passes) {
-    if (pass.skips.empty()) pass.skips.resize(pass.ids.size());
-    if (pass.adapted.empty()) pass.adapted.resize(pass.ids.size());
-    if (pass.sampling.given.empty()) pass.sampling.given.resize(pass.outputs.size(), -1);
+    if (pass.kv_skip.empty()) pass.kv_skip.resize(pass.ids.size());
+    if (pass.use_lora.empty()) pass.use_lora.resize(pass.ids.size());
+    if (pass.sampling.scored.empty()) pass.sampling.scored.resize(pass.outputs.size(), -1);
     if (pass.sampling.drafts.empty()) pass.sampling.drafts.resize(pass.outputs.size(), -1);
-    if (pass.sampling.allowed.empty()) pass.sampling.allowed.resize(pass.outputs.size());
+    if (pass.sampling.bitmasks.empty()) pass.sampling.bitmasks.resize(pass.outputs.size());
     if (auto& penalties = pass.sampling.penalties; penalties && penalties->drafted.empty()) {
       penalties->drafted.resize(pass.outputs.size());
     }
@@ -295,31 +295,31 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
   for (size_t index = 0; index < passes.size(); ++index) {
     const Pass& pass = passes[index];
     const Sampling& sampling = pass.sampling;
-    const size_t each = sampling.watched.size() + sampling.alternatives + 2;
+    const size_t each = sampling.logprob_token_ids.size() + sampling.top_logprobs + 2;
     if (!pass.logits) chosen[index].resize(pass.outputs.size() * each);
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
-      if (sampling.given[output] < 0) {  // a row that scores a token chooses none
-        for (const int id : banned_ids_) logits[id] = -std::numeric_limits<float>::infinity();
+      if (sampling.scored[output] < 0) {  // a row that scores a token chooses none
+        for (const int id : suppress_tokens_) logits[id] = -std::numeric_limits<float>::infinity();
       }
       if (sampling.penalties) penalize(*sampling.penalties, output, logits);
-      if (sampling.constrained) keep_only(sampling.watched, logits, vocabulary());
-      rule_out(sampling.allowed[output], logits, vocabulary());
+      if (sampling.constrained) keep_only(sampling.logprob_token_ids, logits, vocab_size());
+      rule_out(sampling.bitmasks[output], logits, vocab_size());
       if (pass.logits) {
-        std::copy_n(logits, vocabulary(), pass.logits + output * vocabulary());
+        std::copy_n(logits, vocab_size(), pass.logits + output * vocab_size());
       } else {
         draws.push_back({logits, sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.entropy,
-                         sampling.temperature > 0 ? sampling.uniforms[output] : 0, sampling.given[output],
-                         sampling.drafts[output], sampling.tolerance, &sampling.watched, sampling.alternatives,
-                         &chosen[index][output * each]});
+                         sampling.temperature > 0 ? sampling.uniforms[output] : 0, sampling.scored[output],
+                         sampling.drafts[output], sampling.tolerance, &sampling.logprob_token_ids,
+                         sampling.top_logprobs, &chosen[index][output * each]});
       }
     }
   }
-  if (!draws.empty()) kernels_.choose(draws, vocabulary(), work_);
+  if (!draws.empty()) kernels_.sample(draws, vocab_size(), work_);
   for (const Draw& draw : draws) {
     if (std::isnan(draw.out->logprob)) throw std::runtime_error("the network's logits are not finite");
   }
-  if (adapted_.size() > kKeptRows) registers_ = {};
+  if (use_lora_.size() > kKeptRows) registers_ = {};
   return chosen;
 }
 

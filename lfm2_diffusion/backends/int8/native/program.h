@@ -45,27 +45,27 @@ struct Penalties {
 struct Sampling {
   float temperature, top_p;
   std::vector<double> uniforms;  // one per output, unless the temperature is 0
-  int alternatives;
-  std::vector<int> given, drafts;  // one per output, or none at all
+  int top_logprobs;
+  std::vector<int> scored, drafts;  // one per output, or none at all
   float tolerance;
-  std::vector<std::string> allowed;  // by output, a bit for each id that is possible; empty for all
+  std::vector<std::string> bitmasks;  // by output, a bit for each id that is possible; empty for all
   int top_k;
   float min_p;
   bool entropy;
   std::optional<Penalties> penalties;
-  std::vector<int> watched;  // listed before the alternatives
-  bool constrained;          // only they are possible
+  std::vector<int> logprob_token_ids;  // listed before the alternatives
+  bool constrained;                    // only they are possible
 };
 
 struct Pass {
   Cache* cache;
   std::vector<int> ids;
   int start;
-  std::vector<int> sees, outputs;
-  std::vector<Skip> skips;       // one per row, or none at all
-  std::vector<uint8_t> adapted;  // likewise
+  std::vector<int> kv_end, outputs;
+  std::vector<Skip> kv_skip;      // one per row, or none at all
+  std::vector<uint8_t> use_lora;  // likewise
   Sampling sampling;
-  float* logits;  // if not null, [outputs][vocabulary] are written here and nothing is chosen
+  float* logits;  // if not null, [outputs][vocab_size] are written here and nothing is chosen
 };
 
 class Program {
@@ -77,10 +77,10 @@ class Program {
   void short_conv(int from, int to, ShortConv spec);
   void narrow(int residual, int other, int margin);
   // Ends the recording: the register holds the logits.
-  void finish(int logits, std::vector<int> banned_ids);
+  void finish(int logits, std::vector<int> suppress_tokens);
 
   const Kernels& kernels() const { return kernels_; }
-  int vocabulary() const;
+  int vocab_size() const;
   Cache new_cache(int positions, std::vector<float> rotary) const;
   void copy_cache(const Cache& source, Cache& target, int length) const;
   size_t bytes_per_position() const { return cached_per_position_ * sizeof(float); }
@@ -121,12 +121,12 @@ class Program {
   bool convolves_ = false;
   bool only_outputs_ = false;  // the rows are no longer a run of positions
   int logits_ = -1;
-  std::vector<int> banned_ids_;
+  std::vector<int> suppress_tokens_;
 
   std::mutex running_;
   std::array<Rows, kRegisters> registers_;
-  Spans spans_;                   // by pass
-  std::vector<uint8_t> adapted_;  // by row
+  Spans spans_;                    // by pass
+  std::vector<uint8_t> use_lora_;  // by row
   Workspace work_;
 };
 

@@ -55,9 +55,9 @@ struct Adapter {
 // y = x W, or y += x W.
 struct Product {
   const Matrix& matrix;
-  const Adapter* adapter;  // null unless some row is adapted
-  const uint8_t* adapted;  // by row
-  const Matrix* next;      // the one that will be needed after this, if any
+  const Adapter* adapter;   // null unless some row is adapted
+  const uint8_t* use_lora;  // by row
+  const Matrix* next;       // the one that will be needed after this, if any
   bool add;
 };
 
@@ -65,7 +65,7 @@ struct Product {
 // [kv_heads][positions][padded_dim].
 struct Attention {
   int heads, kv_heads, head_dim;
-  std::vector<float> query_gain, key_gain;  // empty where heads are not normalised
+  std::vector<float> query_weight, key_weight;  // empty where heads are not normalised
   float norm_eps;
 
   int padded_dim() const { return round_up(head_dim, kGroup); }
@@ -96,11 +96,11 @@ struct Skip {
 };
 
 // One pass's share of the rows in hand. Its row i is register row first + i and cache place start + i, and sees the
-// places below sees[i] but for skips[i].
+// places below kv_end[i] but for kv_skip[i].
 struct Span {
   int first, count, start;
-  const int* sees;
-  const Skip* skips;
+  const int* kv_end;
+  const Skip* kv_skip;
   State state;
 };
 using Spans = std::vector<Span>;
@@ -123,12 +123,12 @@ struct Draw {
   int top_k;  // 0 is off
   bool entropy;
   double uniform;
-  int given;        // reported in place of the choice, or -1
+  int scored;       // reported in place of the choice, or -1
   int draft;        // chosen if it could be drawn, or -1
   float tolerance;  // and if it has this share of the likeliest token's probability
-  const std::vector<int>* watched;
-  int alternatives;
-  Candidate* out;  // the token, the watched ones, the `alternatives` likeliest, and one for the entropy
+  const std::vector<int>* logprob_token_ids;
+  int top_logprobs;
+  Candidate* out;  // the token, the watched ones, the `top_logprobs` likeliest, and one for the entropy
 };
 
 // An input that is multiplied apart from its neighbours.
@@ -158,12 +158,12 @@ struct Workspace {
 
 struct Kernels {
   const char* name;
-  float free_rows;   // a pass of this many rows spends as long on arithmetic as on reading the weights
+  float ridge_rows;  // a pass of this many rows spends as long on arithmetic as on reading the weights
   float float_cost;  // of a float32 multiply-add, in int8 ones
   void (*linear)(const Product&, const Rows& x, int rows, const Rows& y, Workspace&);
   void (*attention)(const Attention&, const Rows& qkv, const Spans&, const Rows& y, Workspace&);
   void (*short_conv)(const ShortConv&, const Rows& bcx, const Spans&, const Rows& y, Workspace&);
-  void (*choose)(const std::vector<Draw>&, int vocabulary, Workspace&);
+  void (*sample)(const std::vector<Draw>&, int vocab_size, Workspace&);
 };
 
 // Those that this CPU can run, the fastest first.

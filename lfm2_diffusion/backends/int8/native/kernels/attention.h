@@ -34,16 +34,16 @@ void multiply_floats(int rows, View a, View b, int depth, View out) {
 }
 
 // One query or key head: normalised if it has a gain, rotated by `angles`, and multiplied by `factor`.
-void place_head(const Attention& spec, const float* head, const std::vector<float>& gain, const float* angles,
+void place_head(const Attention& spec, const float* head, const std::vector<float>& weight, const float* angles,
                 float factor, float* out) {
   const int half = spec.head_dim / 2;
-  if (!gain.empty()) factor *= inverse_rms(head, spec.head_dim, spec.norm_eps);
+  if (!weight.empty()) factor *= inverse_rms(head, spec.head_dim, spec.norm_eps);
   for (int at = 0; at < half; at += kLanes) {
     const int count = half - at;
     Floats a = load_first(head + at, count) * splat(factor), b = load_first(head + half + at, count) * splat(factor);
-    if (!gain.empty()) {
-      a *= load_first(&gain[at], count);
-      b *= load_first(&gain[half + at], count);
+    if (!weight.empty()) {
+      a *= load_first(&weight[at], count);
+      b *= load_first(&weight[half + at], count);
     }
     const Floats cos = load_first(angles + at, count), sin = load_first(angles + half + at, count);
     store_first(out + at, count, a * cos - b * sin);
@@ -53,9 +53,9 @@ void place_head(const Attention& spec, const float* head, const std::vector<floa
 
 // Turns the scores that a row sees into unnormalised softmax weights, and zeroes the rest up to `count`. Returns the
 // weights' sum. A skip is closed up meanwhile, so that the sum has the bits that it would have without one.
-float scores_to_weights(float* scores, int sees, Skip skip, int count) {
-  const int visible = sees - skip.size();
-  if (skip.size()) std::copy(scores + skip.stop, scores + sees, scores + skip.start);
+float scores_to_weights(float* scores, int kv_end, Skip skip, int count) {
+  const int visible = kv_end - skip.size();
+  if (skip.size()) std::copy(scores + skip.stop, scores + kv_end, scores + skip.start);
   pad_with_minus_infinity(scores, visible);
   const Floats most = splat(max_of(scores, visible));
   Floats sum = splat(0);
@@ -64,20 +64,21 @@ float scores_to_weights(float* scores, int sees, Skip skip, int count) {
     store(scores + at, weights);
     sum += weights;
   }
-  if (skip.size()) std::copy_backward(scores + skip.start, scores + visible, scores + sees);
+  if (skip.size()) std::copy_backward(scores + skip.start, scores + visible, scores + kv_end);
   std::fill(scores + skip.start, scores + skip.stop, 0.0f);
-  std::fill(scores + sees, scores + count, 0.0f);
+  std::fill(scores + kv_end, scores + count, 0.0f);
   return sum_of(sum);
 }
 
 const float* angles_of(const Attention& spec, const Span& span, int row) {
-  return span.state.rotary + size_t(span.start + row - span.skips[row].size()) * (spec.head_dim + 1);
+  return span.state.rotary + size_t(span.start + row - span.kv_skip[row].size()) * (spec.head_dim + 1);
 }
 
 // [head_dim][kKeyBlock], from the column of `place`.
 View keys_of(const Attention& spec, State state, int head, int place) {
   const int column = place % kKeyBlock;
-  return {state.data + spec.keys_at(head, state.positions) + size_t(place - column) * spec.head_dim + column, kKeyBlock};
+  return {state.data + spec.keys_at(head, state.positions) + size_t(place - column) * spec.head_dim + column,
+          kKeyBlock};
 }
 
 View values_of(const Attention& spec, State state, int head) {
@@ -89,7 +90,7 @@ void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int he
   const int dim = spec.head_dim;
   for (int row = 0; row < span.count; ++row) {
     const float* projected = qkv[span.first + row] + (spec.heads + head) * dim;
-    place_head(spec, projected, spec.key_gain, angles_of(spec, span, row), 1, key);
+    place_head(spec, projected, spec.key_weight, angles_of(spec, span, row), 1, key);
     const View column = keys_of(spec, span.state, head, span.start + row);
     for (int i = 0; i < dim; ++i) *column[i] = key[i];
     std::copy_n(projected + spec.kv_heads * dim, dim, values_of(spec, span.state, head)[span.start + row]);
@@ -107,15 +108,15 @@ void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, 
   for (int query = 0; query < piece.count; ++query) {
     const int row = row_of(query);
     const float *angles = angles_of(spec, span, row), factor = angles[dim] / std::sqrt(float(dim));
-    place_head(spec, qkv[span.first + row] + column_of(query), spec.query_gain, angles, factor, heads[query]);
-    seen = std::max(seen, span.sees[row]);
+    place_head(spec, qkv[span.first + row] + column_of(query), spec.query_weight, angles, factor, heads[query]);
+    seen = std::max(seen, span.kv_end[row]);
   }
   for (int at = 0; at < seen; at += kTileColumns) {
     multiply_floats(piece.count, heads, keys_of(spec, span.state, piece.head, at), dim, scores.from_column(at));
   }
   float totals[kMaxQueries];
   for (int query = 0; query < piece.count; ++query) {
-    totals[query] = scores_to_weights(scores[query], span.sees[row_of(query)], span.skips[row_of(query)], seen);
+    totals[query] = scores_to_weights(scores[query], span.kv_end[row_of(query)], span.kv_skip[row_of(query)], seen);
   }
   const View values = values_of(spec, span.state, piece.head);
   for (int at = 0; at < dim; at += kTileColumns) {
@@ -133,7 +134,8 @@ void attention(const Attention& spec, const Rows& qkv, const Spans& spans, const
   int most_seen = 0;
   work.pieces.clear();
   for (const Span& span : spans) {
-    most_seen = std::accumulate(span.sees, span.sees + span.count, most_seen, [](int a, int b) { return std::max(a, b); });
+    most_seen =
+        std::accumulate(span.kv_end, span.kv_end + span.count, most_seen, [](int a, int b) { return std::max(a, b); });
     const int queries = span.count * spec.heads / spec.kv_heads, tiles = ceil_div(queries, kMaxQueries);
     for (int head = 0; head < spec.kv_heads; ++head) {
       for (int tile = 0; tile < tiles; ++tile) {

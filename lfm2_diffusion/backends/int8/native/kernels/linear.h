@@ -151,7 +151,7 @@ void multiply_panel(const Product& product, int panel, const Block& block, const
       }
       const int at = block.first + row;
       add_outliers(matrix, panel, block.floats[at], block.rows[row].norm, outputs);
-      if (adapter && product.adapted[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);
+      if (adapter && product.use_lora[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);
       store_outputs(product, panel, outputs, y[at]);
     }
   }
@@ -178,6 +178,6 @@ void linear(const Product& product, const Rows& x, int rows, const Rows& y, Work
     const Block block = quantize_block(matrix, x, first, part_start(rows, blocks, index + 1) - first, work);
     if (adapter) multiply_block({adapter->down, nullptr, nullptr, &matrix, false}, block, work.ranks, work);
     const Matrix* next = index + 1 == blocks ? product.next : nullptr;
-    multiply_block({matrix, adapter, product.adapted, next, product.add}, block, y, work);
+    multiply_block({matrix, adapter, product.use_lora, next, product.add}, block, y, work);
   }
 }

@@ -22,7 +22,7 @@ void add_products(Ints& sums, Ints weights, Ints x) {
 
 }  // namespace
 
-extern const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, choose};
+extern const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

@@ -19,7 +19,7 @@ void add_products(Ints& sums, Ints weights, Ints x) { asm("vpdpbusd %2, %1, %0" 
 
 }  // namespace
 
-extern const Kernels kAvx512Vnni = {"avx512_vnni", 14, 4, linear, attention, short_conv, choose};
+extern const Kernels kAvx512Vnni = {"avx512_vnni", 14, 4, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

@@ -25,7 +25,7 @@ void add_products(Ints& sums, Ints weights, Ints x) {
 
 }  // namespace
 
-extern const Kernels kAvxVnni = {"avx_vnni", 8, 4, linear, attention, short_conv, choose};
+extern const Kernels kAvxVnni = {"avx_vnni", 8, 4, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 
