@@ -54,7 +54,7 @@ def measure(subject: Subject, settings: Iterable[str]) -> Figures:
     exact = subject.checkpoint.unquantized(gpu=False)
     for answers in figures.values():
         for prompt, one in zip(asked, answers, strict=True):
-            one["loss"], one["slips"] = judge(exact, engine.plan(Request(prompt=prompt)).prompt_ids, one["ids"])
+            one["loss"], one["slips"] = judge(exact, engine.plan(Request(prompt=prompt)).prompt.ids, one["ids"])
     return figures
 
 

@@ -23,7 +23,7 @@ LEVERS: dict[str, tuple[dict[str, object], bool]] = {
 def measure(subject: Subject) -> Figures:
     def answer(fields: dict[str, object], looks_up: bool, prompt: str) -> Figures:
         usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
-        with patch.object(NgramProposer, "best", NgramProposer.best if looks_up else lambda *_: None):
+        with patch.object(NgramProposer, "propose", NgramProposer.propose if looks_up else lambda *_: {}):
             last = subject.engine.answer(Request.model_validate(usual | fields))
         return {"tokens": last.completion_tokens, "passes": last.step}
 

@@ -21,7 +21,7 @@ def ours(subject: Subject, prompt: str, **fields: object) -> Figures:
 
 
 def peer(subject: Subject, url: str, prompt: str) -> Figures:
-    return llama_cpp.ask(url, subject.engine.plan(Request(prompt=prompt)).prompt_ids, prompts.MAX_TOKENS)
+    return llama_cpp.ask(url, subject.engine.plan(Request(prompt=prompt)).prompt.ids, prompts.MAX_TOKENS)
 
 
 def measure(subject: Subject) -> Figures:

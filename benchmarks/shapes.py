@@ -39,7 +39,7 @@ def measure_forms(subject: Subject) -> Figures:
     def peer(url: str, prompt: str) -> Figures:
         schema = schema_of(wanted.get(prompt, {}))
         plan = subject.engine.plan(Request.model_validate({"prompt": prompt, "structured_outputs": {"json": schema}}))
-        return llama_cpp.ask(url, plan.prompt_ids, MAX_TOKENS, json_schema=schema)
+        return llama_cpp.ask(url, plan.prompt.ids, MAX_TOKENS, json_schema=schema)
 
     contenders = {mode: partial(shaped, mode) for mode in ("ar", "speculative")}
     if subject.llama_server:

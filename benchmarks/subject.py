@@ -89,7 +89,7 @@ class Subject:
         def of(words: int) -> Request:
             return Request.model_validate({"prompt": "a" + " a" * words} | options)
 
-        request = of(prompt_tokens - len(self.engine.plan(of(0)).prompt_ids))
-        if len(self.engine.plan(request).prompt_ids) != prompt_tokens:
+        request = of(prompt_tokens - len(self.engine.plan(of(0)).prompt.ids))
+        if len(self.engine.plan(request).prompt.ids) != prompt_tokens:
             raise ValueError(f"This tokenizer cannot make a prompt of {prompt_tokens} tokens.")
         return request

@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
+Mode = Literal["diffusion", "ar", "speculative"]
 Kernel = Literal["auto", "avx512_vnni", "avx_vnni", "avx512", "avx2", "neon_i8mm", "neon", "neon_plain", "torch"]
 
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
@@ -26,7 +27,7 @@ class Settings(BaseModel):
     backend: Literal["int8", "float", "cuda"] = Field("int8", description="how the network runs")
     kernel: Kernel = Field("auto", description="the int8 kernel")
     threads: int | None = Field(None, ge=1, le=1024, description="compute threads (default: the CPU budget)")
-    mode: Literal["diffusion", "ar", "speculative"] | None = Field(
+    mode: Mode | None = Field(
         None, description="the default mode (default: diffusion where the canvas is shown, or else speculative)"
     )
     max_prompt_tokens: int = Field(4096, ge=1, description="the longest prompt accepted")

@@ -19,7 +19,8 @@ from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.causal import read_smol
 from lfm2_diffusion.models.source import Source
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Message, Request
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.text.tokenizer import Tokenizer
 from training.device import GPU
 
@@ -64,7 +65,7 @@ def write_all(engine: Engine, plans: Sequence[Plan]) -> list[Written]:
                 raise frame
             if frame.finish_reason:
                 ids = [token for token in frame.ids[: frame.completion_tokens + 1] if token is not None]
-                verdict = judge(engine.backend, answer.plan.prompt_ids, ids)
+                verdict = judge(engine.backend, answer.plan.prompt.ids, ids)
                 written[places[answer]] = Written(frame.text, ids, frame.step, *verdict)
     return [written[place] for place in range(len(plans))]
 

@@ -14,7 +14,8 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Extras, Message, Request
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.text.chat import Message
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
@@ -67,7 +68,7 @@ def _print_lines(engine: Engine, request: Request) -> Frame:
     """In ASCII, so that no character of the model's reaches a terminal."""
     from lfm2_diffusion.web.lines import done_line, first_line, frame_line  # brings Flask with it
 
-    plan, piece = engine.plan(request, Extras(shows_canvas=True)), engine.tokenizer.piece
+    plan, piece = engine.plan(request, shows_canvas=True), engine.tokenizer.piece
     print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.config.name, request, plan)))
     with closing(engine.run(plan)) as frames:
         for frame in frames:

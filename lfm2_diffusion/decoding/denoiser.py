@@ -1,44 +1,64 @@
-"""How a model without a causal mode sees a text, and the passes that follow from that alone."""
+"""How a model guesses masked tokens. Only this knows the mask's id, and which row is about which position."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
-from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.backends.passes import Pass, Sampling
 
 
 @dataclass(frozen=True)
-class Sight:
-    shifted: bool = False  # row i is about position i + 1
-    grid: int = 0  # a position sees to the end of its block of so many, counted from 0; with 0, it sees everything
+class Denoiser:
+    """In the texts that it takes, None is a mask."""
+
+    mask_id: int
+    logit_shift: int = 0  # with 1, row i is about position i + 1
+    use_lora: bool = False
+    grid: int = 0  # a position sees to the end of its block of so many, counted from 0; with 0, it sees the whole text
+
+    def row_of(self, position: int) -> int:
+        return position - self.logit_shift
+
+    def ids_of(self, text: Iterable[int | None]) -> list[int]:
+        return [self.mask_id if token is None else token for token in text]
 
     def kv_end(self, rows: range, length: int) -> list[int]:
         return [min(row - row % self.grid + self.grid, length) if self.grid else length for row in rows]
 
     def pass_over(
-        self, canvas: Canvas, text: Sequence[int], slots: Sequence[int], sampling: Sampling, rows: range | None = None
+        self,
+        text: Sequence[int | None],
+        guessed: Iterable[int],
+        sampling: Sampling,
+        rows: range | None = None,
+        capacity: int = 0,
     ) -> Pass:
-        """With an output for each of `slots`. `text` begins with the prompt; the cache has all but `rows`."""
-        offset, settled = len(canvas.plan.prompt_ids), 0
+        """With an output for each of the `guessed` positions. The KV cache has all that comes before `rows`.
+
+        On a grid, masks complete the last block, as far as the cache's `capacity` goes.
+        """
+        settled = 0
         if self.grid:
-            text = [*text, *[canvas.mask_id] * min(-len(text) % self.grid, canvas.plan.positions - len(text))]
-            first_mask = [*text, canvas.mask_id].index(canvas.mask_id, offset)
+            text = [*text, *[None] * min(-len(text) % self.grid, capacity - len(text))]
+            first_mask = [*text, None].index(None)
             settled = first_mask - first_mask % self.grid
-        outputs = [offset + slot - self.shifted for slot in slots]
+        outputs = [self.row_of(position) for position in guessed]
         start, stop = (0, len(text)) if rows is None else (min([rows.start, *outputs]), min(rows.stop, len(text)))
-        kv_end, prefix_rows = self.kv_end(range(start, stop), len(text)), max(min(settled, stop) - start, 0)
         return Pass(
-            text[start:stop], start, kv_end, [row - start for row in outputs], sampling, prefix_rows=prefix_rows
+            self.ids_of(text[start:stop]),
+            start,
+            self.kv_end(range(start, stop), len(text)),
+            [row - start for row in outputs],
+            sampling,
+            use_lora=[True] * (stop - start) if self.use_lora else (),
+            prefix_rows=max(min(settled, stop) - start, 0),
         )
 
-    def read(self, canvas: Canvas, slots: Sequence[int], sampling: Sampling) -> Pass:
-        return self.pass_over(canvas, canvas.sequence(), slots, sampling)
+    def window(self, lead: int, slots: Sequence[int | None]) -> tuple[list[int], list[int]]:
+        """The rows of some slots after the token that leads them, and which of those rows guess the masks."""
+        outputs = [self.row_of(place) for place, token in enumerate(slots, 1) if token is None]
+        is_last_needed = slots[-1] is not None or outputs[-1] == len(slots)
+        return self.ids_of([lead, *(slots if is_last_needed else slots[:-1])]), outputs
 
-    def score(self, canvas: Canvas, ids: Sequence[int]) -> Generator[Pass, list[SampledToken], list[SampledToken]]:
-        """By the chain rule: each of `ids` with those before it shown, and masks from it on."""
-        samples = []
-        for slot, token in enumerate(ids):
-            text = [*canvas.plan.prompt_ids, *ids[:slot], *[canvas.mask_id] * (len(ids) - slot)]
-            sampling = replace(canvas.sampling([slot]), scored_ids=[token], penalties=canvas.penalties(ids[:slot]))
-            samples += yield self.pass_over(canvas, text, [slot], sampling)
-        return samples
+    def branch(self, guesses: int) -> list[int]:
+        """Masks behind a causal row, of which the last guess so many slots after the one that the causal row fills."""
+        return [self.mask_id] * (guesses and self.row_of(guesses + 1))

@@ -7,6 +7,16 @@ from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.text.detokenizer import FinishReason
 
 
+class Likelihoods(dict[str, float]):
+    """By text, its log-probability."""
+
+    def shares(self) -> dict[str, float]:
+        """Probabilities that add up to 1."""
+        most = max(self.values())
+        total = math.fsum(math.exp(value - most) for value in self.values())
+        return {text: math.exp(value - most) / total for text, value in self.items()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Frame:
     """The canvas after `step` passes. `tokens`, `ids`, `guesses` and `samples` have one entry per slot."""
@@ -25,11 +35,11 @@ class Frame:
     text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
     completion_tokens: int  # `text` comes from this many slots at the start of the canvas
     finish_reason: FinishReason | None  # set in the last frame alone
-    cached_tokens: int = 0  # of the prompt, which an earlier answer had already read
+    cached_tokens: int = 0  # of the prompt, which prefix caching supplied
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
-    unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the mask's id and no text
+    unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the model's blank id and no text
     gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
-    likelihoods: dict[str, float] | None = None  # in the last frame of a `sample`: each label's log-probability
+    result: object = None  # in the last frame, what the task returned
     seed: int = 0  # the request's, or the one that was drawn
     prompt_logprobs: tuple[SampledToken, ...] = ()  # for OpenAI's `echo`
 
@@ -41,16 +51,9 @@ class Frame:
     @property
     def scores(self) -> dict[str, float] | None:
         """In the last frame of a `sample`: each label's probability among them."""
-        return self.likelihoods and shares(self.likelihoods)
+        return self.result.shares() if isinstance(self.result, Likelihoods) else None
 
     @property
     def confidence(self) -> tuple[float | None, ...]:
         """By slot, the probability of its token when it was revealed, or of its present guess."""
         return tuple(sample and math.exp(sample.logprob) for sample in self.samples)
-
-
-def shares(likelihoods: dict[str, float]) -> dict[str, float]:
-    """Probabilities that add up to 1, from their logarithms."""
-    most = max(likelihoods.values())
-    total = math.fsum(math.exp(value - most) for value in likelihoods.values())
-    return {label: math.exp(value - most) / total for label, value in likelihoods.items()}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.structured.grammar import Grammar, GrammarMatcher
 
 
@@ -17,8 +17,8 @@ class GrammarCanvas(Canvas):
     matcher: GrammarMatcher
     frontier: int
 
-    def __init__(self, plan: Plan, mask_id: int, grammar: Grammar) -> None:
-        super().__init__(plan, mask_id)
+    def __init__(self, params: DecodeParams, grammar: Grammar) -> None:
+        super().__init__(params)
         self.matcher, self.frontier, self._end_id = grammar.start(), 0, grammar.vocabulary.eos_token_ids[0]
         self._advance()
 

@@ -1,7 +1,7 @@
 """The orders in which a block's masks can be revealed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from lfm2_diffusion.backends.passes import SampledToken
@@ -17,8 +17,8 @@ class Guess(NamedTuple):
     entropy: float  # of the slot's distribution, in nats
 
     @classmethod
-    def of(cls, slot: int, sample: SampledToken, watched: int) -> "Guess":
-        best, second, *_ = *(math.exp(logprob) for _, logprob in sample.alternatives[watched:][:2]), 0.0, 0.0
+    def of(cls, slot: int, sample: SampledToken, likeliest: Sequence[tuple[int, float]]) -> "Guess":
+        best, second, *_ = *(math.exp(logprob) for _, logprob in likeliest[:2]), 0.0, 0.0
         return cls(slot, sample.id, math.exp(sample.logprob), best - second, sample.entropy)
 
 

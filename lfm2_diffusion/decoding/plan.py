@@ -1,75 +1,40 @@
-"""A request checked against a model, with every default filled in."""
+"""A request checked against a model: a task, and the parameters that it is decoded by."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
-from lfm2_diffusion.backends.passes import Penalties
+from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.decoder import Passes
+from lfm2_diffusion.decoding.params import DecodeParams
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.structured.grammar import Grammar
-from lfm2_diffusion.tasks.request import CacheUse, Message, Mode, Order, Read
-from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 
-class Label(NamedTuple):
-    text: str
-    ids: tuple[int, ...]
-    scored_ids: tuple[int, ...]
+class Task(ABC):
+    """What is asked of the model. The choices of a request share one, so it keeps no state."""
 
+    grammar: Grammar | None = None  # which the canvas then holds every reveal to
 
-class PlannedGap(NamedTuple):
-    slots: range  # the most that it may take
-    min_tokens: int
-    grammar: Grammar
-    after: tuple[int, ...]  # what the model is shown of the rest, with a few masks for each gap
+    @property
+    def scored_tokens(self) -> int:
+        """How many it runs besides the canvas's. They count in its bound of passes."""
+        return 0
+
+    @abstractmethod
+    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[object]:
+        """Fills the canvas. What it returns is the last frame's `result`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    messages: tuple[Message, ...]  # empty for a raw prompt
-    prompt_ids: tuple[int, ...]
-    canvas: tuple[int | None, ...]  # None is a mask
-    tail_ids: tuple[int, ...]  # fixed text after the canvas: the model sees it, the caller does not
-    prediction_ids: tuple[int, ...]  # what the caller expects the answer to be
+class Plan(DecodeParams):
+    task: Task
+    settings: Mapping[str, object]  # those in force, under the request's names, as frame 0 tells them
 
-    grammar: Grammar | None
-    labels: tuple[Label, ...]  # the answer is one of these, if there are any; sorted
-    gaps: tuple[PlannedGap, ...]  # if there are any, they hold every mask but the last, which is for the end
+    def with_seed(self, seed: int) -> Self:
+        return replace(self, sampling=replace(self.sampling, seed=seed))
 
-    mode: Mode
-    steps: int
-    block_steps: int  # each block's share of them
-    block_size: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    penalties: Penalties | None
-    threshold: float
-    tolerance: float
-    order: Order
-    cache: CacheUse
-    grows: bool
-    seed: int
-    rare_settings: Mapping[str, object]  # those that are told only where they are in use
-
-    stopping: StoppingCriteria
-    all_but_ends: bytes | None  # a bit for each id, for the slots within which the answer may not end
-    prompt_logprobs: bool
-    top_logprobs: int
-    logprob_token_ids: tuple[int, ...]
-    constrained: bool  # only watched ids are possible
-    read: Read
-
-    positions: int  # that its cache needs
-    cache_salt: str  # only answers with the same one share a prefix
-
-    @property
-    def settings(self) -> dict[str, object]:
-        """The settings in force, under the names of `Request`."""
-        names = ("mode", "steps", "block_size", "temperature", "top_p", "threshold", "tolerance", "order", "cache")
-        return {
-            "max_tokens": len(self.canvas),
-            **{name: getattr(self, name) for name in names},
-            "stop": self.stopping.stops,
-            **self.rare_settings,
-        }
+    def with_salt(self, cache_salt: str) -> Self:
+        return replace(self, prompt=replace(self.prompt, cache_salt=cache_salt))

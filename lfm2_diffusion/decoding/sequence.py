@@ -1,14 +1,16 @@
-"""One answer under way: its decoder, and the frames that show its canvas. Whoever holds it runs its passes."""
+"""One answer under way: its task's decoder, and the frames that show its canvas. Whoever holds it runs its passes."""
 
 import math
 from dataclasses import replace
 
-from lfm2_diffusion.backends.passes import Pass, Result, Traits
+from lfm2_diffusion.backends.passes import Pass, Result, SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.grammar_canvas import GrammarCanvas
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.decoding.prefill import Prefill
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -16,29 +18,28 @@ MAX_PASSES_PER_SLOT = 16  # no decoder comes near it: a gap's search, the deares
 
 
 class DecodeState:
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
+    def __init__(self, scheme: Scheme, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
         self.waiting: Pass | None = None  # None once the answer has ended
-        self._tokenizer = tokenizer
-        self._canvas = (
-            GrammarCanvas(plan, config.mask_id, plan.grammar) if plan.grammar else Canvas(plan, config.mask_id)
-        )
-        self._decoder = config.scheme.decoder(config, self._canvas, traits)
+        self.canvas = GrammarCanvas(plan, plan.task.grammar) if plan.task.grammar else Canvas(plan)
+        self._plan, self._tokenizer = plan, tokenizer
+        self._result: object = None
+        self._prompt_logprobs: tuple[SampledToken, ...] = ()
         self._block = range(0)  # of the last pass: the canvas already has the next one's
         self._passes_left = most_passes(plan)
-        self._answer = self._read(plan.stopping)
+        self._decoder = self._decode(scheme, traits)
+        self._answer = self._detokenize(plan.stopping)
         if not self._answer.finish_reason:
             self.waiting = next(self._decoder)
 
     def record(self, result: Result) -> None:
         """Takes the result of the waiting pass. Raises `RequestError` if a grammar meets a limit or a dead end."""
-        canvas, stopping = self._canvas, self._canvas.plan.stopping
-        self._block = canvas.block
+        stopping, self._block = self._plan.stopping, self.canvas.block
         try:
             self.waiting = self._decoder.send(result)
         except StopIteration:
             self.waiting, stopping = None, replace(stopping, when_full=True)
         self._passes_left -= 1
-        self._answer = self._read(stopping)
+        self._answer = self._detokenize(stopping)
         if self._answer.finish_reason:
             self.waiting = None
         elif self.waiting is None:
@@ -48,76 +49,81 @@ class DecodeState:
 
     def frame(self, step: int, seconds: float, cached_tokens: int) -> Frame:
         """With what has been revealed since the last one."""
-        frame = _frame(self._tokenizer, self._canvas, self._answer, self._block, step, seconds, cached_tokens)
-        self._canvas.revealed.clear()
-        self._canvas.corrected.clear()
-        return frame
+        canvas, answer = self.canvas, self._answer
+        ids, tokens = list(canvas.ids), answer.tokens
+        if canvas.drafts and not answer.finish_reason:
+            for slot, token in canvas.drafts.items():
+                ids[slot] = token
+            tokens = tuple(slot_texts(self._tokenizer, ids))
+        guesses: list[str | None] = [None] * len(ids)
+        for slot in self._block:
+            if tokens[slot] is None and (sample := canvas.samples[slot]):
+                guesses[slot] = self._tokenizer.decode([sample.id])
+        revealed, corrected = (
+            tuple(sorted(slot for slot in slots if ids[slot] is not None))
+            for slots in (canvas.revealed, canvas.corrected)
+        )
+        canvas.revealed.clear()
+        canvas.corrected.clear()
+        gaps = self._plan.stopping.gaps if answer.finish_reason else ()
+        return Frame(
+            step=step,
+            tokens=tokens,
+            revealed=revealed,
+            corrected=corrected,
+            block=(self._block.start, self._block.stop),
+            ms=seconds * 1000,
+            ids=tuple(ids),
+            guesses=tuple(guesses),
+            samples=tuple(canvas.samples),
+            text=answer.text,
+            completion_tokens=answer.completion_tokens,
+            finish_reason=answer.finish_reason,
+            cached_tokens=cached_tokens,
+            predicted_tokens=sum(slot < answer.completion_tokens for slot in canvas.predicted),
+            unused=frozenset(canvas.unused),
+            gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
+            result=self._result,
+            seed=self._plan.sampling.seed,
+            prompt_logprobs=self._prompt_logprobs,
+        )
 
-    def _read(self, stopping: StoppingCriteria) -> Detokenized:
+    def _decode(self, scheme: Scheme, traits: Traits) -> Decoder:
+        if self._plan.sampling.prompt_logprobs:
+            self._prompt_logprobs = tuple((yield from Prefill(self.canvas).score_prompt()))
+        self._result = yield from self._plan.task.run(scheme, self.canvas, traits)
+
+    def _detokenize(self, stopping: StoppingCriteria) -> Detokenized:
         """Only a valid answer says `stop`, and none ends before its prompt is scored."""
-        canvas, plan = self._canvas, self._canvas.plan
-        answer = detokenize(self._tokenizer, canvas.ids, stopping)
-        if plan.prompt_logprobs and len(canvas.prompt_logprobs) < len(plan.prompt_ids) - 1:
+        plan, grammar = self._plan, self._plan.task.grammar
+        answer = detokenize(self._tokenizer, self.canvas.ids, stopping)
+        if plan.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(plan.prompt.ids) - 1:
             return replace(answer, finish_reason=None)
-        if (
-            answer.finish_reason == "stop"
-            and plan.grammar
-            and plan.grammar.check
-            and not plan.grammar.check(answer.text)
-        ):
+        if answer.finish_reason == "stop" and grammar and grammar.check and not grammar.check(answer.text):
             return replace(answer, finish_reason="length")
         return answer
 
 
 def most_passes(plan: Plan) -> int:
-    """Whatever the decoder. A read's `max_steps` is for each block."""
-    slots = len(plan.canvas) + sum(len(label.scored_ids) for label in plan.labels)
-    blocks = math.ceil(len(plan.canvas) / plan.block_size) if plan.read.max_steps else 1
-    return len(plan.prompt_ids) + MAX_PASSES_PER_SLOT * slots + plan.steps * blocks
+    """Whatever the task and the scheme."""
+    slots, denoising = len(plan.canvas), plan.denoising
+    steps = max(denoising.steps, denoising.block_steps * math.ceil(slots / denoising.block_size))
+    return len(plan.prompt.ids) + MAX_PASSES_PER_SLOT * (slots + plan.task.scored_tokens) + steps
 
 
-def first_frame(config: ModelConfig, tokenizer: Tokenizer, plan: Plan) -> Frame:
-    unread = Detokenized(tuple(slot_texts(tokenizer, plan.canvas)), "", 0, None)
-    return _frame(tokenizer, Canvas(plan, config.mask_id), unread, range(0), 0, 0.0, 0)
-
-
-def _frame(
-    tokenizer: Tokenizer,
-    canvas: Canvas,
-    answer: Detokenized,
-    block: range,
-    step: int,
-    seconds: float,
-    cached_tokens: int,
-) -> Frame:
-    ids, tokens = list(canvas.ids), answer.tokens
-    if canvas.drafts and not answer.finish_reason:
-        for slot, token in canvas.drafts.items():
-            ids[slot] = token
-        tokens = tuple(slot_texts(tokenizer, ids))
-    guesses: list[str | None] = [None] * len(ids)
-    for slot in block:
-        if tokens[slot] is None and (sample := canvas.samples[slot]):
-            guesses[slot] = tokenizer.decode([sample.id])
-    gaps = canvas.plan.stopping.gaps if answer.finish_reason else ()
+def first_frame(tokenizer: Tokenizer, plan: Plan) -> Frame:
+    nothing = (None,) * len(plan.canvas)
     return Frame(
-        step=step,
-        tokens=tokens,
-        revealed=tuple(sorted(slot for slot in canvas.revealed if ids[slot] is not None)),
-        corrected=tuple(sorted(slot for slot in canvas.corrected if ids[slot] is not None)),
-        block=(block.start, block.stop),
-        ms=seconds * 1000,
-        ids=tuple(ids),
-        guesses=tuple(guesses),
-        samples=tuple(canvas.samples),
-        text=answer.text,
-        completion_tokens=answer.completion_tokens,
-        finish_reason=answer.finish_reason,
-        cached_tokens=cached_tokens,
-        predicted_tokens=sum(slot < answer.completion_tokens for slot in canvas.predicted),
-        unused=frozenset(slot for slot, token in enumerate(ids if canvas.plan.gaps else ()) if token == canvas.mask_id),
-        gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
-        likelihoods=canvas.likelihoods,
-        seed=canvas.plan.seed,
-        prompt_logprobs=canvas.prompt_logprobs,
+        step=0,
+        tokens=tuple(slot_texts(tokenizer, plan.canvas)),
+        revealed=(),
+        block=(0, 0),
+        ms=0.0,
+        ids=plan.canvas,
+        guesses=nothing,
+        samples=nothing,
+        text="",
+        completion_tokens=0,
+        finish_reason=None,
+        seed=plan.sampling.seed,
     )

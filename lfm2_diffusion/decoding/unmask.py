@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.orders import RANKINGS, Guess, Ranking
-from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.params import DecodeParams
 
 LAST_TIME = 0.001
 
@@ -57,36 +57,33 @@ def pick_slots(
 
 
 def pick_guesses(
-    plan: Plan,
+    params: DecodeParams,
     guesses: Sequence[Guess],
     quota: int,
-    neighbour_rule: bool,
     due: int | None = None,
     doubtful: Collection[int] = (),
 ) -> list[int]:
-    """The slots to reveal, by the plan's order and threshold. `due` comes first. No `doubtful` slot is sure."""
-    ranking, last = _ranking(plan), doubtful if plan.order == "confidence" else ()
+    """The slots to reveal, by the order and the threshold. `due` comes first. No `doubtful` slot is sure."""
+    order, threshold = params.denoising.order, params.denoising.threshold
+    ranking, last = _ranking(params), doubtful if order == "confidence" else ()
     ranked = sorted(guesses, key=lambda guess: (guess.slot != due, guess.slot in last, -ranking(guess)))
-    sure = {guess.slot for guess in guesses if plan.threshold < 1 and guess.confidence >= plan.threshold}
+    sure = {guess.slot for guess in guesses if threshold < 1 and guess.confidence >= threshold}.difference(doubtful)
     slots = [guess.slot for guess in ranked]
-    return pick_slots(slots, sure.difference(doubtful), quota, neighbour_rule, plan.order == "left_to_right")
+    return pick_slots(slots, sure, quota, params.denoising.neighbour_rule, gapless=order == "left_to_right")
 
 
-def reveal_some(
-    canvas: Canvas, slots: Sequence[int], guesses: Sequence[SampledToken], pace: EvenPace, neighbours: bool
-) -> None:
+def reveal_some(canvas: Canvas, slots: Sequence[int], samples: Sequence[SampledToken], pace: EvenPace) -> None:
     """Notes a guess for each of `slots`, and settles those that `pick_guesses` takes."""
-    plan = canvas.plan
-    noted = [
-        Guess.of(slot, canvas.guess(slot, one), len(plan.logprob_token_ids))
-        for slot, one in zip(slots, guesses, strict=True)
+    guesses = [
+        Guess.of(slot, canvas.guess(slot, sample), canvas.params.sampling.likeliest(sample))
+        for slot, sample in zip(slots, samples, strict=True)
     ]
     # Under a grammar, the frontier's guess alone is known to fit.
-    for slot in pick_guesses(plan, noted, pace.quota(len(slots)), neighbours, due=canvas.frontier):
+    for slot in pick_guesses(canvas.params, guesses, pace.quota(len(slots)), due=canvas.frontier):
         canvas.reveal(slot)
 
 
-def _ranking(plan: Plan) -> Ranking:
-    if plan.order == "random":
-        return lambda guess: random.Random(f"{plan.seed} {guess.slot} order").random()
-    return plan.order if callable(plan.order) else RANKINGS[plan.order]
+def _ranking(params: DecodeParams) -> Ranking:
+    if (order := params.denoising.order) == "random":
+        return lambda guess: random.Random(f"{params.sampling.seed} {guess.slot} order").random()
+    return order if callable(order) else RANKINGS[order]

@@ -3,7 +3,7 @@
     text so far   the big   ░ fox ░ ░ ░
     settled       run       window
 
-A revealed token is a draft until no mask is left of it. It is then in the run, whose causal rows check it. The window
+A revealed token is a draft until no mask is left of it. It is then in the run, whose causal rows verify it. The window
 slides on behind the run: its rows see the text before them and each other, and guess every mask.
 """
 
@@ -13,11 +13,12 @@ from dataclasses import replace
 from itertools import count, takewhile
 
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
-from lfm2_diffusion.decoding.blocks import Denoiser
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.decoder import Decoder, sampled
+from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.orders import Guess
+from lfm2_diffusion.decoding.params import SamplingParams
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes.scheme import Decoder
 from lfm2_diffusion.decoding.unmask import pick_guesses
 from lfm2_diffusion.structured.grammar import Matcher
 
@@ -29,28 +30,30 @@ PATIENCE = 2  # passes in a row that may settle nothing, so that no order takes 
 
 
 class VerifiedDenoising:
-    def __init__(self, canvas: Canvas, denoiser: Denoiser, neighbour_rule: bool) -> None:
-        self._canvas, self._plan, self._denoiser, self._neighbour_rule = canvas, canvas.plan, denoiser, neighbour_rule
+    def __init__(self, canvas: Canvas, denoiser: Denoiser) -> None:
+        self._canvas, self._params, self._denoiser = canvas, canvas.params, denoiser
+        self._listed, self._likeliest = canvas.params.sampling.listed, canvas.params.sampling.likeliest
+        self._neighbour_rule = canvas.params.denoising.neighbour_rule
         self._paced = 0  # passes in which the denoiser has revealed
         self._waited = 0
         self._orphans: set[int] = set()  # drafts that followed a slip: the next pass guesses them again
 
     def write(self, prefill: Prefill, stop: int) -> Decoder:
         """Settles the slots below `stop`. None after the first mask may be fixed."""
-        canvas, plan = self._canvas, self._plan
+        canvas, params = self._canvas, self._params
         while (first := canvas.first_mask()) is not None and first < stop:
             stem = yield from prefill.lead_up_to(first)
             run, matchers = self._run(first)
             start = first + len(run)
-            room = plan.positions - stem.stop - len(run) - (not self._denoiser.shifted)
-            width = min(max(plan.block_size - 1, 1), stop - start, room)  # the lead is one of the block
+            room = params.positions - stem.stop - len(run) - 1  # the lead's row is run twice
+            width = min(max(params.denoising.block_size - 1, 1), stop - start, room)  # the lead is one of the block
             if start in canvas.drafts:  # the grammar rules it out, so there is nothing to guess behind it
                 width = 0
             window, checked = range(start, start + width), range(first, min(start + 1, stop))
             masks = [slot for slot in window if slot not in canvas.drafts or slot in self._orphans]
             canvas.block = range(first, max(window.stop, checked.stop))
             pass_ = self._lay_out(stem, run[: len(checked) - 1], window, masks)
-            samples = yield replace(pass_, sampling=self._sampling(checked, masks, run, matchers))
+            samples = yield from sampled(replace(pass_, sampling=self._sampling(checked, masks, run, matchers)))
 
             checks = samples[: len(checked)]
             guesses = self._note(dict(zip(masks, samples[len(checked) :], strict=True)), checks[-1])
@@ -73,21 +76,14 @@ class VerifiedDenoising:
 
     def _lay_out(self, stem: Pass, run: Sequence[int], window: range, masks: Sequence[int]) -> Pass:
         """`stem` ends in the last settled token. The window's rows begin with the last causal one again, as a lead."""
-        canvas, shifted = self._canvas, self._denoiser.shifted
         causal, stop = [*stem.ids, *run], stem.stop + len(run)
-        block = (
-            [causal[-1], *(canvas.mask_id if slot in masks else canvas.drafts[slot] for slot in window)]
-            if window
-            else []
-        )
-        if shifted and window and window[-1] in masks:  # the row before it guesses it
-            block.pop()
-        guessing = (len(causal) + slot - window.start + (not shifted) for slot in masks)
+        slots = [None if slot in masks else self._canvas.drafts[slot] for slot in window]
+        block, guessing = self._denoiser.window(causal[-1], slots) if window else ([], [])
         return Pass(
             [*causal, *block],
             stem.start,
             [*stem.kv_end, *range(stem.stop + 1, stop + 1), *[stop + len(block)] * len(block)],
-            [*range(len(stem.ids) - 1, len(causal)), *guessing],
+            [*range(len(stem.ids) - 1, len(causal)), *(len(causal) + row for row in guessing)],
             use_lora=[False] * len(causal) + [self._denoiser.use_lora] * len(block),
             kv_skip=[(0, 0)] * len(causal) + [(stop - 1, stop)] * len(block),
             prefix_rows=len(causal),
@@ -95,7 +91,7 @@ class VerifiedDenoising:
 
     def _sampling(self, checked: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
         """A causal row draws with the random number that `ar` has for its slot."""
-        plan, slots = self._plan, [*checked, *masks]
+        params, slots = self._params, [*checked, *masks]
         sampling = self._canvas.sampling(slots)
         by_slot = dict(zip(checked, matchers, strict=False))
         bitmasks = [
@@ -106,8 +102,8 @@ class VerifiedDenoising:
             sampling.after_drafts([run[: slot - checked.start] for slot in slots]),
             top_logprobs=max(sampling.top_logprobs, CANDIDATES),
             bitmasks=bitmasks,
-            draft_ids=[*run, *[None] * (len(slots) - len(run))] if plan.tolerance < 1 else (),
-            tolerance=plan.tolerance,
+            draft_ids=[*run, *[None] * (len(slots) - len(run))] if params.denoising.tolerance < 1 else (),
+            tolerance=params.denoising.tolerance,
         )
 
     def _note(self, guesses: dict[int, SampledToken], check: SampledToken) -> dict[int, SampledToken]:
@@ -118,59 +114,57 @@ class VerifiedDenoising:
         )
         guesses = {slot: guess for slot, guess in guesses.items() if slot not in canvas.drafts}
         if self._neighbour_rule and guesses:
-            guesses = _without_echoes(
-                guesses, canvas.drafts | {min(guesses): check.id}, len(self._plan.logprob_token_ids)
-            )
+            guesses = _without_echoes(guesses, canvas.drafts | {min(guesses): check.id}, self._params.sampling)
         for slot, guess in guesses.items():
-            canvas.samples[slot] = canvas.listed(guess)
+            canvas.samples[slot] = self._listed(guess)
         return guesses
 
     def _verify(self, first: int, run: Sequence[int], checks: Sequence[SampledToken]) -> int:
-        """Settles the run up to its first slip, which the causal model's choice replaces. Returns how many stood."""
+        """Settles the run up to its first slip, which the causal model's sample replaces. Returns how many stood."""
         canvas = self._canvas
         for accepted, (draft, check) in enumerate(zip(run, checks, strict=False)):
-            canvas.reveal(first + accepted, canvas.listed(check))
+            canvas.reveal(first + accepted, self._listed(check))
             if canvas.ids[first + accepted] != draft:
                 return accepted
         return len(run)
 
     def _denoise(self, start: int, check: SampledToken, guesses: dict[int, SampledToken]) -> None:
-        """`start` is the first mask, and `check` the causal model's choice for it."""
-        canvas, plan = self._canvas, self._plan
+        """`start` is the first mask, and `check` the causal model's sample for it."""
+        canvas, params = self._canvas, self._params
         if not guesses:
-            canvas.reveal(start, canvas.listed(check))
+            canvas.reveal(start, self._listed(check))
             return
         # Only the causal model ends an answer, and nothing is revealed past an end that the denoiser expects.
-        slots = takewhile(lambda slot: slot == start or guesses[slot].id not in plan.stopping.ids, guesses)
-        noted = [Guess.of(slot, guesses[slot], len(plan.logprob_token_ids)) for slot in slots]
+        slots = takewhile(lambda slot: slot == start or guesses[slot].id not in params.stopping.ids, guesses)
+        noted = [Guess.of(slot, guesses[slot], self._likeliest(guesses[slot])) for slot in slots]
         leading = self._leading(check, guesses[start])
         # The first mask is only as sure as the less sure of the two that choose for it.
         noted[0] = noted[0]._replace(confidence=min(noted[0].confidence, math.exp(leading.logprob)))
         doubtful = _doubtful(list(guesses), canvas.drafts) if self._neighbour_rule else set()
-        is_due = self._waited >= PATIENCE or plan.grammar or leading.id in plan.stopping.ids
-        picked = pick_guesses(plan, noted, self._quota(), self._neighbour_rule, start if is_due else None, doubtful)
+        is_due = self._waited >= PATIENCE or canvas.frontier is not None or leading.id in params.stopping.ids
+        picked = pick_guesses(params, noted, self._quota(), start if is_due else None, doubtful)
 
         drafts = {slot: guesses[slot].id for slot in picked if slot != start}
         if start in picked and leading.id != check.id:  # the next pass checks it against `top_p` and the like
-            drafts[start], canvas.samples[start] = leading.id, canvas.listed(leading)
+            drafts[start], canvas.samples[start] = leading.id, self._listed(leading)
         drafts = canvas.drafts | drafts
         if start in picked and drafts.get(start + 1) == leading.id and self._neighbour_rule:  # it stood one slot off
             del drafts[start + 1]
         canvas.show(drafts)
         if start in picked and leading.id == check.id:
-            canvas.reveal(start, canvas.listed(check))
+            canvas.reveal(start, self._listed(check))
 
     def _leading(self, check: SampledToken, guess: SampledToken) -> SampledToken:
         """For the first mask: of the tokens that the causal model tolerates, the one that suits the denoiser too."""
-        plan, watched = self._plan, len(self._plan.logprob_token_ids)
-        if plan.tolerance == 1 or check.id in plan.stopping.ids:
+        params = self._params
+        if params.denoising.tolerance == 1 or check.id in params.stopping.ids:
             return check
-        likeliest, liked = check.alternatives[watched:], dict(guess.alternatives[watched:])
-        least, unlisted = likeliest[0][1] + math.log(plan.tolerance), min(liked.values())
+        likeliest, liked = self._likeliest(check), dict(self._likeliest(guess))
+        least, unlisted = likeliest[0][1] + math.log(params.denoising.tolerance), min(liked.values())
         tolerated = {
-            token: logprob for token, logprob in likeliest if logprob >= least and token not in plan.stopping.ids
+            token: logprob for token, logprob in likeliest if logprob >= least and token not in params.stopping.ids
         }
-        if plan.temperature:
+        if params.sampling.temperature:
             token = guess.id
         else:
             weight = STEERING if self._canvas.drafts else 1
@@ -179,13 +173,13 @@ class VerifiedDenoising:
 
     def _quota(self) -> int:
         """The pace at which `steps` would fill the canvas."""
-        slots, steps = len(self._canvas.ids), self._plan.steps
+        slots, steps = len(self._canvas.ids), self._params.denoising.steps
         self._paced += 1
         return max(self._paced * slots // steps - (self._paced - 1) * slots // steps, 1)
 
 
 def _without_echoes(
-    guesses: Mapping[int, SampledToken], known: Mapping[int, int], watched: int
+    guesses: Mapping[int, SampledToken], known: Mapping[int, int], sampling: SamplingParams
 ) -> dict[int, SampledToken]:
     """Masks do not know of each other, so several near one word all guess it. The surest keeps it.
 
@@ -194,9 +188,9 @@ def _without_echoes(
     taken, distinct, first = dict(known), dict(guesses), min(guesses)
     for slot in sorted(guesses.keys() - {first}, key=lambda slot: -guesses[slot].logprob):
         guess, near = guesses[slot], {taken.get(other) for other in range(slot - REACH, slot + REACH + 1)}
-        others = (one for one in (guess[:2], *guess.alternatives[watched:]) if one[0] not in near)
-        token, logprob = next(others, guess[:2])
-        left = 1 - sum(math.exp(value) for other, value in guess.alternatives[watched:] if other in near - {token})
+        likeliest = sampling.likeliest(guess)
+        token, logprob = next((one for one in (guess[:2], *likeliest) if one[0] not in near), guess[:2])
+        left = 1 - sum(math.exp(value) for other, value in likeliest if other in near - {token})
         taken[slot], distinct[slot] = token, guess._replace(id=token, logprob=logprob - math.log(max(left, LEAST_LEFT)))
     return distinct
 

@@ -58,12 +58,12 @@ class Batcher:
         self._close_abandoned()
         if len(self.running) >= self.max_answers:
             return None
-        state = DecodeState(self._config, self._tokenizer, self._traits, plan)
+        state = DecodeState(self._config.scheme, self._tokenizer, self._traits, plan)
         if not (kv_slot := self.kv_cache.take(plan, pool_share)):
             return None
         leader, shared = None, len(kv_slot.ids)
         for other in self.sequences if state.waiting and state.waiting.prefix_rows else ():
-            if (length := common_prompt(plan, other.plan, other.plan.prompt_ids)) > max(
+            if (length := common_prompt(plan, other.plan, other.plan.prompt.ids)) > max(
                 shared, other.num_computed_tokens
             ):
                 leader, shared = other, length
@@ -112,7 +112,7 @@ class Batcher:
                 return True
             held = sequence.kv_slot.held_rows(pass_, self._traits.exact_rows)
             sequence.cached_tokens += max(
-                min(pass_.start + held, len(sequence.plan.prompt_ids)) - max(pass_.start, sequence.num_computed_tokens),
+                min(pass_.start + held, len(sequence.plan.prompt.ids)) - max(pass_.start, sequence.num_computed_tokens),
                 0,
             )
             sequence.num_computed_tokens = max(sequence.num_computed_tokens, pass_.start + held)

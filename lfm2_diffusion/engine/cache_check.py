@@ -12,15 +12,14 @@ from torch import Tensor
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.sequence import DecodeState
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.quantization.comparison import compare, logits_of, sum_up
 from lfm2_diffusion.quantization.fidelity import HARMFUL_KL, Agreement
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Extras, Request
-from lfm2_diffusion.text.detokenizer import detokenize
+from lfm2_diffusion.tasks.request import Request
 
 SLOTS, STEPS = 64, 32  # of an answer
 STRIDE = 5  # one cached pass in so many is compared
@@ -53,18 +52,15 @@ def _compare(backend: Backend, cache: object, pass_: Pass, text: list[int]) -> T
 
 def _cached_passes(planner: Planner, backend: Backend) -> Generator[tuple[object, Pass, list[int]], None, None]:
     """Answers the held-out chats. Gives each pass that computes only a part of its text, just before it runs."""
-    config = planner.config
+    scheme, denoiser = planner.config.scheme, planner.config.scheme.denoiser
+    assert denoiser
     for plan in _plans(planner):
-        canvas, cache = Canvas(plan, config.mask_id), backend.new_cache(plan.positions)
-        decoder = config.scheme.decoder(config, canvas, backend.traits)
+        state, cache = DecodeState(scheme, planner.tokenizer, backend.traits, plan), backend.new_cache(plan.positions)
         try:
-            pass_ = next(decoder)
-            while not detokenize(planner.tokenizer, canvas.ids, plan.stopping).finish_reason:
-                if len(pass_.ids) < len(text := canvas.sequence()):
-                    yield cache, pass_, text
-                pass_ = decoder.send(*backend.run([(cache, pass_)]))
-        except StopIteration:
-            pass
+            while pass_ := state.waiting:
+                if len(pass_.ids) < len(text := state.canvas.sequence()):
+                    yield cache, pass_, denoiser.ids_of(text)
+                state.record(*backend.run([(cache, pass_)]))
         finally:
             backend.drop_cache(cache)
 
@@ -77,6 +73,6 @@ def _plans(planner: Planner) -> Generator[Plan, None, None]:
     for chat in read_chats().held_out:
         request = Request(messages=tuple(chat.messages), max_tokens=SLOTS, steps=STEPS, mode="diffusion", cache="block")
         try:
-            yield unlimited.plan(request, Extras())
+            yield unlimited.plan(request)
         except RequestError:
             continue

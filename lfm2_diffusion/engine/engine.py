@@ -16,7 +16,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.classify import Classification, Classified
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Extras, Request
+from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,6 +24,22 @@ if TYPE_CHECKING:
 
 RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold", "tolerance")
 LOOK_AHEAD = 4  # batches' worth of requests, so that one long answer does not leave the others idle
+
+
+@dataclass
+class _Run:
+    plan: Plan | Exception
+    unread: deque[Frame | Exception]
+    sequence: Sequence | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return any(isinstance(outcome, Exception) or outcome.finish_reason for outcome in self.unread)
+
+    def abandon(self) -> None:
+        """Takes no lock, as a garbage collection inside a step may get here."""
+        if self.sequence:
+            self.sequence.abandoned = True
 
 
 @dataclass(kw_only=True, eq=False)
@@ -43,6 +59,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.batcher = Batcher(self.config, self.tokenizer, self.backend, self.max_answers, self.pool_bytes)
+        self.plan = self.planner.plan
         self._turn = threading.Lock()
         self._unread: WeakKeyDictionary[Sequence, deque[Frame | Exception]] = WeakKeyDictionary()
 
@@ -63,7 +80,7 @@ class Engine:
 
         A request that the model cannot serve raises `ValueError` at once.
         """
-        plan = self.plan(_as_request(request), Extras(shows_canvas=True))
+        plan = self.plan(_as_request(request), shows_canvas=True)
 
         def all_frames() -> Generator[Frame, None, None]:
             yield self.first_frame(plan)
@@ -76,7 +93,7 @@ class Engine:
         return deque(self.run(self.plan(_as_request(request))), maxlen=1).pop()
 
     def answer_all(self, requests: Iterable[Request | str]) -> Iterator[Frame]:
-        """The last frame of each, in their order. They are written together, and taken only a little ahead.
+        """The last frame of each, in their order. They share batches, and are taken only a little ahead.
 
         A request that the model cannot serve raises `ValueError` in its turn.
         """
@@ -89,10 +106,6 @@ class Engine:
         asked = Classification.model_validate({"question": question, "labels": labels, "texts": texts})
         return asked.results([*map(_frame_of, self.finish_all(asked.plans(self.planner)))])
 
-    def plan(self, request: Request, extras: Extras | None = None) -> Plan:
-        """Quick, and safe on any thread. Raises `RequestError`."""
-        return self.planner.plan(request, extras or Extras())
-
     def _try_plan(self, request: Request) -> Plan | RequestError:
         try:
             return self.plan(request)
@@ -101,59 +114,54 @@ class Engine:
 
     def first_frame(self, plan: Plan) -> Frame:
         """Frame 0. Quick, and safe on any thread."""
-        return first_frame(self.config, self.tokenizer, plan)
+        return first_frame(self.tokenizer, plan)
 
     def run(self, plan: Plan) -> Generator[Frame, None, None]:
         """One frame per pass, after frame 0. Whoever lacks a frame steps, and so moves every open answer on."""
-        unread: deque[Frame | Exception] = deque()
-        answer = None
+        run = _Run(plan, deque())
         try:
             while True:
-                while not unread:
-                    answer = answer or self._open(plan, unread)
-                    self._step_unless(unread)
-                outcome = _frame_of(unread.popleft())
-                yield outcome
-                if outcome.finish_reason:
+                while not run.unread:
+                    self._begin(run)
+                    self._step_unless(run.unread)
+                frame = _frame_of(run.unread.popleft())
+                yield frame
+                if frame.finish_reason:
                     return
         finally:
-            if answer:  # without the lock: a garbage collection inside a step may get here
-                answer.abandoned = True
+            run.abandon()
 
     def finish_all(self, plans: Iterable[Plan | Exception]) -> Generator[Frame | Exception, None, None]:
         """The last frame of each or what ended it, in their order. An exception in place of a plan keeps its place."""
-        rest, upcoming = iter(plans), None
-        window: deque[tuple[Sequence | None, deque[Frame | Exception]]] = deque()
+        upcoming, window = (_Run(plan, deque(maxlen=1)) for plan in plans), deque[_Run]()
         try:
-            while True:
-                while len(window) < LOOK_AHEAD * self.max_answers and (upcoming := upcoming or next(rest, None)):
-                    latest, answer = deque[Frame | Exception](maxlen=1), None
-                    if isinstance(upcoming, Exception):
-                        latest.append(upcoming)
-                    elif not (answer := self._open(upcoming, latest)):
-                        break
-                    window.append((answer, latest))
-                    upcoming = None
-                if (
-                    window
-                    and (latest := window[0][1])
-                    and (isinstance(latest[0], Exception) or latest[0].finish_reason)
-                ):
-                    yield window.popleft()[1][0]
-                elif window or upcoming:
-                    self._step_unless(())
+            while self._top_up(window, upcoming):
+                if window[0].has_ended:
+                    yield window.popleft().unread[0]
                 else:
-                    return
+                    self._step_unless(())
         finally:
-            for answer, _ in window:
-                if answer:
-                    answer.abandoned = True
+            for run in window:
+                run.abandon()
 
-    def _open(self, plan: Plan, unread: deque[Frame | Exception]) -> Sequence | None:
-        with self._turn:
-            if answer := self.batcher.open(plan):
-                self._unread[answer] = unread
-            return answer
+    def _top_up(self, window: deque[_Run], upcoming: Iterator[_Run]) -> bool:
+        """Begins as many as there is room for, so only the window's last may be waiting. False once it stays empty."""
+        most = LOOK_AHEAD * self.max_answers
+        while (not window or self._begin(window[-1])) and len(window) < most and (run := next(upcoming, None)):
+            window.append(run)
+        return bool(window)
+
+    def _begin(self, run: _Run) -> bool:
+        """False while the batcher has no room for it."""
+        if isinstance(run.plan, Exception):
+            run.unread.append(run.plan)
+            return True
+        if not run.sequence:
+            with self._turn:
+                run.sequence = self.batcher.open(run.plan)
+                if run.sequence:
+                    self._unread[run.sequence] = run.unread
+        return run.sequence is not None
 
     def _step_unless(self, unread: Sized) -> None:
         """Another thread may have stepped while this one waited."""
@@ -171,10 +179,10 @@ class Engine:
     def describe(self) -> dict[str, Any]:
         """The model's part of `/api/ready`."""
         config, scheme = self.config, self.config.scheme
-        defaults = self.plan(Request(prompt="?"), Extras(shows_canvas=True)).settings
+        defaults = dict(self.plan(Request(prompt="?"), shows_canvas=True).settings)
         del defaults["stop"]
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
-        if not scheme.verifies:
+        if not scheme.is_causal:
             ranges["tolerance"] = (0, 0)
         return {
             "model": config.name,
@@ -183,7 +191,7 @@ class Engine:
             "threads": self.threads,
             "modes": scheme.modes,
             "lookahead": scheme.lookahead,
-            "shapes": scheme.takes_shapes,
+            "shapes": not scheme.noise_is_tokens,
             "approximate_cache": scheme.approximate_cache,
             "defaults": defaults | {"steps_per_token": config.steps_per_token},
             "limits": {"max_tokens": (1, config.max_canvas), **ranges, "prompt_tokens": self.planner.max_prompt_tokens},

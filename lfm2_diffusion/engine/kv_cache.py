@@ -19,8 +19,7 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 def common_prompt(plan: Plan, other: Plan, ids: Sequence[int]) -> int:
     """How much of the prompt of `plan` it could take from a cache in which `other` ran `ids`."""
-    alike = plan.cache_salt == other.cache_salt and plan.read.bidirectional_spans == other.read.bidirectional_spans
-    return common_length(plan.prompt_ids, ids) if alike else 0
+    return common_length(plan.prompt.ids, ids) if plan.prompt.cache_key == other.prompt.cache_key else 0
 
 
 @dataclass(eq=False)
@@ -138,7 +137,7 @@ class KVCacheManager:
 
 def _is_outgrown(kv_slot: KVSlot, plan: Plan) -> bool:
     """Its prompt, as far as it holds one, begins this plan's."""
-    return common_prompt(plan, kv_slot.plan, kv_slot.ids) >= min(len(kv_slot.plan.prompt_ids), len(kv_slot.ids))
+    return common_prompt(plan, kv_slot.plan, kv_slot.ids) >= min(len(kv_slot.plan.prompt.ids), len(kv_slot.ids))
 
 
 def _fits(kv_slot: KVSlot, capacity: int) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.tasks.request import Extras, Request
+from lfm2_diffusion.tasks.request import Request
 
 KNOWN = {
     "What is the capital of France?": "paris",
@@ -33,4 +33,4 @@ def trials(engine: Engine) -> Iterator[Trial]:
 def own_answer(engine: Engine, request: Request) -> Frame:
     """By diffusion, whatever the settings ask of visitors."""
     planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=engine.config.max_model_len)
-    return deque(engine.run(planner.plan(request, Extras())), maxlen=1).pop()
+    return deque(engine.run(planner.plan(request)), maxlen=1).pop()

@@ -198,7 +198,7 @@ class Scheduler:
         self.totals.passes += bool(frame.step)
         if frame.finish_reason:
             self.totals.tokens += frame.completion_tokens - frame.unused_slots
-            self.totals.prompt_tokens += len(plan.prompt_ids)
+            self.totals.prompt_tokens += len(plan.prompt.ids)
             self.totals.cached_tokens += frame.cached_tokens
 
     def _end(self, batcher: Batcher, job: Job, last_event: Step | ServiceError) -> None:

@@ -73,7 +73,7 @@ class Service:
     def _live(self, settings: Settings, load: Load) -> None:
         try:
             engine = load(settings, self._report)
-            self._description = engine.describe() | {"mask_id": engine.config.mask_id}
+            self._description = engine.describe() | {"mask_id": engine.config.blank_id}
             self._engine = engine
             log.info(
                 "Ready: %s on %s (%s), threads: %d",

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lfm2_diffusion.decoding.schemes.causal import CausalPrefix
+from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.config import FillExample, ModelConfig
 from lfm2_diffusion.models.files import read_config
@@ -42,9 +43,9 @@ def read_smol(source: Source, adapter: Path = SMOL_ADAPTER) -> Checkpoint:
     mask_id, end_id = 16, 2  # the adapter was trained with these; the other ids up to 16 are unused control tokens
     config = ModelConfig(
         name=source.name,
-        scheme=CausalPrefix(shifted=True, adapter_denoises=True),
+        scheme=Causal(Denoiser(mask_id, logit_shift=1, use_lora=True)),
         vocab_size=hf_config.vocab_size,
-        mask_id=mask_id,
+        blank_id=mask_id,
         eos_token_ids=(end_id,),
         suppress_tokens=tuple(token for token in range(mask_id + 1) if token != end_id),
         closing_ids=(end_id,),
@@ -72,9 +73,9 @@ def read_nemotron(source: Source) -> Checkpoint:
         raise LoadError("The model names no end token: put eos_token_id in its config.json.")
     config = ModelConfig(
         name=source.name,
-        scheme=CausalPrefix(),
+        scheme=Causal(Denoiser(hf_config.mask_token_id)),
         vocab_size=vocab_size,
-        mask_id=hf_config.mask_token_id,
+        blank_id=hf_config.mask_token_id,
         eos_token_ids=eos_token_ids,
         suppress_tokens=(hf_config.mask_token_id,),
         closing_ids=eos_token_ids[:1],
@@ -85,9 +86,9 @@ def read_nemotron(source: Source) -> Checkpoint:
         max_canvas=2048,
         max_model_len=hf_config.max_position_embeddings,
     )
-    if config.mask_id >= config.vocab_size:
+    if config.blank_id >= config.vocab_size:
         raise LoadError(
-            f"tokenizer.json has no token {config.mask_id}, the mask: use the one that came with the weights."
+            f"tokenizer.json has no token {config.blank_id}, the mask: use the one that came with the weights."
         )
     layers = network(hf_config, "encoder.", "diffusion_head.weight", config.vocab_size)
     adapter = source.folder / "linear_spec_lora"

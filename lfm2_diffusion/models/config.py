@@ -1,10 +1,10 @@
-"""What a model can do, as data. Nothing outside its family's file tests a model's name."""
+"""What a model can do and its defaults, as data. Nothing outside its family's file tests a model's name."""
 
 from dataclasses import dataclass
 
 from lfm2_diffusion.decoding.orders import OrderName
+from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
-from lfm2_diffusion.tasks.request import CacheUse
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class ModelConfig:
     scheme: Scheme
 
     vocab_size: int  # ids from here up are filler rows of the embedding table
-    mask_id: int
+    blank_id: int  # in ids that callers see, a slot with no token: open in a request, unused in a frame
     eos_token_ids: tuple[int, ...]
     padding_ids: tuple[int, ...] = ()  # those of them that may also stray into an answer
     suppress_tokens: tuple[int, ...]  # never chosen

@@ -109,7 +109,7 @@ def read(source: Source) -> Gemma:
         name=source.name,
         scheme=generation.schedule,
         vocab_size=hf_config.text_config.vocab_size,
-        mask_id=controls[MASK],
+        blank_id=controls[MASK],
         eos_token_ids=tuple(dict.fromkeys((controls[TURN_END], *ends))),
         suppress_tokens=(),
         empty_thought_ids=(controls[THOUGHT_START], *tokenizer.encode("thought\n"), controls[THOUGHT_END]),

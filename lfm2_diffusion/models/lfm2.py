@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
+from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models.config import ModelConfig
@@ -127,9 +128,9 @@ def read(source: Source) -> Checkpoint:
     marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
     config = ModelConfig(
         name=source.name,
-        scheme=Bidirectional(),
+        scheme=Bidirectional(Denoiser(mask_id)),
         vocab_size=vocab_size,
-        mask_id=mask_id,
+        blank_id=mask_id,
         # The model pads its canvas, so padding must stay allowed.
         eos_token_ids=source.eos_token_ids((turn_end, pad_id, end_id), vocab_size),
         padding_ids=(pad_id, end_id) if marker else (pad_id,) if turn_end not in (None, pad_id) else (),

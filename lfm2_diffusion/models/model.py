@@ -65,9 +65,9 @@ class Checkpoint(Model):
         tokenizer.reserve(
             spelling
             for spelling, token in tokenizer.added_ids.items()
-            if token in (config.mask_id, *config.eos_token_ids)
+            if token in (config.blank_id, *config.eos_token_ids)
         )
-        tokenizer.silence(config.mask_id)
+        tokenizer.silence(config.blank_id)
         texts = [source.file(name) for name in ("tokenizer.json", "vocab.json") if source.file(name).exists()][:1]
         paths = (
             source.folder / "config.json",

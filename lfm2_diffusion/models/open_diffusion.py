@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
 from lfm2_diffusion.decoding.schemes.block_causal import BlockCausal
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
@@ -92,9 +93,7 @@ def read_dllm(kind: type[Qwen2Config], source: Source) -> Checkpoint:
             "dllm's two kinds of model have the same files: put mdlm or bd3lm in the folder's name, "
             'or as "diffusion_scheme" in its config.json.'
         )
-    checkpoint = _read(
-        source, hf_config, Bidirectional(whole_refresh=True) if scheme == "mdlm" else BlockCausal(grid=32)
-    )
+    checkpoint = _read(source, hf_config, _whole_canvas if scheme == "mdlm" else partial(_in_blocks, grid=32))
     thought = checkpoint.tokenizer.encode_marked(EMPTY_THOUGHT) if hf_config.qk_norm else ()
     return replace(checkpoint, config=replace(checkpoint.config, empty_thought_ids=tuple(thought)))
 
@@ -107,31 +106,38 @@ def read_sdar(source: Source) -> Checkpoint:
             "SDAR's models have the same files whatever their block size: end the folder's name in that size, as -b4 "
             'or -b16, or put it as "bd_size" in its config.json.'
         )
-    return _read(source, hf_config, BlockCausal(grid=grid), block_size=grid, threshold=0.85)
+    return _read(source, hf_config, partial(_in_blocks, grid=grid), block_size=grid, threshold=0.85)
 
 
 def read_fast(source: Source) -> Checkpoint:
     hf_config = read_config(source.folder / "config.json", Qwen2Config)
-    return _read(
-        source, hf_config, BlockCausal(grid=hf_config.bd_size or 32, shifted=True), HELPFUL, block_size=8, threshold=0.9
-    )
+    scheme = partial(_in_blocks, grid=hf_config.bd_size or 32, logit_shift=1)
+    return _read(source, hf_config, scheme, HELPFUL, block_size=8, threshold=0.9)
 
 
 def read_dream(source: Source) -> Checkpoint:
     hf_config = read_config(source.folder / "config.json", Qwen2Config)
-    scheme = Bidirectional(whole_refresh=True, shifted=True, timed=True)
+    scheme = partial(_whole_canvas, logit_shift=1, timed=True)
     max_model_len = min(hf_config.max_position_embeddings, DREAM_CONTEXT)
     return _read(source, hf_config, scheme, HELPFUL, order="entropy", max_model_len=max_model_len)
 
 
 def read_llada(source: Source) -> Checkpoint:
-    return _read(source, read_config(source.folder / "config.json", LladaConfig), Bidirectional(whole_refresh=True))
+    return _read(source, read_config(source.folder / "config.json", LladaConfig), _whole_canvas)
+
+
+def _whole_canvas(mask_id: int, logit_shift: int = 0, timed: bool = False) -> Scheme:
+    return Bidirectional(Denoiser(mask_id, logit_shift), whole_refresh=True, timed=timed)
+
+
+def _in_blocks(mask_id: int, grid: int, logit_shift: int = 0) -> Scheme:
+    return BlockCausal(Denoiser(mask_id, logit_shift, grid=grid))
 
 
 def _read(
-    source: Source, hf_config: Qwen2Config, scheme: Scheme, system: str | None = None, **changes: Any
+    source: Source, hf_config: Qwen2Config, scheme: Callable[[int], Scheme], system: str | None = None, **changes: Any
 ) -> Checkpoint:
-    """`changes` are to the usual card."""
+    """`scheme` is given the mask's id. `changes` are to the usual config."""
     tokenizer = qwen_tokenizer.read(source)
     added, vocab_size = tokenizer.added_ids, min(tokenizer.size, hf_config.vocab_size)
     mask_id = hf_config.mask_token_id or next((added[mask] for mask in MASKS if mask in added), vocab_size)
@@ -140,9 +146,9 @@ def _read(
         raise LoadError("The tokenizer has no mask or no end token: use the files that came with the weights.")
     config = ModelConfig(
         name=source.name,
-        scheme=scheme,
+        scheme=scheme(mask_id),
         vocab_size=vocab_size,
-        mask_id=mask_id,
+        blank_id=mask_id,
         eos_token_ids=eos_token_ids,
         suppress_tokens=(mask_id,),
         closing_ids=eos_token_ids[:1],

@@ -7,8 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.schemes.scheme import TypicalChat
 from lfm2_diffusion.models.model import Checkpoint
-from lfm2_diffusion.tasks.request import Message
+from lfm2_diffusion.text.chat import Message
 
 CHATS = Path(__file__).with_name("chats.json")
 MAX_ANSWER_TOKENS = 96
@@ -43,5 +44,6 @@ def sample(checkpoint: Checkpoint, chat: Chat, outputs: bool = True) -> Sample:
     config = checkpoint.config
     prompt = checkpoint.chat.encode([(message.role, message.content) for message in chat.messages], {})
     answer = [*checkpoint.tokenizer.encode(chat.answer)[:MAX_ANSWER_TOKENS], *config.closing_ids]
-    passes = config.scheme.typical_passes(config, prompt, answer, random.Random(chat.answer))
+    typical = TypicalChat(prompt, answer, config.block_size, config.eos_token_ids[0])
+    passes = config.scheme.typical_passes(typical, random.Random(chat.answer))
     return passes if outputs else [replace(pass_, outputs=()) for pass_ in passes]

@@ -16,9 +16,11 @@ MAX_TERMINALS = 512  # a chain of them compiles in time that grows with its squa
 TERMINAL = r"\b_*[A-Z][\w-]*"
 COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\])*"?|/(?:\\.|[^/\\])*/?'
 
+Compiled = dict[GrammarSpec, Grammar]
+
 
 def compile_all(
-    specs: Sequence[GrammarSpec], compiled: dict[GrammarSpec, Grammar], vocabulary: Vocabulary, max_tokens: int
+    specs: Sequence[GrammarSpec], compiled: Compiled, vocabulary: Vocabulary, max_tokens: int
 ) -> list[Grammar]:
     """All of a plan's. `compiled` has those of the request's other plans, and gains these. Raises `RequestError`.
 

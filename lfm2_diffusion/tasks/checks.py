@@ -1,9 +1,10 @@
-"""The checks on a request's texts and ids. Each raises `RequestError`, which names the field."""
+"""The checks on a request's fields. They raise `RequestError`, which names the field."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.chat import clean, has_piled_marks
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -36,3 +37,14 @@ def check_ids(config: ModelConfig, field: str, ids: Iterable[int]) -> None:
     for token in ids:
         if not 0 <= token < config.vocab_size:
             raise RequestError(field, f"Token id {token} is not from 0 to {config.vocab_size - 1}.")
+
+
+def in_use(request: Request, names: Sequence[str]) -> dict[str, object]:
+    """Those that are not at their neutral value."""
+    given = request.model_dump(include=set(names), exclude_defaults=True)
+    return {name: value for name, value in given.items() if value}
+
+
+def refuse(request: Request, names: Sequence[str], cause: str) -> None:
+    for name in in_use(request, names):
+        raise RequestError(name, f"{cause}, so {name} cannot be honoured. Leave it out.")

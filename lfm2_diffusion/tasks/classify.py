@@ -1,17 +1,19 @@
 """Labels for several texts, corrected for the model's bias towards a label (arXiv 2102.09690)."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from functools import partial
+from typing import Annotated, cast
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from lfm2_diffusion.decoding.frame import Frame, shares
+from lfm2_diffusion.decoding.frame import Frame, Likelihoods
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.structured.spec import GrammarSpec, Labels
+from lfm2_diffusion.tasks.dispatch import lay_out_structured
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import MAX_SALT_LENGTH, Extras, Request
+from lfm2_diffusion.tasks.request import MAX_SALT_LENGTH, Request
 
 MAX_TEXTS = 64
 NO_TEXT = "N/A"  # what the model makes of this is its bias
@@ -36,12 +38,11 @@ class Classification(BaseModel):
 
     def plans(self, planner: Planner) -> list[Plan]:
         """The first finds the bias. Raises `RequestError`."""
-        extras, plans = Extras(spec=GrammarSpec("labels", labels=self.labels)), []
+        lay_out, plans = partial(lay_out_structured, spec=GrammarSpec("labels", labels=self.labels)), []
         for place, text in enumerate((NO_TEXT, *self.texts)):
+            request = Request(prompt=f"{self.question}\n\n{text}", cache_salt=self.cache_salt)
             try:
-                plans.append(
-                    planner.plan(Request(prompt=f"{self.question}\n\n{text}", cache_salt=self.cache_salt), extras)
-                )
+                plans.append(planner.plan(request, lay_out=lay_out))
             except RequestError as error:
                 if error.field == "labels":
                     raise
@@ -51,6 +52,6 @@ class Classification(BaseModel):
 
     def results(self, last_frames: Sequence[Frame]) -> list[Classified]:
         """From those of `plans`. No text's result depends on another."""
-        bias, *found = (frame.likelihoods or {} for frame in last_frames)
-        corrected = (shares({label: one[label] - bias[label] for label in self.labels}) for one in found)
+        bias, *found = (cast(Likelihoods, frame.result) for frame in last_frames)
+        corrected = (Likelihoods({label: one[label] - bias[label] for label in self.labels}).shares() for one in found)
         return [Classified(label=max(sorted(scores), key=scores.__getitem__), scores=scores) for scores in corrected]

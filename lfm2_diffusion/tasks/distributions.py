@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.passes import Logits, Penalties, SampledToken
-from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.params import SamplingParams
 
 
 class Distributions:
@@ -24,33 +24,31 @@ class Distributions:
         """Row i is about `ids[i]`."""
         return float(self.logprobs[range(len(ids)), ids].sum())
 
-    def likeliest(self, count: int, allowed: bytes | None = None) -> list[int]:
+    def likeliest(self, count: int, bitmask: bytes | None = None) -> list[int]:
         """In the first row, the best first. None is impossible."""
         row = self.logprobs[0]
-        if allowed:
+        if bitmask:
             row = np.where(
-                np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(row), bitorder="little"), row, -np.inf
+                np.unpackbits(np.frombuffer(bitmask, np.uint8), count=len(row), bitorder="little"), row, -np.inf
             )
         best = np.argpartition(-row, min(count, len(row) - 1))[:count].tolist()
         return sorted((token for token in best if row[token] > -np.inf), key=lambda token: (-row[token], token))
 
-    def samples(self, ids: list[int], plan: Plan) -> list[SampledToken]:
-        """In the first row, with the alternatives that the plan asks for."""
-        row = self.logprobs[0]
-        listed = tuple(
-            (token, float(row[token])) for token in (*plan.logprob_token_ids, *self.likeliest(plan.top_logprobs))
-        )
+    def samples(self, ids: list[int], params: SamplingParams) -> list[SampledToken]:
+        """In the first row, with the alternatives that the caller asks for."""
+        row, named = self.logprobs[0], params.logprob_token_ids
+        listed = tuple((token, float(row[token])) for token in (*named, *self.likeliest(params.top_logprobs)))
         return [SampledToken(token, float(row[token]), listed) for token in ids]
 
 
-def draw(logprobs: Sequence[float], plan: Plan, rng: random.Random) -> int:
+def draw(logprobs: Sequence[float], params: SamplingParams, rng: random.Random) -> int:
     """The place of one of several texts, chosen as a token would be. Of equals, greed takes the first."""
     ranked = sorted(range(len(logprobs)), key=lambda place: -logprobs[place])
-    if not plan.temperature or logprobs[ranked[0]] == -math.inf:
+    if not params.temperature or logprobs[ranked[0]] == -math.inf:
         return ranked[0]
-    tempered = (math.exp((logprobs[place] - logprobs[ranked[0]]) / plan.temperature) for place in ranked)
-    mass = list(accumulate(weight for weight in tempered if weight >= plan.min_p))[: plan.top_k or None]
-    kept = 1 + sum(total < plan.top_p * mass[-1] for total in mass)
+    tempered = (math.exp((logprobs[place] - logprobs[ranked[0]]) / params.temperature) for place in ranked)
+    mass = list(accumulate(weight for weight in tempered if weight >= params.min_p))[: params.top_k or None]
+    kept = 1 + sum(total < params.top_p * mass[-1] for total in mass)
     return rng.choices(ranked[:kept], cum_weights=mass[:kept])[0]
 
 

@@ -1,17 +1,17 @@
-"""What a caller asks for. `plan` checks it against the model and fills in the defaults."""
+"""What a caller asks for. The planner checks it against the model and fills in the defaults."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from pydantic.json_schema import SkipJsonSchema
 
 from lfm2_diffusion.decoding.orders import OrderName, Ranking
+from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.structured.grammar import Grammar
+from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.spec import GrammarSpec, ResponseFormat, StructuredOutputs
 from lfm2_diffusion.tasks.gaps import Gap
+from lfm2_diffusion.text.chat import Message
 
 MAX_MESSAGES = 512
 MAX_STOPS = 16
@@ -23,9 +23,7 @@ MAX_BLOCK_SIZE = 256
 MAX_TEMPERATURE = 2.0
 MAX_BIASES = 1024
 
-Mode = Literal["diffusion", "ar", "speculative"]
 Order = OrderName | SkipJsonSchema[Ranking]
-CacheUse = Literal["block", "none"]
 
 
 def _no_boolean(value: object) -> object:
@@ -41,13 +39,6 @@ Stops = Annotated[
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda value: (value,) if isinstance(value, str) else value, str | list[str]),
 ]
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    role: Literal["system", "user", "assistant"]
-    content: str
 
 
 class Options(NullIsDefault):
@@ -110,6 +101,9 @@ class Options(NullIsDefault):
     continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
     show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
 
+    def grammar_specs(self) -> list[GrammarSpec]:
+        return [spec for spec in (self.response_format.spec(), self.structured_outputs.spec()) if spec]
+
     @classmethod
     def bounds(cls, name: str) -> tuple[float, float]:
         """Of a number, both inclusive."""
@@ -131,35 +125,3 @@ class Request(Options):
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Read:
-    """vLLM's diffusion fields. Positions count from the start of the canvas, spans from that of the prompt."""
-
-    canvas: tuple[int, ...] | None = None  # the mask id marks an open slot
-    length: int | None = None
-    max_steps: int | None = None
-    read_only: bool = False  # False writes an ordinary answer that starts from `canvas`
-    pinned: tuple[int, ...] = ()
-    constrained: bool = False  # the distribution is over `Extras.logprob_token_ids` alone
-    bidirectional_spans: tuple[tuple[int, int], ...] = ()  # half-open
-
-
-@dataclass(frozen=True, kw_only=True)
-class Extras:
-    """What a protocol adds to a `Request`."""
-
-    shows_canvas: bool = False  # or else only the text is delivered
-    raw_prompt: str | tuple[int, ...] | None = None  # stands in for `prompt`; no chat template, no trimming
-    add_special_tokens: bool = True  # before a raw prompt that is text, if the tokenizer has one
-    prompt_logprobs: bool = False
-    suffix: str | None = None
-    stop_token_ids: tuple[int, ...] = ()
-    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
-    top_logprobs: int | None = None  # how many of the likeliest tokens each choice lists
-    logprob_token_ids: tuple[int, ...] = ()  # listed in place of the likeliest
-    read: Read | None = None
-    spec: GrammarSpec | None = None  # in place of the request's
-    # Planning fills it. `replace` passes it on, so the prompts of one request compile each grammar once.
-    grammars: dict[GrammarSpec, Grammar] = field(default_factory=dict, compare=False)

@@ -1,41 +1,53 @@
-"""The fields of a request that push the model towards or away from tokens."""
+"""From a request to its `SamplingParams`."""
 
-from collections.abc import Collection, Sequence
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Penalties
+from lfm2_diffusion.decoding.params import SamplingParams
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.checks import check_ids
+from lfm2_diffusion.tasks.checks import check_ids, in_use
 from lfm2_diffusion.tasks.request import Request
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
-LENGTHS = ("min_tokens", "ignore_eos")
-FIELDS = (*PENALTIES, *LENGTHS, "top_k", "min_p")
+RUNNERS_UP = 5
 
 
-def in_use(request: Request, names: Sequence[str] = FIELDS) -> dict[str, object]:
-    return {
-        name: value for name, value in request.model_dump(include=set(names), exclude_defaults=True).items() if value
-    }
+class Logprobs(NamedTuple):
+    """Those that a protocol asks for."""
+
+    top: int = 0
+    token_ids: Sequence[int] = ()  # listed in place of the likeliest
+    constrained: bool = False  # only those are possible
+    of_prompt: bool = False
 
 
-def refuse(request: Request, names: Sequence[str], cause: str) -> None:
-    """Raises `RequestError` for the first that is in use."""
-    for name in in_use(request, names):
-        raise RequestError(name, f"{cause}, so {name} cannot be honoured. Leave it out.")
-
-
-def penalties(config: ModelConfig, request: Request, prompt_ids: Sequence[int]) -> Penalties | None:
+def sampling_params(
+    config: ModelConfig, request: Request, logprobs: Logprobs, prompt_ids: Sequence[int], needs_runners_up: bool
+) -> SamplingParams:
     """Raises `RequestError`."""
-    if not in_use(request, PENALTIES):
-        return None
+    check_ids(config, "logprob_token_ids", logprobs.token_ids)
+    if logprobs.of_prompt and not config.scheme.is_causal:
+        raise RequestError("echo", "Only a model with the mode ar can give logprobs for a prompt.")
+    return SamplingParams(
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=min(max(request.top_k, 0), config.vocab_size),
+        min_p=request.min_p,
+        penalties=_penalties(config, request, prompt_ids) if in_use(request, PENALTIES) else None,
+        seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
+        top_logprobs=max(RUNNERS_UP if request.details or needs_runners_up else 0, logprobs.top),
+        logprob_token_ids=tuple(dict.fromkeys(logprobs.token_ids)),
+        constrained=logprobs.constrained,
+        prompt_logprobs=logprobs.of_prompt,
+    )
+
+
+def _penalties(config: ModelConfig, request: Request, prompt_ids: Sequence[int]) -> Penalties:
     check_ids(config, "logit_bias", bias := request.logit_bias or {})
     repeated = sorted(set(prompt_ids)) if request.repetition_penalty != 1 else ()
     return Penalties(
         [*bias.items()], request.repetition_penalty, request.frequency_penalty, request.presence_penalty, repeated
     )
-
-
-def all_but(ids: Collection[int], vocab_size: int) -> bytes:
-    """A bit for each id, the lowest first."""
-    return ((1 << vocab_size) - 1 - sum(1 << token for token in ids)).to_bytes(-(-vocab_size // 8), "little")

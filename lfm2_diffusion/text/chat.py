@@ -5,18 +5,26 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel, ConfigDict
 
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.text.tokenizer import BREAK, REASONING_TAGS, Tokenizer
 
 _HERE = "\udffe"  # finds the end of a turn's content in the rendered text
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    role: Literal["system", "user", "assistant"]
+    content: str
 
 
 def clean(text: str) -> str:

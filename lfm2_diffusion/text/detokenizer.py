@@ -73,41 +73,51 @@ def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | No
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:
     """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
     tokens = slot_texts(tokenizer, ids)
+    pieces = _settled_pieces(tokens, ids, stopping)
+    raw, settled = "".join(pieces), len(pieces)
+    offsets = list(accumulate(map(len, pieces), initial=0))  # where each piece begins, and where the last one ends
+    fixed_start, fixed_stop, earliest_end = (
+        offsets[min(slot, settled)] for slot in (stopping.fixed.start, stopping.fixed.stop, stopping.min_tokens)
+    )
+
+    reason, cut = _finish(raw, max(fixed_stop, earliest_end), ids[settled : settled + 1], stopping)
+    start, stop = _trimmed(raw[:cut], stopping.trim, finished=reason is not None)
+    if fixed_start < fixed_stop:  # none of that is trimmed
+        start, stop = min(start, fixed_start) if stop else fixed_start, max(stop, fixed_stop)
+    if reason:
+        kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=False)]
+        tokens = [*kept, *[""] * (len(ids) - settled)]
+    count = settled if cut is None else bisect_left(offsets, stop, hi=settled)
+    return Detokenized(tuple(tokens), raw[start:stop], count, reason)
+
+
+def _settled_pieces(tokens: list[str | None], ids: Sequence[int | None], stopping: StoppingCriteria) -> list[str]:
+    """The texts of the slots before the first mask or end token."""
     settled = ids.index(None) if None in ids else len(ids)
     if (end := stopping.first_end(ids, range(settled))) is not None:
         settled = end
     pieces = cast(list[str], tokens[:settled])
     for gap in stopping.gaps if stopping.markers else ():
         if gap.stop < stopping.fixed.stop:
-            pieces[gap.start : gap.stop] = _before_marker(
-                pieces[gap.start : gap.stop], stopping.markers, gap.stop <= settled
-            )
-    raw = "".join(pieces)
-    *offsets, _ = bounds = list(accumulate(map(len, pieces), initial=0))
-    first_fixed, free = (bounds[min(slot, settled)] for slot in (stopping.fixed.start, stopping.fixed.stop))
-    open_from = max(free, bounds[min(stopping.min_tokens, settled)])
-    tail = raw[open_from:]
+            within = slice(gap.start, gap.stop)
+            pieces[within] = _before_marker(pieces[within], stopping.markers, whole=gap.stop <= settled)
+    return pieces
 
-    reason: FinishReason | None
-    if (cut := _first_match(tail, stopping.markers + stopping.stops)) is not None:
-        reason, cut = "stop", open_from + cut
-    elif settled == len(ids) and stopping.when_full:
-        begun = _begun_match(tail, stopping.markers)
+
+def _finish(
+    raw: str, open_from: int, following: Sequence[int | None], stopping: StoppingCriteria
+) -> tuple[FinishReason | None, int | None]:
+    """Why the settled text is over, if it is, and where it is cut. `following` has the next slot, if there is one."""
+    tail, endings = raw[open_from:], stopping.markers + stopping.stops
+    if (at := _first_match(tail, endings)) is not None:
+        return "stop", open_from + at
+    if following and following[0] is not None:  # an end token
+        return "stop", None
+    if not following and stopping.when_full:
         # The canvas may end inside the model's marker. One character of it is too little to tell.
-        reason, cut = ("stop", len(raw) - begun) if begun > 1 else ("length", None)
-    elif settled < len(ids) and ids[settled] is not None:
-        reason = "stop"
-    else:
-        reason, cut = None, len(raw) - _begun_match(tail, stopping.markers + stopping.stops)
-
-    start, stop = _trimmed(raw[:cut], stopping.trim, finished=reason is not None)
-    if first_fixed < free:
-        start, stop = min(start, first_fixed) if stop else first_fixed, max(stop, free)
-    count = settled if cut is None else bisect_left(offsets, stop)
-    if reason:
-        kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=True)]
-        tokens = [*kept, *[""] * (len(ids) - settled)]
-    return Detokenized(tuple(tokens), raw[start:stop], count, reason)
+        begun = _begun_match(tail, stopping.markers)
+        return ("stop", len(raw) - begun) if begun > 1 else ("length", None)
+    return None, len(raw) - _begun_match(tail, endings)
 
 
 def _before_marker(pieces: list[str], markers: Sequence[str], whole: bool) -> list[str]:

@@ -3,7 +3,6 @@
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -65,7 +64,7 @@ class Gate:
     def _submit(self, plans: Sequence[Plan], every_frame: bool) -> Job:
         visitor, allowance = allowance_of(request.remote_addr or "", self._settings)
         salt = default_salt(request, self._settings)
-        plans = [plan if plan.cache_salt else replace(plan, cache_salt=salt) for plan in plans]
+        plans = [plan if plan.prompt.cache_salt else plan.with_salt(salt) for plan in plans]
         job = g.job = self._service.scheduler.submit(
             plans, visitor=visitor, allowance=allowance, gone=_watch_client(), every_frame=every_frame
         )

@@ -150,14 +150,14 @@ def delta_line(line: FrameLine, before: FrameLine) -> DeltaLine:
 
 
 def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> FirstLine:
-    messages = [message.model_dump() for message in plan.messages]
+    messages = [message.model_dump() for message in plan.prompt.messages]
     line: FirstLine = {
         **frame,  # type: ignore[typeddict-item]  # mypy wants the optional keys too
         "format": FORMAT,
         "model": model,
         "messages": messages,
-        "settings": plan.settings,
-        "seed": plan.seed,
+        "settings": dict(plan.settings),
+        "seed": plan.sampling.seed,
     }
     return cast(FirstLine, line | request.model_dump(include=ECHOED, exclude_defaults=True))
 
@@ -170,7 +170,7 @@ def done_line(frame: Frame, plan: Plan, wait_seconds: float = 0.0) -> DoneLine:
         text=frame.text,
         finish_reason=frame.finish_reason,
         usage={
-            "prompt_tokens": len(plan.prompt_ids),
+            "prompt_tokens": len(plan.prompt.ids),
             "completion_tokens": frame.completion_tokens - frame.unused_slots,
             "cached_tokens": frame.cached_tokens,
             "passes": frame.step,
@@ -191,7 +191,7 @@ def done_line(frame: Frame, plan: Plan, wait_seconds: float = 0.0) -> DoneLine:
 
 def prediction_usage(answers: Iterable[tuple[Plan, Frame]]) -> PredictionUsage:
     """Empty without a prediction. One that the mode could not use counts as rejected."""
-    counts = [(frame.predicted_tokens, len(plan.prediction_ids)) for plan, frame in answers]
+    counts = [(frame.predicted_tokens, len(plan.denoising.prediction_ids)) for plan, frame in answers]
     accepted, given = map(sum, zip(*counts, strict=True))
     return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": given - accepted} if given else {}
 

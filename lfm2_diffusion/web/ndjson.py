@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place
-from lfm2_diffusion.tasks.request import Extras, Request
+from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
@@ -30,7 +30,7 @@ def blueprint(gate: Gate) -> Blueprint:
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
-        plan = gate.plan(lambda: engine.plan(request, Extras(shows_canvas=True)))
+        plan = gate.plan(lambda: engine.plan(request, shows_canvas=True))
         return gate.stream([plan], lambda job: _lines(engine, request, job), "application/x-ndjson")
 
     return routes

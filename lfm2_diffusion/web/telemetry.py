@@ -89,7 +89,7 @@ def blueprint(service: Service) -> Blueprint:
             requests.labels(route, outcome).inc()
             if job and job.wait_seconds is not None:
                 waits.observe(job.wait_seconds)
-                prompt_tokens = len(job.plans[0].prompt_ids)
+                prompt_tokens = len(job.plans[0].prompt.ids)
                 line += f" wait={job.wait_seconds:.3f} prompt={prompt_tokens} tokens={job.tokens} passes={job.passes}"
             if job and job.first_reveal_seconds is not None:
                 reveals.observe(job.first_reveal_seconds)

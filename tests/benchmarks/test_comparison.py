@@ -68,7 +68,7 @@ def test_the_floor_counts_only_the_rows_that_reach_an_output(toy):
 
 def test_the_request_is_the_one_that_the_docs_name(toy):
     request = toy.request(32)
-    assert len(toy.engine.plan(request).prompt_ids) == 32
+    assert len(toy.engine.plan(request).prompt.ids) == 32
     assert len(arithmetic_of(toy, request)) == 32
 
 

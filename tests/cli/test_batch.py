@@ -153,7 +153,7 @@ def test_a_file_of_the_first_release_keeps_its_default_mode(batch, plans, causal
     batch("in.txt", ROME, *flags)
     batch.out.write_bytes((FIRST_RELEASE / "lines.txt.out").read_bytes())
     batch("in.txt", source + ROME, *flags)
-    assert [plan.mode for plan in plans] == ["speculative", "diffusion"]
+    assert [plan.denoising.mode for plan in plans] == ["speculative", "diffusion"]
 
 
 def test_a_killed_batch_loses_and_repeats_nothing(batch, tmp_path):

@@ -53,7 +53,7 @@ def test_the_flags_fill_in_what_a_body_leaves_out(batch, plans):
     rows = chat("a", ROME, max_tokens=None) + row("b", CHAT, messages=own, max_completion_tokens=5)
     rows += row("c", RESPONSES, input=ROME) + row("d", RESPONSES, input=ROME, instructions="Own.", max_output_tokens=5)
     assert batch("in.jsonl", rows, "--system", "Shared.", "--max-tokens", "3")[0] == 0
-    asked = [([message.content for message in plan.messages], len(plan.canvas)) for plan in plans]
+    asked = [([message.content for message in plan.prompt.messages], len(plan.canvas)) for plan in plans]
     assert asked == [(["Shared.", ROME], 3), (["Own.", ROME], 5)] * 2
 
 

@@ -56,7 +56,7 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path, prompts, delimiter, othe
 
 def test_the_model_is_asked_what_was_typed(batch, plans):
     assert batch("in.csv", "prompt\nIs 1,000 a big number?\n")[0] == 0
-    assert [plan.messages[0].content for plan in plans] == ["Is 1,000 a big number?"]
+    assert [plan.prompt.messages[0].content for plan in plans] == ["Is 1,000 a big number?"]
 
 
 def test_a_column_of_jsonl_is_read_alone(tmp_path, refusal):

@@ -8,7 +8,6 @@ from lfm2_diffusion import Request
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.sequence import DecodeState, first_frame
-from lfm2_diffusion.tasks.request import Extras
 
 
 def position_of(pass_, row):
@@ -29,7 +28,7 @@ def play(
     engine,
     script,
     strength=lambda slot: 20.0,
-    scheme=None,
+    denoiser=None,
     guesses=None,
     ridge_rows=14.0,
     config=None,
@@ -38,32 +37,32 @@ def play(
 ):
     """The frames, and the passes that made them. No engine or backend takes part.
 
-    `script` is text or ids, `scheme` and `config` changes to the model's. `guesses` is the denoiser's script, if it
+    `script` is text or ids, `denoiser` and `config` changes to the model's. `guesses` is the denoiser's script, if it
     has another. An entry of either may be a dict, from ids to logits.
     """
     config = replace(engine.config, **config or {})
-    config = replace(config, scheme=replace(config.scheme, **scheme)) if scheme else config
-    plan = replace(engine.planner, config=config).plan(Request(**{"prompt": "Hi"} | fields), Extras(shows_canvas=True))
+    config = replace(config, scheme=replace(config.scheme, denoiser=replace(config.scheme.denoiser, **denoiser or {})))
+    plan = replace(engine.planner, config=config).plan(Request(**{"prompt": "Hi"} | fields), shows_canvas=True)
     script = engine.tokenizer.encode(script) if isinstance(script, str) else script
 
     def logits_for(pass_):
         logits = torch.zeros(len(pass_.outputs), config.vocab_size)
         for row, output in zip(logits, pass_.outputs, strict=True):
             causal = output < pass_.prefix_rows or bool(pass_.kv_skip and not pass_.use_lora[output])
-            ahead = causal or getattr(config.scheme, "shifted", False)
-            slot = position_of(pass_, output) + ahead - len(plan.prompt_ids)
+            ahead = causal or config.scheme.denoiser.logit_shift
+            slot = position_of(pass_, output) + ahead - len(plan.prompt.ids)
             source = script if causal or guesses is None else guesses
             wanted = source[slot] if slot < len(source) else config.eos_token_ids[0]
             for token, logit in (wanted if isinstance(wanted, dict) else {wanted: strength(slot)}).items():
                 row[token] = logit
         return logits.index_fill(1, torch.tensor(config.suppress_tokens), -torch.inf)
 
-    writing = DecodeState(config, engine.tokenizer, Traits(ridge_rows=ridge_rows, bytes_per_position=1), plan)
-    frames, passes = [first_frame(config, engine.tokenizer, plan)], []
-    while pass_ := writing.waiting:
+    state = DecodeState(config.scheme, engine.tokenizer, Traits(ridge_rows=ridge_rows, bytes_per_position=1), plan)
+    frames, passes = [first_frame(engine.tokenizer, plan)], []
+    while pass_ := state.waiting:
         assert pass_.stop <= plan.positions
         passes.append(pass_)
-        writing.record(sampler.sample_tokens(logits_for(pass_), pass_.sampling))
-        frames.append(writing.frame(len(passes), 0.01 * len(passes), 0))
+        state.record(sampler.sample_tokens(logits_for(pass_), pass_.sampling))
+        frames.append(state.frame(len(passes), 0.01 * len(passes), 0))
         after_each(frames[-1])
     return frames, passes

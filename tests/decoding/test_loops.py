@@ -18,11 +18,11 @@ DECODERS = ["bidirectional", "diffusion", "shifted", "verified", "ar", "speculat
 def decode(request, toy_engine, causal_engine):
     engine = toy_engine if request.param == "bidirectional" else causal_engine
     mode = request.param if request.param in ("ar", "speculative") else "diffusion"
-    scheme = {"shifted": True} if request.param in ("shifted", "verified") else None
+    denoiser = {"logit_shift": 1} if request.param in ("shifted", "verified") else None
     tolerance = 0.3 if request.param == "verified" else None
 
     def decode(script, strength=lambda slot: 20.0, **fields):
-        return play(engine, script, strength, scheme, mode=mode, tolerance=tolerance, **fields)
+        return play(engine, script, strength, denoiser, mode=mode, tolerance=tolerance, **fields)
 
     decode.config, decode.tokenizer, decode.plan = engine.config, engine.tokenizer, engine.plan
     return decode
@@ -135,7 +135,7 @@ def test_a_stray_end_gives_way_to_a_word_or_at_least_cuts_nothing(toy_engine, st
 
 def test_a_growing_canvas_shows_the_model_64_slots_at_a_time(toy_engine):
     frames, passes = play(toy_engine, WORDS[:150], max_tokens=512, grow=True)
-    prompt = len(toy_engine.plan(Request(prompt="Hi")).prompt_ids)
+    prompt = len(toy_engine.plan(Request(prompt="Hi")).prompt.ids)
     assert list(dict.fromkeys(pass_.kv_end[0] - prompt for pass_ in passes)) == [64, 128, 192]
     assert list(frames[-1].ids[:150]) == WORDS[:150] and frames[-1].finish_reason == "stop"
     assert {pass_.kv_end[0] - prompt for pass_ in play(toy_engine, WORDS[:5], max_tokens=192)[1]} == {192}
@@ -161,4 +161,4 @@ def test_a_random_order_follows_the_seed(toy_engine):
 
 def test_the_settings_say_what_a_budget_became(decode):
     plan = decode.plan(Request(prompt="Hi", max_tokens=64, steps=3, block_size=8))
-    assert (plan.settings["steps"], plan.block_steps) == (8, 1)
+    assert (plan.settings["steps"], plan.denoising.block_steps) == (8, 1)

@@ -32,13 +32,17 @@ def test_a_request_that_cannot_be_served_is_refused_before_any_frame(toy_engine,
 def test_a_prompt_as_people_type_it_is_the_clean_prompt(toy_engine):
     clean = "Café?\nOui."
     typed = "\ufeff " + unicodedata.normalize("NFD", clean).replace("\n", "\r\n") + "\r\n"
-    assert toy_engine.plan(Request(prompt=typed)).prompt_ids == toy_engine.plan(Request(prompt=clean)).prompt_ids
+    assert toy_engine.plan(Request(prompt=typed)).prompt.ids == toy_engine.plan(Request(prompt=clean)).prompt.ids
 
 
 def test_steps_follow_the_length_and_a_seed_is_drawn(toy_engine):
     first, second = (toy_engine.plan(Request(prompt="Hi", max_tokens=length)) for length in (None, 101))
-    assert (len(first.canvas), first.steps, second.steps) == (64, 32, 56)  # 51, in seven equal blocks
-    assert first.seed != second.seed
+    assert (len(first.canvas), first.denoising.steps, second.denoising.steps) == (
+        64,
+        32,
+        56,
+    )  # 51, in seven equal blocks
+    assert first.sampling.seed != second.sampling.seed
 
 
 def test_a_canvas_of_too_many_items_is_refused_before_any_is_read():
@@ -47,4 +51,4 @@ def test_a_canvas_of_too_many_items_is_refused_before_any_is_read():
 
 
 def test_many_accents_are_fine_where_they_do_not_pile_up(toy_engine):
-    assert toy_engine.plan(Request(prompt="e\u0301" * 600 + "a" + "\u0316" * 256)).prompt_ids
+    assert toy_engine.plan(Request(prompt="e\u0301" * 600 + "a" + "\u0316" * 256)).prompt.ids

@@ -16,7 +16,7 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back home 
 @pytest.fixture(scope="module", params=[True, False], ids=["shifted", "in place"])
 def write(request, causal_engine):
     def write(script, mode="speculative", **options):
-        return play(causal_engine, script, scheme={"shifted": request.param}, mode=mode, **options)
+        return play(causal_engine, script, denoiser={"logit_shift": int(request.param)}, mode=mode, **options)
 
     write.tokenizer, write.config = causal_engine.tokenizer, causal_engine.config
     return write
@@ -43,7 +43,7 @@ def test_one_pass_checks_a_draft_and_makes_the_next(write):
     assert len(passes) < 16 and all(frame.revealed for frame in frames[1:])
     for frame, pass_ in zip(frames[1:-2], passes, strict=False):
         assert any(frame.guesses)
-        assert list(pass_.use_lora) == [token == write.config.mask_id for token in pass_.ids]
+        assert list(pass_.use_lora) == [token == write.config.blank_id for token in pass_.ids]
         assert not any(pass_.use_lora[: pass_.prefix_rows])
 
 
@@ -89,7 +89,7 @@ def test_every_row_that_settles_a_slot_sees_exactly_the_text_before_it(write, sl
     guesses = [{second: 19.5, first: 20.0} for _, first, second in slots]
     frames, passes = write(script, guesses=guesses, max_tokens=len(script), ridge_rows=ridge_rows)
     assert list(frames[-1].ids) == script
-    prompt, mask = passes[0].ids[: passes[0].outputs[0] + 1], write.config.mask_id
+    prompt, mask = passes[0].ids[: passes[0].outputs[0] + 1], write.config.blank_id
     for frame, pass_, seen in zip(frames[1:], passes, views(passes), strict=True):
         causal = [view for view, use_lora in zip(seen, pass_.use_lora, strict=True) if not use_lora]
         assert all(prompt + script[:slot] in causal for slot in frame.revealed)
@@ -143,5 +143,4 @@ def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
         for length in range(1, min(at, len(answer)) + 1)
         if text[at - length : at] == answer[-length:]
     ]
-    best = ngram.best(ngram.matches)
-    assert (best and best[0]) == (max(found)[-1] if found else None)
+    assert list(ngram.propose(())) == ([max(found)[-1]] if found else [])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.denoising import watch
 from lfm2_diffusion import Request
-from lfm2_diffusion.tasks.request import Extras, Read
+from lfm2_diffusion.tasks.read import ReadRequest
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))
@@ -21,8 +21,8 @@ AS_SMOL = {"neighbour_rule": True, "block_size": 8, "threshold": 0.2, "tolerance
 @pytest.fixture(scope="module", params=[True, False], ids=["shifted", "in place"])
 def write(request, causal_engine):
     def write(script, **options):
-        scheme = {"shifted": request.param, "adapter_denoises": True}
-        return play(causal_engine, script, scheme=scheme, config=AS_SMOL, **{"max_tokens": 16} | options)
+        denoiser = {"logit_shift": int(request.param), "use_lora": True}
+        return play(causal_engine, script, denoiser=denoiser, config=AS_SMOL, **{"max_tokens": 16} | options)
 
     write.config = causal_engine.config
     return write
@@ -141,7 +141,7 @@ def test_in_any_order_and_at_any_pace_every_token_is_checked_against_the_text_be
         # The window sees the canvas as the last frame showed it, but for the drafts that followed a slip.
         hidden = (*before.ids, None).index(None) if before.corrected else len(script)
         shown = prompt + [
-            write.config.mask_id if one is None or at > hidden else one for at, one in enumerate(before.ids)
+            write.config.blank_id if one is None or at > hidden else one for at, one in enumerate(before.ids)
         ]
         assert all(view == shown[: len(view)] for view in window)
 
@@ -162,10 +162,10 @@ def test_fixed_text_is_never_corrected_nor_a_gap_that_leads_up_to_it(write):
         ({"canvas": [None, "Hi"]}, {}, 0.2, 0.9),
         ({"tolerance": 0}, {}, 0, 0.9),
         ({"tolerance": 0, "threshold": 0.3}, {}, 0, 0.3),
-        ({}, {"read": Read(length=4)}, 0, 0.9),
+        ({}, {"lay_out": ReadRequest(length=4).lay_out}, 0, 0.9),
     ],
 )
 def test_only_a_tolerance_of_0_or_a_read_turns_verification_off(causal_engine, fields, extras, tolerance, threshold):
     planner = replace(causal_engine.planner, config=replace(causal_engine.config, **AS_SMOL))
-    plan = planner.plan(Request(prompt="Hi", **fields), Extras(**extras))
-    assert (plan.tolerance, plan.threshold) == (tolerance, threshold)
+    plan = planner.plan(Request(prompt="Hi", **fields), **extras)
+    assert (plan.denoising.tolerance, plan.denoising.threshold) == (tolerance, threshold)

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.engine import batcher as module
-from lfm2_diffusion.tasks.request import Extras, Read
+from lfm2_diffusion.tasks.dispatch import lay_out_request
+from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.tasks.read import ReadRequest
 
 pytestmark = pytest.mark.skipif(usable_kernels() == ["torch"], reason="only the native kernels keep every bit")
 
@@ -35,8 +37,10 @@ def fresh(engine, **changes):
     return replace(engine, backend=Noting(getattr(engine.backend, "backend", engine.backend)), **changes)
 
 
-def plan_of(engine, prompt, read=None, **fields):
-    return engine.plan(Request(**{"max_tokens": 12, "seed": 1} | fields), Extras(raw_prompt=prompt, read=read))
+def plan_of(engine, prompt, lay_out=lay_out_request, spans=(), **fields):
+    return engine.plan(
+        Request(**{"max_tokens": 12, "seed": 1} | fields), Raw(prompt, bidirectional_spans=spans), lay_out
+    )
 
 
 def write(engine, *plans, gaps=()):
@@ -81,14 +85,14 @@ def test_an_answer_is_the_same_in_any_company(toy_engine, causal_engine, asks, c
     engine = causal_engine if causal else toy_engine
     plans = []
     for seed, (common, own, kind, temperature, _) in enumerate(asks):
-        reads = {
-            "read": Read(read_only=True, max_steps=2),
-            "spans": Read(bidirectional_spans=((max(common - 256, 0), common),)),
-        }
         fields = {"temperature": temperature, "seed": seed, "details": True}
         fields |= {"mode": kind} if kind in engine.config.scheme.modes else {}
         fields |= {"canvas": [None, 450, None, None, 451]} if kind == "gap" else {}
-        plans.append(plan_of(engine, (*TEXT[:common], *own), reads.get(kind), **fields))
+        fields |= {"lay_out": ReadRequest(read_only=True, max_steps=2).lay_out} if kind == "read" else {}
+        fields |= (
+            {"lay_out": ReadRequest().lay_out, "spans": ((max(common - 256, 0), common),)} if kind == "spans" else {}
+        )
+        plans.append(plan_of(engine, (*TEXT[:common], *own), **fields))
     crowded = fresh(engine, max_answers=4, pool_bytes=pool_positions * engine.backend.traits.bytes_per_position)
     together = write(crowded, *plans, gaps=[gap for *_, gap in asks])
     assert list(map(content, together)) == [content(alone(engine, plan)) for plan in plans]
@@ -220,7 +224,9 @@ def test_a_limit_that_was_set_refuses_what_could_never_fit(causal_folder, monkey
 def test_a_fault_in_one_pass_ends_that_answer_alone(causal_engine):
     engine = fresh(causal_engine)
     sound = [plan_of(engine, (token,), mode="ar") for token in (500, 501)]
-    before, broken, after = write(engine, sound[0], replace(sound[0], prompt_ids=(10**6,)), sound[1])
+    before, broken, after = write(
+        engine, sound[0], replace(sound[0], prompt=replace(sound[0].prompt, ids=(10**6,))), sound[1]
+    )
     assert "outside the embedding table" in str(broken)
     assert [content(before), content(after)] == [content(alone(engine, plan)) for plan in sound]
 

@@ -29,7 +29,9 @@ def submit(scheduler, *prompts, visitor="a", allowance=1000, gone=lambda: False,
 def work_off(scheduler):
     """Runs what is queued, on this thread. Returns the prompts of the open answers, each time that they change."""
     batcher, step, steps = scheduler.batcher, scheduler.batcher.step, []
-    batcher.step = lambda: steps.append([answer.plan.messages[0].content for answer in batcher.running]) or step()
+    batcher.step = lambda: (
+        steps.append([answer.plan.prompt.messages[0].content for answer in batcher.running]) or step()
+    )
     scheduler.drain(60)
     scheduler.serve(batcher)
     return [prompts for prompts, _ in groupby(steps) if prompts]

@@ -16,7 +16,10 @@ from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.gemma import GemmaBackend
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.models import hub
-from lfm2_diffusion.tasks.request import Extras, Read
+from lfm2_diffusion.tasks.dispatch import lay_out_request
+from lfm2_diffusion.tasks.prompt import Chat, Raw
+from lfm2_diffusion.tasks.read import ReadRequest
+from lfm2_diffusion.tasks.sampling import Logprobs
 from tests.gemma_checkpoint import EOS, MASK, THOUGHT_END, THOUGHT_START, TURN_END, WINDOW, small_gemma
 from tests.serving import serve
 
@@ -62,9 +65,15 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def run(engine, read=None, prompt=PROMPT, watched=(), stop_ids=(), **fields):
-    extras = Extras(raw_prompt=prompt, read=read, logprob_token_ids=watched, stop_token_ids=stop_ids)
-    return list(engine.run(engine.plan(Request(**{"seed": 0} | fields), extras)))
+def run(engine, read=None, prompt=PROMPT, watched=(), stop_ids=(), constrained=False, spans=(), **fields):
+    plan = engine.plan(
+        Request(**{"seed": 0} | fields),
+        Raw(prompt, bidirectional_spans=spans),
+        read.lay_out if read else lay_out_request,
+        logprobs=Logprobs(token_ids=watched, constrained=constrained),
+        stop_token_ids=stop_ids,
+    )
+    return list(engine.run(plan))
 
 
 class Drafts(list):
@@ -131,7 +140,7 @@ def test_a_seed_gives_the_answer_of_generate_pass_by_pass(copy, schedule, stops_
 def test_a_prompt_of_several_passes_and_a_seed_canvas_give_the_answer_of_generate_up_to_its_end(engine, library):
     prompt, canvas = tuple(range(400, 1000)), (*SEED_CANVAS, 7, 8)
     ids, drafts = generate(library, prompt, 5, 48, decoder_input_ids=torch.tensor([canvas]), max_denoising_steps=3)
-    frames = run(engine, Read(canvas=canvas, max_steps=3), prompt, max_tokens=48, seed=5)
+    frames = run(engine, ReadRequest(canvas=canvas, max_steps=3), prompt, max_tokens=48, seed=5)
     end = next(slot for slot, token in enumerate(ids) if token in (EOS, TURN_END))
     assert likeliest_by_pass(frames) == drafts
     assert (list(frames[-1].ids[:end]), frames[-1].completion_tokens) == (ids[:end], end)
@@ -183,7 +192,7 @@ def test_the_model_sees_fixed_text_and_a_suffix_and_does_not_end_before_them(eng
 
     seen, decode = [], GemmaBackend._decode
     monkeypatch.setattr(GemmaBackend, "_decode", lambda *given: seen.append(given[-1].ids) or decode(*given))
-    list(engine.run(engine.plan(Request(canvas=canvas, max_tokens=6), Extras(raw_prompt=PROMPT, suffix=" yes"))))
+    list(engine.run(engine.plan(Request(canvas=canvas, max_tokens=6), Raw(PROMPT, suffix=" yes"))))
     assert {(ids[0], ids[3], ids[5], ids[6]) for ids in seen} == {(500, 600, 700, *engine.tokenizer.encode(" yes"))}
 
 
@@ -191,7 +200,7 @@ def test_the_model_sees_fixed_text_and_a_suffix_and_does_not_end_before_them(eng
 @pytest.mark.parametrize("constrained", [False, True])
 def test_a_read_is_the_forward_pass(engine, library, prompt, constrained):
     logits = forward(library, prompt, SEED_CANVAS)
-    last = run(engine, Read(canvas=SEED_CANVAS, read_only=True, constrained=constrained), prompt, LABELS)[-1]
+    last = run(engine, ReadRequest(canvas=SEED_CANVAS, read_only=True), prompt, LABELS, constrained=constrained)[-1]
     if constrained:
         assert_close(listed(last), logits[:, LABELS].log_softmax(-1))
         assert list(last.ids) == [LABELS[best] for best in logits[:, LABELS].argmax(-1)]
@@ -216,7 +225,7 @@ def test_a_bidirectional_span_is_read_as_the_library_reads_an_image(engine, libr
     )
     expected = forward(library, prompt, SEED_CANVAS, attention_mask=masks).log_softmax(-1)[:, LABELS]
     plain, spanned = (
-        listed(run(engine, Read(canvas=SEED_CANVAS, read_only=True, bidirectional_spans=given), prompt, LABELS)[-1])
+        listed(run(engine, ReadRequest(canvas=SEED_CANVAS, read_only=True), prompt, LABELS, spans=given)[-1])
         for given in ((), spans)
     )
     assert_close(spanned, expected)
@@ -228,21 +237,21 @@ def test_pins_hold_through_the_steps_of_a_read(engine, library):
     pinned = tuple(slot for slot in range(len(SEED_CANVAS)) if slot != 1)
     second = [SEED_CANVAS[0], LABELS[0], *SEED_CANVAS[2:]]
     certain = torch.nn.functional.one_hot(torch.tensor([second]), library.config.text_config.vocab_size).log()
-    read = Read(canvas=SEED_CANVAS, read_only=True, pinned=pinned, max_steps=2, constrained=True)
+    read = ReadRequest(canvas=SEED_CANVAS, read_only=True, pinned=pinned, max_steps=2)
     logits, decode = [], GemmaBackend._decode
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GemmaBackend, "_decode", lambda *given: logits.append(decode(*given)) or logits[-1])
-        assert list(run(engine, read, watched=LABELS[:1])[-1].ids) == second
+        assert list(run(engine, read, watched=LABELS[:1], constrained=True)[-1].ids) == second
     assert_close(logits[1], forward(library, PROMPT, second, self_conditioning_logits=certain))
 
-    whole = Read(canvas=SEED_CANVAS, read_only=True, pinned=(*pinned, 1), max_steps=4)
+    whole = ReadRequest(canvas=SEED_CANVAS, read_only=True, pinned=(*pinned, 1), max_steps=4)
     last = run(engine, whole, watched=LABELS)[-1]
     assert last.ids == SEED_CANVAS
     assert_close(listed(last), forward(library, PROMPT, SEED_CANVAS).log_softmax(-1)[:, LABELS])
 
 
 def test_a_prompt_is_encoded_once_and_an_earlier_answer_changes_no_bit(engine, monkeypatch):
-    read, prompt = Read(canvas=SEED_CANVAS, read_only=True), tuple(range(900, 1200))
+    read, prompt = ReadRequest(canvas=SEED_CANVAS, read_only=True), tuple(range(900, 1200))
     first = run(engine, read, prompt, LABELS)[-1].samples
     encoded, encode = [], GemmaBackend._encode
     monkeypatch.setattr(GemmaBackend, "_encode", lambda *given: encoded.append(given[-1].start) or encode(*given))
@@ -254,7 +263,7 @@ def test_a_prompt_is_encoded_once_and_an_earlier_answer_changes_no_bit(engine, m
 
 def test_bfloat16_as_on_a_gpu_reads_close_to_float32(engine, folder):
     rounded = replace(engine, backend=GemmaBackend(folder, torch.bfloat16, "cpu"))
-    read = Read(canvas=SEED_CANVAS, read_only=True)
+    read = ReadRequest(canvas=SEED_CANVAS, read_only=True)
     errors = listed(run(rounded, read, watched=LABELS)[-1]) - listed(run(engine, read, watched=LABELS)[-1])
     assert 0 < errors.abs().median() < 0.5  # of log-probabilities that spread over tens
     assert run(rounded, max_tokens=20)[-1].finish_reason
@@ -266,12 +275,12 @@ def test_a_chat_gets_an_empty_thought_unless_it_thinks_or_reads(engine, folder):
     def theirs(**options):
         return tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, **options)["input_ids"]
 
-    def ours(**extras):
-        return list(engine.plan(Request(prompt=QUESTION), Extras(**extras)).prompt_ids)
+    def ours(**options):
+        return list(engine.plan(Request(prompt=QUESTION), **options).prompt.ids)
 
     assert ours() == [*theirs(), THOUGHT_START, *tokenizer.encode("thought\n", add_special_tokens=False), THOUGHT_END]
-    assert ours(chat_template_kwargs={"enable_thinking": True}) == theirs(enable_thinking=True)
-    assert ours(read=Read(canvas=SEED_CANVAS, read_only=True)) == theirs()
+    assert ours(prompt=Chat({"enable_thinking": True})) == theirs(enable_thinking=True)
+    assert ours(lay_out=ReadRequest(canvas=SEED_CANVAS, read_only=True).lay_out) == theirs()
     assert engine.tokenizer.decode(ours()).endswith("model\n<|channel>thought\n<channel|>")
 
 
@@ -356,7 +365,7 @@ def test_ndjson_streams_the_answer_of_generate(server, engine, library):
     # As the page asks: with every default spelt out.
     settings = {name: value for name, value in ready["defaults"].items() if name != "steps_per_token"}
     first, *frames, done = server.generate(messages=CHAT, details=True, seed=3, **settings)
-    ids, _ = generate(library, engine.plan(Request(prompt=QUESTION)).prompt_ids, 3, 16)
+    ids, _ = generate(library, engine.plan(Request(prompt=QUESTION)).prompt.ids, 3, 16)
     assert (first["tokens"], first["settings"]) == ([None] * 16, settings | {"stop": []})
     assert all(
         (token is None) == (guess is not None)

@@ -13,7 +13,9 @@ from lfm2_diffusion import load
 from lfm2_diffusion.models import llama
 from lfm2_diffusion.models.causal import NemotronConfig
 from lfm2_diffusion.models.lora import Lora
-from lfm2_diffusion.tasks.request import Extras, Read, Request
+from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.tasks.read import ReadRequest
+from lfm2_diffusion.tasks.request import Request
 from tests.checkpoints import read, small_nemotron
 from tests.passes import both_ways, causal, float_backend, run, some_ids
 
@@ -66,13 +68,13 @@ def test_a_denoise_pass_matches_ministral(causal_folder):
 def test_a_bidirectional_span_of_the_prompt_matches_ministral(causal_folder, monkeypatch):
     monkeypatch.setattr("lfm2_diffusion.decoding.prefill.PREFILL_CHUNK", 8)
     engine = load(causal_folder, backend="float", threads=1)
-    extras = Extras(raw_prompt=tuple(IDS), read=Read(bidirectional_spans=((5, 19),)))
-    frames = list(engine.run(engine.plan(Request(max_tokens=1), extras)))
+    prompt = Raw(tuple(IDS), bidirectional_spans=((5, 19),))
+    frames = list(engine.run(engine.plan(Request(max_tokens=1), prompt, ReadRequest().lay_out)))
     (choice,) = frames[-1].samples
     assert len(frames) > 2
     kv_end = [19 if 5 <= position < 19 else position + 1 for position in range(len(IDS))]
     best = logits_seeing(ministral(causal_folder), kv_end)[-1].index_fill(
-        0, torch.tensor(engine.config.mask_id), -torch.inf
+        0, torch.tensor(engine.config.blank_id), -torch.inf
     )
     best = best.log_softmax(-1).max(-1)
     assert choice[:2] == (best.indices.item(), pytest.approx(best.values.item(), abs=1e-4))

@@ -14,7 +14,8 @@ from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.engine import cache_check
 from lfm2_diffusion.quantization.samples import read_chats
-from lfm2_diffusion.tasks.request import Extras, Read
+from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.tasks.read import ReadRequest
 from tests import open_checkpoints
 from tests.checkpoints import edit_config, read
 from tests.open_checkpoints import KINDS, stock_logits
@@ -36,7 +37,7 @@ def model(request, written):
 
 class Maker:
     def __init__(self, model, prompt, length):
-        self.model, self.mask, self.start = model, model.exact.config.mask_id, len(prompt)
+        self.model, self.mask, self.start = model, model.exact.config.blank_id, len(prompt)
         self.ids = torch.tensor([*prompt, *[self.mask] * length])
         self.confidence = {}
 
@@ -115,7 +116,7 @@ class DualCacheMaker(Maker):
 
 def test_the_network_matches_the_stock_class(model):
     ids, checkpoint = some_ids(70), read(model.folder)
-    pass_ = Pass(ids, 0, checkpoint.config.scheme.sight.kv_end(range(70), 70), range(70))
+    pass_ = Pass(ids, 0, checkpoint.config.scheme.denoiser.kv_end(range(70), 70), range(70))
     expected = stock_logits(model.stock, model.kind, ids)[:, : checkpoint.config.vocab_size]
     torch.testing.assert_close(run(float_backend(checkpoint), pass_), expected, atol=3e-4, rtol=0)
 
@@ -127,13 +128,13 @@ def test_the_decoder_writes_the_makers_tokens(model, prompt_length):
     options = {"max_tokens": length, "ignore_eos": True, "cache": "none"}
     if model.name == "dream":
         options["block_size"] = length
-    *_, last = model.exact.run(model.exact.plan(Request(**options), Extras(raw_prompt=tuple(prompt))))
+    *_, last = model.exact.run(model.exact.plan(Request(**options), Raw(tuple(prompt))))
     assert list(last.ids) == Maker(model, prompt, length).write(length)
 
 
 def test_the_cache_is_exact_on_a_grid_and_fast_dllms_under_full_attention(model):
     prompt, request = some_ids(31), Request(max_tokens=65, ignore_eos=True, cache="block")
-    *_, last = model.exact.run(model.exact.plan(request, Extras(raw_prompt=tuple(prompt))))
+    *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
     exact = Maker(model, prompt, 65)
     exact.write(32)
     maker = exact if model.kind.grid else DualCacheMaker(model, prompt, 65)
@@ -150,7 +151,7 @@ def test_what_the_cache_costs_is_measured_as_on_the_stock_class(model, monkeypat
     monkeypatch.setattr(cache_check, "MOST_ROUNDS", 1)
     request = Request(messages=read_chats().held_out[0].messages, max_tokens=64, steps=32)
     plan, shift = model.exact.plan(request), int(model.kind.shifted)
-    maker = DualCacheMaker(model, plan.prompt_ids, 64)
+    maker = DualCacheMaker(model, plan.prompt.ids, 64)
     maker.guesses()
     after = next(model.exact.run(plan))
     for slot in after.revealed:
@@ -176,11 +177,9 @@ def test_int8_follows_float(model):
 
 def test_a_read_is_about_each_slot(model):
     prompt, config = some_ids(31), model.exact.config
-    extras = Extras(
-        raw_prompt=tuple(prompt), read=Read(canvas=(config.mask_id, 40, *[config.mask_id] * 31), read_only=True)
-    )
-    *_, last = model.exact.run(model.exact.plan(Request(), extras))
-    maker = Maker(model, [*prompt, config.mask_id, 40], 31)
+    seeded = ReadRequest(canvas=(config.blank_id, 40, *[config.blank_id] * 31), read_only=True)
+    *_, last = model.exact.run(model.exact.plan(Request(), Raw(tuple(prompt)), seeded.lay_out))
+    maker = Maker(model, [*prompt, config.blank_id, 40], 31)
     odds = maker.guesses().roll(int(model.kind.shifted), 0)[31:]
     expected = [float(row[token]) for row, token in zip(odds, last.ids, strict=True)]
     # The fixed slot is scored, and not chosen, so the mask counts among its ids.
@@ -218,9 +217,9 @@ def test_company_and_reuse_change_nothing(model):
 
 def test_the_prompt_is_the_makers_and_a_typed_mask_is_text(model):
     tokenizer, config = model.exact.tokenizer, model.exact.config
-    ids = model.exact.plan(Request(prompt=model.kind.mask)).prompt_ids
+    ids = model.exact.plan(Request(prompt=model.kind.mask)).prompt.ids
     text = b"".join(map(tokenizer.spelling, ids)).decode()
-    assert config.mask_id not in ids and model.kind.mask in text
+    assert config.blank_id not in ids and model.kind.mask in text
     assert text.endswith("assistant\n<think>\n\n</think>\n\n") == (model.kind.model_type == "a2d-qwen3")
     assert tokenizer.piece(config.closing_ids[0]) == ("<|eot_id|>" if model.name == "llada" else "<|im_end|>")
 
@@ -236,7 +235,7 @@ def test_a_renamed_folder_says_what_it_needs(written, tmp_path):
     with pytest.raises(LoadError, match="diffusion_scheme"):
         read(folder)
     edit_config(folder, diffusion_scheme="bd3lm")
-    assert read(folder).config.scheme.grid == 32
+    assert read(folder).config.scheme.denoiser.grid == 32
 
 
 @pytest.mark.parametrize(
@@ -255,7 +254,7 @@ def test_a_renamed_folder_says_what_it_needs(written, tmp_path):
 def test_sdars_grid_is_stated_or_named_and_never_guessed(written, tmp_path, path, stated, grid):
     edit_config(folder := shutil.copytree(written["sdar"][0], tmp_path / path), bd_size=stated)
     if grid:
-        assert read(folder).config.scheme.grid == grid
+        assert read(folder).config.scheme.denoiser.grid == grid
     else:
         with pytest.raises(LoadError, match="bd_size"):
             read(folder)

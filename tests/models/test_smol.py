@@ -15,7 +15,7 @@ from lfm2_diffusion.models.causal import SMOL_ADAPTER, SMOL_SYSTEM
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Extras
+from lfm2_diffusion.tasks.prompt import Raw
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
 from training.evaluate import doubled_words, judge, write_all
@@ -101,7 +101,7 @@ def test_diffusion_is_clean_and_out_of_order(engine):
     prompts = open_questions()[:12]
     watched = [watch(engine.generate(Request(prompt=prompt, max_tokens=48))) for prompt in prompts]
     for prompt, one in zip(prompts, watched, strict=True):
-        assert judge(engine.backend, engine.plan(Request(prompt=prompt)).prompt_ids, one["ids"])[1] == 0
+        assert judge(engine.backend, engine.plan(Request(prompt=prompt)).prompt.ids, one["ids"])[1] == 0
         assert doubled_words(one["text"]) == 0
     total = {name: sum(one[name] for one in watched) for name in ("passes", "ahead", "tokens", "early")}
     assert total["ahead"] > total["passes"] / 3 and total["early"] > total["tokens"] / 8
@@ -146,7 +146,7 @@ def test_gaps_find_their_length_and_read_what_follows(engine):
         "Tokyo",
         "4",
     )
-    plan = engine.plan(Request(max_tokens=8), Extras(raw_prompt="The city of", suffix=" is the capital of Japan."))
+    plan = engine.plan(Request(max_tokens=8), Raw("The city of", suffix=" is the capital of Japan."))
     assert [*engine.run(plan)][-1].text == " Tokyo"
 
 

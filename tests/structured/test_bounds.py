@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -73,7 +72,7 @@ def test_an_end_token_may_end_a_grammar_but_not_stand_within_it(way, text):
 
 def test_a_grammar_cannot_ask_for_the_mask(way):
     with pytest.raises(RequestError, match="token that the model cannot write"):
-        answer(way[0], {"grammar": f"start: /[ab]/ <[{way[0].config.mask_id}]>"}, **way[1])
+        answer(way[0], {"grammar": f"start: /[ab]/ <[{way[0].config.blank_id}]>"}, **way[1])
 
 
 def test_a_failure_of_the_parser_is_told_without_its_backtrace(causal_engine):
@@ -113,12 +112,12 @@ def test_a_byte_without_a_token_is_refused(toy_folder, tmp_path):
 
 def test_no_decoder_can_take_passes_without_end(toy_engine):
     class Endless(Bidirectional):
-        def decoder(self, config, canvas, traits):
+        def generate(self, canvas, traits):
             while True:
                 yield Pass([0], 0, [1], [])
 
-    plan, config = toy_engine.plan(Request(prompt="Hi", max_tokens=4)), replace(toy_engine.config, scheme=Endless())
-    writing = DecodeState(config, toy_engine.tokenizer, Traits(ridge_rows=1, bytes_per_position=1), plan)
+    plan, scheme = toy_engine.plan(Request(prompt="Hi", max_tokens=4)), Endless(toy_engine.config.scheme.denoiser)
+    state = DecodeState(scheme, toy_engine.tokenizer, Traits(ridge_rows=1, bytes_per_position=1), plan)
     with pytest.raises(RuntimeError, match="more passes than its plan can need"):
         for _ in range(200):
-            writing.record([])
+            state.record([])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.tasks.request import Extras
+from lfm2_diffusion.tasks.prompt import Raw
 
 TEXTS = st.sampled_from(["    a = 1\n", " Paris", "Answer: ", "is ", "[/Answer]", "語...", "\n", "(", " STOP "])
 GAPS = st.sampled_from([{}, {"max_tokens": 2}, {"min_tokens": 0, "max_tokens": 3}, {"regex": "[0-9]/x"}])
@@ -79,7 +79,7 @@ def test_a_gap_without_room_says_length_and_the_rest_stays(engine):
 
 
 def test_a_suffix_is_a_gap_of_at_most_max_tokens(engine):
-    plan = engine.plan(Request(max_tokens=5), Extras(raw_prompt="The city of ", suffix=" is old."))
+    plan = engine.plan(Request(max_tokens=5), Raw("The city of ", suffix=" is old."))
     *_, last = engine.run(plan)
     assert 1 <= last.completion_tokens - last.unused_slots <= 5
     assert last.text.strip() and not last.text.startswith(" ") and not last.text.endswith(" ")

@@ -117,11 +117,11 @@ def test_a_model_that_ends_with_a_marker_can_end_a_grammar_that_could_go_on(toy_
 def test_the_model_is_shown_the_schema_unless_that_is_turned_off(engine):
     def shown(**fields):
         plan = engine.plan(Request(prompt="Hi", structured_outputs={"json": PERSON}, **fields))
-        assert plan.messages[0].content == "Hi"
-        return engine.tokenizer.decode(plan.prompt_ids)
+        assert plan.prompt.messages[0].content == "Hi"
+        return engine.tokenizer.decode(plan.prompt.ids)
 
     assert '{"name": string, "age": integer}' in shown()
-    assert shown(show_schema=False) == engine.tokenizer.decode(engine.plan(Request(prompt="Hi")).prompt_ids)
+    assert shown(show_schema=False) == engine.tokenizer.decode(engine.plan(Request(prompt="Hi")).prompt.ids)
 
 
 def test_an_outline_follows_references_and_names_one_that_recurs():

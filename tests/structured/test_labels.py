@@ -24,9 +24,9 @@ def test_the_likeliest_label_is_written_whatever_their_order(engine):
 def test_a_label_is_scored_by_all_its_tokens(causal_folder):
     engine, library = load(causal_folder, backend="float", threads=1), ministral(causal_folder)
     plan = engine.plan(Request(prompt="How was it?", structured_outputs={"choice": LABELS}))
-    for label, found in chosen(engine, LABELS).likelihoods.items():
+    for label, found in chosen(engine, LABELS).result.items():
         ids = engine.tokenizer.encode(f" {label}.")
-        logits = library(torch.tensor([[*plan.prompt_ids, *ids[:-1]]])).logits[0, -len(ids) :].detach()
+        logits = library(torch.tensor([[*plan.prompt.ids, *ids[:-1]]])).logits[0, -len(ids) :].detach()
         assert found == pytest.approx(float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum()), abs=1e-3)
 
 

@@ -51,14 +51,14 @@ def fate(engine, schema, value):
     """How a model that wants to write the value fares: `stop`, `length`, or `steered` to another text."""
     text = json.dumps(value, ensure_ascii=False)
     plan = engine.plan(Request(prompt="Hi", structured_outputs={"json": schema}, show_schema=False))
-    matcher, rest = plan.grammar.start(), text.encode()
+    matcher, rest = plan.task.grammar.start(), text.encode()
     while rest and matcher:
         token = byte_tokens(engine)[rest[:1]] if matcher.ff_token is None else matcher.ff_token
         piece = engine.tokenizer.token_bytes(token)
         matcher, rest = matcher.after(token) if rest.startswith(piece) else None, rest[len(piece) :]
     if not (matcher and matcher.is_whole):
         return "steered"
-    return "stop" if plan.grammar.check(text) else "length"
+    return "stop" if plan.task.grammar.check(text) else "length"
 
 
 @cache

@@ -32,14 +32,14 @@ class Echo(Scheme):
 
     modes = ("diffusion", "ar")
 
-    def decoder(self, config, canvas, traits):
-        plan, slots = canvas.plan, len(canvas.ids)
-        directions, _, text = Bytes().decode(plan.prompt_ids).rpartition("|")
+    def generate(self, canvas, traits):
+        plan, slots = canvas.params, len(canvas.ids)
+        directions, _, text = Bytes().decode(plan.prompt.ids).rpartition("|")
         script = {name: float(value or 1) for name, _, value in (word.partition("=") for word in directions.split())}
         answer = list(islice(cycle(text.encode()), slots)) if "endless" in script else [*text.encode(), *[END] * slots]
         for step, slot in enumerate(sorted(range(slots), key=lambda slot: slot ^ 1), start=1):
-            start = slot // plan.block_size * plan.block_size
-            canvas.block = range(start, min(start + plan.block_size, slots))
+            start = slot // plan.denoising.block_size * plan.denoising.block_size
+            canvas.block = range(start, min(start + plan.denoising.block_size, slots))
             yield Pass(
                 [int(1000 * (HANG_SECONDS if step == script.get("hang") else script.get("pace", 0)))], 0, [1], ()
             )
@@ -69,7 +69,7 @@ CONFIG = ModelConfig(
     name="scripted",
     scheme=Echo(),
     vocab_size=258,
-    mask_id=MASK,
+    blank_id=MASK,
     eos_token_ids=(END,),
     suppress_tokens=(MASK,),
     open_ended_tokens=96,

@@ -43,16 +43,16 @@ PLANNED = {
     "ignore_eos": (True, lambda plan: not plan.stopping.ids),
     "stop": (["sea"], lambda plan: "sea" in plan.stopping.stops),
     "stop_token_ids": ([300], lambda plan: 300 in plan.stopping.ids),
-    "tolerance": (0.5, lambda plan: plan.tolerance == 0.5),
-    "threshold": (0.5, lambda plan: plan.threshold == 0.5),
-    "block_size": (3, lambda plan: plan.block_size == 3),
-    "steps": (77, lambda plan: 77 <= plan.steps <= 80),
-    "order": ("margin", lambda plan: plan.order == "margin"),
-    "mode": ("speculative", lambda plan: plan.mode == "speculative"),
-    "cache": ("none", lambda plan: plan.cache == "none"),
-    "cache_salt": ("ours", lambda plan: plan.cache_salt == "ours"),
-    "closed": (True, lambda plan: plan.tail_ids or plan.gaps),
-    "logprob_token_ids": ([300], lambda plan: plan.logprob_token_ids == (300,)),
+    "tolerance": (0.5, lambda plan: plan.denoising.tolerance == 0.5),
+    "threshold": (0.5, lambda plan: plan.denoising.threshold == 0.5),
+    "block_size": (3, lambda plan: plan.denoising.block_size == 3),
+    "steps": (77, lambda plan: 77 <= plan.denoising.steps <= 80),
+    "order": ("margin", lambda plan: plan.denoising.order == "margin"),
+    "mode": ("speculative", lambda plan: plan.denoising.mode == "speculative"),
+    "cache": ("none", lambda plan: plan.denoising.cache == "none"),
+    "cache_salt": ("ours", lambda plan: plan.prompt.cache_salt == "ours"),
+    "closed": (True, lambda plan: plan.prompt.tail_ids),
+    "logprob_token_ids": ([300], lambda plan: plan.sampling.logprob_token_ids == (300,)),
     "vllm_xargs": ({"diffusion_maxsteps": 2}, lambda plan: False),
 }
 # They say what is asked or how the reply looks, and have tests of their own.
@@ -88,7 +88,7 @@ def ask(app_of, engine, monkeypatch):
     client, ended, count = app_of(engine).test_client(), [], Job.count
 
     def note(job, frame):
-        ended.append((job.plans[0], (frame.ids, frame.samples, frame.likelihoods)))
+        ended.append((job.plans[0], (frame.ids, frame.samples, frame.result)))
         count(job, frame)
 
     def ask(route, fields):

@@ -35,7 +35,7 @@ def test_no_request_gets_a_5xx_or_outlives_its_bound(request, app_of, monkeypatc
     overdue, statuses = [], set()
 
     def count_within_bound(job, frame):
-        if frame.step > MOST_PASSES_A_SLOT * len(frame.ids) + len(job.plans[0].prompt_ids):
+        if frame.step > MOST_PASSES_A_SLOT * len(frame.ids) + len(job.plans[0].prompt.ids):
             overdue.append(frame.step)
             job.release()
         count(job, frame)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.tasks.request import Extras
 from lfm2_diffusion.web.openai.bodies import ChatBody
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
@@ -56,4 +55,4 @@ def test_in_python_generate_denoises_and_answer_writes_the_text_of_ar(causal_eng
 @pytest.mark.parametrize("shows_canvas", [True, False])
 def test_the_servers_own_default_wins(causal_engine, shows_canvas):
     planner = replace(causal_engine.planner, default_mode="ar")
-    assert planner.plan(Request(prompt="Hi", steps=4), Extras(shows_canvas=shows_canvas)).mode == "ar"
+    assert planner.plan(Request(prompt="Hi", steps=4), shows_canvas=shows_canvas).mode == "ar"

@@ -100,8 +100,8 @@ def test_a_limit_within_an_answer_is_the_callers_error(client):
 def test_the_prompts_of_one_request_share_their_grammars_and_two_requests_do_not(toy_engine):
     body = CompletionBody(prompt=["a", "b", "c"], canvas=["x ", {"regex": "[ab]+"}, " y ", {"regex": "[cd]"}, "."] * 4)
     one, other = body.plans(toy_engine), body.plans(toy_engine)
-    assert len({gap.grammar for plan in one for gap in plan.gaps}) == 2
-    assert len({gap.grammar for plan in one + other for gap in plan.gaps}) == 4
+    assert len({gap.grammar for plan in one for gap in plan.task.gaps}) == 2
+    assert len({gap.grammar for plan in one + other for gap in plan.task.gaps}) == 4
 
 
 def test_scores_are_on_every_route(server, client):

@@ -15,7 +15,8 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Step
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.request import Message, Request
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.web.body import validate
 from lfm2_diffusion.web.errors import Failure
 from lfm2_diffusion.web.lines import done_line
@@ -43,7 +44,7 @@ class OpenAiRow(BaseModel):
     body: Json
 
 
-class Task(NamedTuple):
+class PlannedRow(NamedTuple):
     row: Row
     plans: Sequence[Plan] | Sequence[RequestError]
     answer: Callable[[list[Frame]], Json] | None  # from the plans' last frames; None if there is only an error
@@ -55,9 +56,9 @@ def check(row: Row, defaults: Defaults) -> None:
 
 
 def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iterator[tuple[Row, Json]]:
-    tasks, ahead = tee(_task(engine, row, defaults) for row in rows)
-    finished = engine.finish_all(chain.from_iterable(task.plans for task in ahead))
-    for row, plans, answer in tasks:
+    planned, ahead = tee(_plan_row(engine, row, defaults) for row in rows)
+    finished = engine.finish_all(chain.from_iterable(one.plans for one in ahead))
+    for row, plans, answer in planned:
         outcomes = list(islice(finished, len(plans)))
         if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
             failure = Failure.of(errors[0])
@@ -67,14 +68,14 @@ def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iter
             yield row, answer([outcome for outcome in outcomes if isinstance(outcome, Frame)])
 
 
-def _task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+def _plan_row(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     try:
-        return (_openai_task if is_openai(row.fields) else _own_task)(engine, row, defaults)
+        return (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
     except RequestError as error:
-        return Task(row, [error], None)
+        return PlannedRow(row, [error], None)
 
 
-def _own_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+def _plan_own(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     plan = engine.plan(with_room(_request(row, defaults), engine.config))
 
     def answer(frames: list[Frame]) -> Json:
@@ -82,7 +83,7 @@ def _own_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
         done = {name: value for name, value in done_line(frame, plan).items() if name not in ("done", "timing")}
         return done | {"seed": frame.seed}
 
-    return Task(row, [plan], answer)
+    return PlannedRow(row, [plan], answer)
 
 
 def _request(row: Row, defaults: Defaults) -> Request:
@@ -111,7 +112,7 @@ def _openai_row(row: Row, defaults: Defaults) -> OpenAiRow:
     return call
 
 
-def _openai_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
+def _plan_openai(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     call = _openai_row(row, defaults)
     asked = validate(ResponsesBody, call.body) if call.url == "/v1/responses" else None
     own = {name: value for name, value in (asked.as_chat() if asked else call.body).items() if value is not None}
@@ -123,10 +124,10 @@ def _openai_task(engine: Engine, row: Row, defaults: Defaults) -> Task:
     plans = body.plans(engine)
 
     def answer(frames: list[Frame]) -> Json:
-        reply = ResponseReply(engine.config.name, asked, plans[0]) if asked else Reply(engine, body, plans)
+        reply = ResponseReply(engine.config.name, asked, body, plans[0]) if asked else Reply(engine, body, plans)
         return _response(row, 200, json.loads(reply.whole(starmap(Step, enumerate(frames)))))
 
-    return Task(row, plans, answer)
+    return PlannedRow(row, plans, answer)
 
 
 def _response(row: Row, status: int, body: Json) -> Json:

@@ -1,35 +1,31 @@
-"""What the schemes without a causal mode share: reads, labels and gaps need only their `Sight`."""
+"""What the schemes without a causal mode share: reading and scoring need only their denoiser."""
 
-from abc import abstractmethod
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.denoiser import Sight
-from lfm2_diffusion.decoding.schemes.reading import read
-from lfm2_diffusion.decoding.schemes.scheme import Decoder, Scheme
-from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks import infill as gaps
-from lfm2_diffusion.tasks import choice as labels
+from lfm2_diffusion.decoding.decoder import Decoder, Passes, sampled
+from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.schemes import reading
+from lfm2_diffusion.decoding.schemes.scheme import Scheme
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Masked(Scheme):
-    shifted: bool = False
+    denoiser: Denoiser = field()
 
-    @property
-    def sight(self) -> Sight:
-        return Sight(self.shifted)
+    def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
+        return reading.read(canvas, self.denoiser, pinned)
 
-    @abstractmethod
-    def denoise(self, config: ModelConfig, canvas: Canvas) -> Decoder: ...
-
-    def decoder(self, config: ModelConfig, canvas: Canvas, traits: Traits) -> Decoder:
-        if canvas.plan.read.read_only:
-            return read(config, canvas, partial(self.sight.read, canvas))
-        if canvas.plan.labels:
-            return labels.choose(canvas, partial(self.sight.score, canvas), config.eos_token_ids[0])
-        if canvas.plan.gaps:
-            return gaps.fill(canvas, partial(gaps.by_confidence, canvas, self.sight), config.eos_token_ids[0])
-        return self.denoise(config, canvas)
+    def score(self, canvas: Canvas, answers: Sequence[Sequence[int]]) -> Passes[list[list[SampledToken]]]:
+        """By the chain rule: each token with those before it shown, and masks from it on."""
+        scored: list[list[SampledToken]] = [[] for _ in answers]
+        for ids, samples in zip(answers, scored, strict=True):
+            for slot, token in enumerate(ids):
+                text = [*canvas.params.prompt.ids, *ids[:slot], *[None] * (len(ids) - slot)]
+                sampling = replace(canvas.sampling([slot]), scored_ids=[token], penalties=canvas.penalties(ids[:slot]))
+                samples += yield from sampled(
+                    self.denoiser.pass_over(text, canvas.positions([slot]), sampling, capacity=canvas.params.positions)
+                )
+        return scored

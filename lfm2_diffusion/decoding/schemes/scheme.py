@@ -1,59 +1,85 @@
-"""All that differs between kinds of diffusion model. A family names its scheme on its card."""
+"""What a kind of model can do. A scheme knows no task and no request: it is given a canvas."""
 
+import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
-from lfm2_diffusion.backends.passes import Pass, Traits
+from lfm2_diffusion.backends.passes import Pass, SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.request import Mode, Read, Request
+from lfm2_diffusion.decoding.decoder import Decoder, Passes
+from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK
+from lfm2_diffusion.settings import Mode
 
-if TYPE_CHECKING:
-    from lfm2_diffusion.models.config import ModelConfig
 
-# Yields a pass, is sent its `Result`, and changes the canvas. It ends when no mask is left, and need not look for the
-# answer's end: it is then closed.
-Decoder: TypeAlias = Generator[Pass, Any, None]
+class Pace(NamedTuple):
+    steps: int
+    block_steps: int  # each block's share of them
+
+
+class TypicalChat(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    block_size: int
+    eos_token_id: int
 
 
 class Scheme(ABC):
     """The defaults are those of a model whose noise is masks."""
 
-    modes: ClassVar[tuple[Mode, ...]] = ("diffusion",)
+    denoiser: Denoiser | None = None
+
     lookahead: ClassVar[Literal["canvas", "block"]] = "block"  # how far to its right a slot sees
     approximate_cache: ClassVar[bool] = False
-    takes_shapes: ClassVar[bool] = True
-    spare_positions: ClassVar[int] = 0  # of a cache, beyond its text, for rows that are none of it
+    noise_is_tokens: ClassVar[bool] = False  # then nothing settles before its block does, as grammars and gaps need
+    spare_positions: ClassVar[int] = 0  # of a KV cache, beyond its text, for rows that are none of it
+    # Tokens of a prompt that may attend both ways, in one pass that cannot be cut. None for any number.
+    longest_span: ClassVar[int | None] = PREFILL_CHUNK
+    refuses: ClassVar[Mapping[str, str]] = {}  # options that it cannot honour, each with the cause
+    orders: ClassVar[Collection[str] | None] = None  # those that it can follow, if not all
 
     @property
-    def verifies(self) -> bool:
+    def modes(self) -> tuple[Mode, ...]:
+        return ("diffusion",)
+
+    @property
+    def is_causal(self) -> bool:
+        """It can write from the left, and so verify drafts and score a prompt."""
         return "ar" in self.modes
 
     @abstractmethod
-    def decoder(self, config: "ModelConfig", canvas: Canvas, traits: Traits) -> Decoder: ...
+    def generate(self, canvas: Canvas, traits: Traits) -> Decoder: ...
 
-    def adjust(self, config: "ModelConfig", request: Request, read: Read, slots: int) -> Request:
-        """The request as this scheme will run it. Raises `RequestError` for what it cannot honour."""
-        if request.tolerance and not self.verifies:
-            raise RequestError("tolerance", "This model has no causal mode to verify with, so tolerance must be 0.")
-        return request
+    def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
+        """Gives every slot the model's distribution there. `pinned` slots stay as they are until the last pass."""
+        raise NotImplementedError
 
-    def widest_read(self, config: "ModelConfig") -> int:
-        return config.max_canvas
+    def score(self, canvas: Canvas, answers: Sequence[Sequence[int]]) -> Passes[list[list[SampledToken]]]:
+        """How likely each token of each answer is."""
+        raise NotImplementedError
 
-    def held(self, given: list[int | None], read: Read) -> list[int | None]:
-        """Those of a read's ids that stay as they are."""
-        return given
+    def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
+        """Passes on one KV cache, like those that would write the answer: to calibrate int8 on, and to measure it."""
+        raise NotImplementedError
 
-    def typical_passes(
-        self, config: "ModelConfig", prompt: list[int], answer: list[int], rng: random.Random
-    ) -> list[Pass]:
-        """Passes on one cache, like those that would write `answer`: to calibrate int8 on, and to measure it."""
-        raise NotImplementedError("This scheme has no int8 form.")
+    def usual_steps(self, slots: int, block_size: int, steps_per_token: float) -> int:
+        return math.ceil(slots * steps_per_token)
+
+    def pace(self, slots: int, block_size: int, steps: int, is_exact: bool) -> Pace:
+        """Each block gets the same share, and at least one step. Unless they are exact, the steps grow to suit that."""
+        if steps >= slots:  # a short last block must not take steps from the full ones
+            return Pace(steps, block_size)
+        blocks = math.ceil(slots / block_size)
+        share = math.ceil(steps / blocks)
+        return Pace(steps if is_exact else min(share * blocks, slots - 1), share)
 
 
 def many_of(places: range, rng: random.Random) -> list[int]:
     """From a third of them to all."""
     return sorted(rng.sample(places, rng.randint(-(-len(places) // 3), len(places))))
+
+
+def with_masks(ids: Sequence[int], masked: Collection[int]) -> list[int | None]:
+    return [None if position in masked else token for position, token in enumerate(ids)]

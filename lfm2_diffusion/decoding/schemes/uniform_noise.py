@@ -7,8 +7,9 @@ entropy-bounded rule of arXiv 2505.24857.
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,13 +18,10 @@ from torch.distributions import Categorical
 from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
 from lfm2_diffusion.backends.sampler import nucleus_weights, sample_tokens
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.decoder import Decoder, logits_of
+from lfm2_diffusion.decoding.params import DenoisingParams, SamplingParams
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes.scheme import Decoder, Scheme
-from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks import sampling as steering
-from lfm2_diffusion.tasks.request import Read, Request
+from lfm2_diffusion.decoding.schemes.scheme import Pace, Scheme
 
 COLDEST_SCALE = 0.01  # of the schedule, by a request's temperature: far below it, logits overflow
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution
@@ -33,7 +31,12 @@ NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has
 class UniformNoise(Scheme):
     """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
 
-    takes_shapes = False
+    noise_is_tokens = True
+    refuses: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "ignore_eos"),
+        "This model has its own sampler",
+    )
+    orders = ("confidence", "entropy", "left_to_right")
 
     steps: int
     hottest: float
@@ -46,119 +49,106 @@ class UniformNoise(Scheme):
     def temperature(self, share_left: float) -> float:
         return self.coldest + (self.hottest - self.coldest) * share_left
 
-    def adjust(self, config: ModelConfig, request: Request, read: Read, slots: int) -> Request:
+    def usual_steps(self, slots: int, block_size: int, steps_per_token: float) -> int:
         """A block that the canvas cuts short has as many steps as any."""
-        request = super().adjust(config, request, read, slots)
-        steering.refuse(request, steering.PENALTIES + steering.LENGTHS, "This model has its own sampler")
-        if request.order not in ("confidence", "entropy", "left_to_right"):
-            raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
-        width = read.length or len(read.canvas or ()) or request.block_size or config.block_size
-        if read.read_only:
-            width = slots
-        usual = None if read.read_only else math.ceil(slots / width) * self.steps
-        return request.model_copy(update={"block_size": width, "steps": request.steps or usual})
+        return math.ceil(slots / block_size) * self.steps
 
-    def widest_read(self, config: ModelConfig) -> int:
-        return config.block_size
+    def pace(self, slots: int, block_size: int, steps: int, is_exact: bool) -> Pace:
+        """Exact steps are each block's, as in vLLM."""
+        steps = super().pace(slots, block_size, steps, is_exact).steps
+        return Pace(steps, steps if is_exact else math.ceil(steps / math.ceil(slots / block_size)))
 
-    def held(self, given: list[int | None], read: Read) -> list[int | None]:
-        """Ids that are not pinned are only where the denoising starts."""
-        return [token if slot in read.pinned else None for slot, token in enumerate(given)]
+    def generate(self, canvas: Canvas, traits: Traits) -> Decoder:
+        return self._denoise(canvas, traits, scores_fixed=False)
 
-    def decoder(self, config: ModelConfig, canvas: Canvas, traits: Traits) -> Decoder:
+    def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
+        """The pinned slots are the canvas's fixed ones."""
+        return self._denoise(canvas, traits, scores_fixed=True)
+
+    def _denoise(self, canvas: Canvas, traits: Traits, scores_fixed: bool) -> Decoder:
         """A block keeps its width past the end of the canvas, so `max_tokens` cuts an answer and does not change it."""
-        plan, prefill = canvas.plan, Prefill(canvas)
-        starts = range(0, len(canvas.ids), plan.block_size)
-        steps = plan.steps if plan.read.max_steps else math.ceil(plan.steps / len(starts))  # of each block
-        rng = torch.Generator(traits.device).manual_seed(plan.seed % 2**64)
-        for start in starts:
-            block = canvas.block = range(start, min(start + plan.block_size, len(canvas.ids)))
-            if canvas.masked(block) or plan.read.read_only:
+        prefill, width = Prefill(canvas), canvas.params.denoising.block_size
+        rng = torch.Generator(traits.device).manual_seed(canvas.params.sampling.seed % 2**64)
+        for start in range(0, len(canvas.ids), width):
+            canvas.block = range(start, min(start + width, len(canvas.ids)))
+            if canvas.masked(canvas.block) or scores_fixed:
                 yield from prefill.extend(start)
-                yield from _denoise_block(self, config, canvas, steps, rng)
+                yield from self._denoise_block(canvas, rng, scores_fixed)
+
+    def _denoise_block(self, canvas: Canvas, rng: torch.Generator, scores_fixed: bool) -> Decoder:
+        """Takes random numbers in the order that `transformers` does, so that one seed gives both the same answer."""
+        params, first = canvas.params, canvas.block.start
+        width, steps, start = params.denoising.block_size, params.denoising.block_steps, canvas.offset + first
+
+        def row_of(ids: Sequence[int | None]) -> Tensor:
+            """The block's part of `ids`, with -1 where they say nothing."""
+            part = [-1 if token is None else token for token in ids[first : first + width]]
+            return torch.tensor(part + [-1] * (width - len(part)), device=rng.device)
+
+        def noise() -> Tensor:
+            return torch.randint(params.special.vocab_size, (width,), generator=rng, device=rng.device)
+
+        fixed, seeded = row_of([*params.canvas, *params.prompt.tail_ids]), row_of(params.denoising.start_ids)
+        free = fixed < 0
+        ids = torch.where(free, torch.where(seeded < 0, noise(), seeded), fixed)
+        tempered, scale = None, max(params.sampling.temperature or 1, COLDEST_SCALE)
+        earlier: deque[list[int]] = deque(maxlen=self.stable_steps)
+        for left in range(steps, 0, -1):
+            rows = (ids.tolist(), start, [start + width] * width, range(width))
+            logits = torch.as_tensor((yield from logits_of(NoisePass(*rows, None, self_conditioning_logits=tempered))))
+            tempered = _restricted(logits / (self.temperature(left / steps) * scale), canvas, fixed)
+            predicted = Categorical(logits=tempered, validate_args=False)
+            entropy, likeliest = predicted.entropy(), tempered.argmax(-1).tolist()
+            kept = _kept(entropy, logits, params.denoising, self.entropy_bound) | ~free
+
+            is_stable = earlier.count(likeliest) == self.stable_steps
+            finished = (
+                left == 1 or not free.any() or (is_stable and entropy[free].mean().item() < self.finished_entropy)
+            )
+            earlier.append(likeliest)
+            _show(canvas, logits, likeliest, kept.tolist(), finished, scores_fixed)
+            # Also after the last pass: the next block's noise comes after these numbers.
+            drawn = torch.multinomial(_weights(tempered, predicted, params.sampling), 1, generator=rng)[:, 0]
+            ids = torch.where(kept, drawn, noise())
+            if finished:
+                return
 
 
-def _denoise_block(
-    schedule: UniformNoise, config: ModelConfig, canvas: Canvas, steps: int, rng: torch.Generator
-) -> Decoder:
-    """Takes random numbers in the order that `transformers` does, so that one seed gives both the same answer."""
-    plan, block = canvas.plan, canvas.block
-    width, position = plan.block_size, len(plan.prompt_ids) + block.start
-
-    def row_of(ids: Sequence[int | None]) -> Tensor:
-        """The block's part of `ids`, with -1 where they say nothing."""
-        part = [-1 if token is None else token for token in ids[block.start : block.start + width]]
-        return torch.tensor(part + [-1] * (width - len(part)), device=rng.device)
-
-    def noise() -> Tensor:
-        return torch.randint(config.vocab_size, (width,), generator=rng, device=rng.device)
-
-    fixed = row_of([*plan.canvas, *plan.tail_ids])
-    seeded = row_of([None if token == config.mask_id else token for token in plan.read.canvas or ()])
-    free = fixed < 0
-    ids = torch.where(free, torch.where(seeded < 0, noise(), seeded), fixed)
-    self_conditioning_logits, scale = None, max(plan.temperature or 1, COLDEST_SCALE)
-    narrowing = Sampling(temperature=1, top_p=plan.top_p, top_k=plan.top_k, min_p=plan.min_p)
-    narrows = narrowing != Sampling(temperature=1)
-    earlier: deque[list[int]] = deque(maxlen=schedule.stable_steps)
-    for left in range(steps, 0, -1):
-        logits = yield NoisePass(
-            ids.tolist(),
-            position,
-            [position + width] * width,
-            range(width),
-            None,
-            self_conditioning_logits=self_conditioning_logits,
-        )
-        self_conditioning_logits = _restricted(logits / (schedule.temperature(left / steps) * scale), canvas, fixed)
-        predicted = Categorical(logits=self_conditioning_logits, validate_args=False)
-        entropy, likeliest = predicted.entropy(), self_conditioning_logits.argmax(-1).tolist()
-        kept = _kept(entropy, logits, plan, schedule.entropy_bound) | ~free
-
-        stable = earlier.count(likeliest) == schedule.stable_steps
-        finished = left == 1 or not free.any() or (stable and float(entropy[free].mean()) < schedule.finished_entropy)
-        earlier.append(likeliest)
-        _show(canvas, logits, likeliest, kept.tolist(), finished)
-        # Also after the last pass: the next block's noise comes after these numbers.
-        drawn = torch.multinomial(
-            nucleus_weights(self_conditioning_logits, narrowing) if narrows else predicted.probs, 1, generator=rng
-        )[:, 0]
-        ids = torch.where(kept, drawn, noise())
-        if finished:
-            return
+def _weights(logits: Tensor, predicted: Categorical, params: SamplingParams) -> Tensor:
+    narrowing = Sampling(temperature=1, top_p=params.top_p, top_k=params.top_k, min_p=params.min_p)
+    return predicted.probs if narrowing == Sampling(temperature=1) else nucleus_weights(logits, narrowing)
 
 
-def _restricted(self_conditioning_logits: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
-    """Takes out of `self_conditioning_logits` what the request rules out. A fixed slot becomes certain of its token."""
-    plan = canvas.plan
+def _restricted(logits: Tensor, canvas: Canvas, fixed: Tensor) -> Tensor:
+    """Takes out of `logits` what the request rules out. A fixed slot becomes certain of its token."""
+    params = canvas.params
     # An answer must not end before the text that the caller fixed.
-    self_conditioning_logits[: max(canvas.last_fixed - canvas.block.start, 0), list(plan.stopping.ids)] = NEVER
-    if plan.constrained:
-        watched = fixed.new_tensor(plan.logprob_token_ids)
-        self_conditioning_logits = torch.full_like(self_conditioning_logits, -torch.inf).index_copy_(
-            1, watched, self_conditioning_logits[:, watched]
-        )
+    logits[: max(canvas.last_fixed - canvas.block.start, 0), list(params.stopping.ids)] = NEVER
+    if params.sampling.constrained:
+        possible = fixed.new_tensor(params.sampling.logprob_token_ids)
+        logits = torch.full_like(logits, -torch.inf).index_copy_(1, possible, logits[:, possible])
     (rows,) = torch.where(fixed >= 0)
-    self_conditioning_logits[rows] = -torch.inf
-    self_conditioning_logits[rows, fixed[rows]] = 0
-    return self_conditioning_logits
+    logits[rows] = -torch.inf
+    logits[rows, fixed[rows]] = 0
+    return logits
 
 
-def _kept(entropy: Tensor, logits: Tensor, plan: Plan, bound: float) -> Tensor:
+def _kept(entropy: Tensor, logits: Tensor, params: DenoisingParams, bound: float) -> Tensor:
     """Slots drawn in one pass do not know of each other, and the entropy before the last of them bounds the harm."""
-    order = entropy.argsort() if plan.order != "left_to_right" else torch.arange(len(entropy), device=entropy.device)
+    order = entropy.argsort() if params.order != "left_to_right" else torch.arange(len(entropy), device=entropy.device)
     ranked = entropy[order]
     kept = (ranked.cumsum(0) - ranked <= bound)[order.argsort()]
-    return kept | (logits.softmax(-1).amax(-1) >= plan.threshold) if plan.threshold < 1 else kept
+    return kept | (logits.softmax(-1).amax(-1) >= params.threshold) if params.threshold < 1 else kept
 
 
-def _show(canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool], finished: bool) -> None:
-    plan, block = canvas.plan, canvas.block
+def _show(
+    canvas: Canvas, logits: Tensor, likeliest: list[int], kept: list[bool], finished: bool, scores_fixed: bool
+) -> None:
+    block, drafts = canvas.block, {}
     sampling = replace(canvas.sampling(()), temperature=0.0, scored_ids=likeliest[: len(block)])
-    drafts = {}
     for slot, sample, sure in zip(block, sample_tokens(logits[: len(block)], sampling), kept, strict=False):
-        free = plan.canvas[slot] is None
-        if free or plan.read.read_only:
+        free = canvas.params.canvas[slot] is None
+        if free or scores_fixed:
             canvas.samples[slot] = sample
         if free and finished:
             canvas.reveal(slot)

@@ -1,8 +1,10 @@
-"""Drafts that cost no pass: what followed the last few tokens where they stood before (arXiv 2304.04487)."""
+"""Prompt lookup: drafts that cost no pass, from where the last few tokens stood before (arXiv 2304.04487)."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
+
+from lfm2_diffusion.decoding.speculative.proposer import Proposal
 
 # By place in the source, how many tokens before it equal the last ones of the text.
 Matches: TypeAlias = dict[int, int]
@@ -24,34 +26,41 @@ class NgramProposer:
             self._add(token)
         self._prediction = range(len(prompt) + 1, len(prompt) + 1 + len(prediction))
         self._predicted: dict[int, int] = {}  # by place in the source, the slot
-        self.matches: Matches = {self._prediction.start: PREDICTION_TRUST} if prediction else {}
-        self.length = 0  # of the answer so far
+        self._length = 0  # of the answer so far
+        # By the drafts that follow it.
+        self._matches = {tuple[int, ...](): {self._prediction.start: PREDICTION_TRUST} if prediction else {}}
 
     @property
     def predicted(self) -> Collection[int]:
-        """The slots of the answer in which a token of the prediction was foreseen."""
+        """A live view of the slots of the answer in which a token of the prediction was foreseen."""
         return self._predicted.values()
 
     def append(self, token: int) -> None:
-        foreseen = (place for place in self.matches if place in self._prediction and self._source[place] == token)
+        matches = self._matches[()]
+        foreseen = (place for place in matches if place in self._prediction and self._source[place] == token)
         if (place := next(foreseen, None)) is not None:
-            self._predicted.setdefault(place, self.length)
-        self.matches = self.after(self.matches, token)
+            self._predicted.setdefault(place, self._length)
+        self._matches = {(): self._after(matches, token)}
         self._add(token)
-        self.length += 1
+        self._length += 1
 
-    def after(self, matches: Matches, token: int) -> Matches:
+    def propose(self, path: Sequence[int]) -> Proposal:
+        """The token that follows the longest match."""
+        for place, length in self._matches_after(tuple(path)).items():
+            if (token := self._at(place)) != GAP:
+                return {token: ACCEPT_PROBS[min(length, len(ACCEPT_PROBS) - 1)]}
+        return {}
+
+    def _matches_after(self, path: tuple[int, ...]) -> Matches:
+        if path not in self._matches:
+            self._matches[path] = self._after(self._matches_after(path[:-1]), path[-1])
+        return self._matches[path]
+
+    def _after(self, matches: Matches, token: int) -> Matches:
         """The matches of the text with `token` added: the longest first, and of equals the latest."""
         places = {*self._places[token][-MAX_MATCHES:], *(at for at in matches if self._at(at) == token)}
         longer = sorted(((matches.get(place, 0) + 1, place + 1) for place in places), reverse=True)
         return {place: length for length, place in longer[:MAX_MATCHES]}
-
-    def best(self, matches: Matches) -> tuple[int, float] | None:
-        """The token that follows the longest match, and the odds that it is right."""
-        for place, length in matches.items():
-            if (token := self._at(place)) != GAP:
-                return token, ACCEPT_PROBS[min(length, len(ACCEPT_PROBS) - 1)]
-        return None
 
     def _at(self, place: int) -> int:
         return self._source[place] if place < len(self._source) else GAP

@@ -1,7 +1,7 @@
-"""One pass that checks drafts and makes the next ones (TiDAR, arXiv 2511.08923), and how many rows are worth it.
+"""One pass that verifies drafts and makes the next ones (TiDAR, arXiv 2511.08923), and how many rows are worth it.
 
     trunk      the  big  red          the last settled token, then the likeliest drafts: causal rows
-    branches    |    |    '-- _ _     masks that guess what follows, in case the check ends here
+    branches    |    |    '-- _ _     masks that guess what follows, in case acceptance ends here
                 |    '-- blue _       a second draft for a slot, and its masks
                 '-- _ _ _
 
@@ -13,14 +13,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.denoiser import Denoiser
 
-# A pass costs its rows and a fixed part, which is so many times the kernel's free rows: arithmetic and reading overlap.
+# A pass costs its rows and a fixed part, which is so many times the kernel's ridge: arithmetic and reading overlap.
 FIXED_COST = 2.5
 
 
 class Draft(NamedTuple):
     id: int
-    accept_prob: float  # that it is kept, if all before it are
+    accept_prob: float  # if all before it are accepted
+
+
+class Branches(NamedTuple):
+    drafter: Denoiser
+    gains: Sequence[float]  # the tokens that a branch's first, second, ... guess adds to the next pass
 
 
 @dataclass(eq=False)
@@ -29,9 +35,10 @@ class Node:
 
     draft: Draft | None  # None for the last settled token
     depth: int  # its output is for the slot so many past the first open one
-    ends: float  # the odds that the check ends here
+    ends: float  # the probability that acceptance ends here
     children: dict[int, "Node"] = field(default_factory=dict)  # by id
-    guesses: int = 0  # for the slots after that of its own output
+    masks: Sequence[int] = ()
+    guesses: int = 0  # the last so many masks guess the slots after that of its own output
 
     output: int = 0  # this and the next: where they are among the pass's outputs
     guess_outputs: range = range(0)
@@ -46,50 +53,50 @@ class Tree:
 
     @classmethod
     def best(
-        cls,
-        drafts: Sequence[Sequence[Draft]],
-        gains: Sequence[float],
-        shifted: bool,
-        ridge_rows: float,
-        bounds: "Bounds",
+        cls, drafts: Sequence[Sequence[Draft]], branches: Branches | None, ridge_rows: float, slots: int, room: int
     ) -> "Tree":
-        """`drafts` are by slot, the likeliest first, and each slot's presume the first of those before.
+        """For so many open `slots`, in a KV cache with `room` for so many rows. `drafts` are by slot."""
 
-        `gains` is what a branch's first, second, ... guess adds to the next pass.
-        """
+        def at_price(price: float) -> Tree:
+            tree = cls([Node(None, 0, 1.0)], [], 1, 1.0)
+            tree._add_drafts(drafts[: slots - 1], price)
+            if branches:
+                tree._add_branches(branches, slots, price)
+            return tree
+
         price = 1 / (fixed := FIXED_COST * ridge_rows)
         # A row is worth its cost if it promises as many tokens as the pass gives for that cost.
         for _ in range(2):
-            tree = cls._at_price(drafts, gains, shifted, bounds.slots, price)
+            tree = at_price(price)
             price = tree.promise / (fixed + tree.rows)
-        while (tree := cls._at_price(drafts, gains, shifted, bounds.slots, price)).rows > bounds.rows:
+        while (tree := at_price(price)).rows > room:
             price *= 1.5
         return tree
 
-    @classmethod
-    def _at_price(
-        cls, drafts: Sequence[Sequence[Draft]], gains: Sequence[float], shifted: bool, slots: int, price: float
-    ) -> "Tree":
-        tree, reach = cls([Node(None, 0, 1.0)], [], 1, 1.0), 1.0
-        for depth, for_slot in enumerate(drafts[: slots - 1], 1):
-            parent = tree.trunk[-1]
+    def _add_drafts(self, drafts: Sequence[Sequence[Draft]], price: float) -> None:
+        reach = 1.0
+        for depth, for_slot in enumerate(drafts, 1):
+            parent = self.trunk[-1]
             for rank, draft in enumerate(for_slot):
-                if (accept_prob := min(reach * draft.accept_prob, parent.ends)) >= price:
-                    node = parent.children[draft.id] = Node(draft, depth, accept_prob)
-                    (tree.sides if rank else tree.trunk).append(node)
-                    parent.ends -= accept_prob
-                    tree.rows, tree.promise = tree.rows + 1, tree.promise + accept_prob
-            if tree.trunk[-1] is parent:
-                break
-            reach = tree.trunk[-1].ends
-        for node in tree.trunk + tree.sides:
-            # A guess for the last slot is no gain: the check that reaches it fills it anyway.
-            worth = [node.ends * gain for gain in gains[: max(slots - node.depth - 2, 0)] if node.ends * gain >= price]
-            if sum(worth) >= price * (rows := _masks(len(worth), shifted)):
-                node.guesses, tree.rows, tree.promise = len(worth), tree.rows + rows, tree.promise + sum(worth)
-        return tree
+                if (promise := min(reach * draft.accept_prob, parent.ends)) >= price:
+                    node = parent.children[draft.id] = Node(draft, depth, promise)
+                    (self.sides if rank else self.trunk).append(node)
+                    parent.ends -= promise
+                    self.rows, self.promise = self.rows + 1, self.promise + promise
+            if self.trunk[-1] is parent:
+                return
+            reach = self.trunk[-1].ends
 
-    def lay_out(self, stem: Pass, mask_id: int, shifted: bool) -> tuple[Pass, list[int]]:
+    def _add_branches(self, branches: Branches, slots: int, price: float) -> None:
+        for node in self.trunk + self.sides:
+            # A guess for the last slot is no gain: the pass that reaches it fills it anyway.
+            gains = branches.gains[: max(slots - node.depth - 2, 0)]
+            worth = [node.ends * gain for gain in gains if node.ends * gain >= price]
+            if sum(worth) >= price * len(masks := branches.drafter.branch(len(worth))):
+                node.masks, node.guesses = masks, len(worth)
+                self.rows, self.promise = self.rows + len(masks), self.promise + sum(worth)
+
+    def lay_out(self, stem: Pass) -> tuple[Pass, list[int]]:
         """`stem` ends in the last settled token. Returns it with the tree's other rows, and by output, the slot (from
         the first open one)."""
         ids, kv_end, outputs = list(stem.ids), list(stem.kv_end), list(stem.outputs)
@@ -112,9 +119,9 @@ class Tree:
 
         def add_masks(node: Node, skip: tuple[int, int]) -> None:
             node.guess_outputs = range(len(outputs), len(outputs) + node.guesses)
-            seen = len(ids) + (masks := _masks(node.guesses, shifted))
-            for guess in range(node.guesses - masks, node.guesses):
-                add_row(mask_id, seen, skip, node.depth + 1 + guess if guess >= 0 else None, mask=True)
+            seen = len(ids) + len(node.masks)
+            for guess, token in enumerate(node.masks, node.guesses - len(node.masks)):
+                add_row(token, seen, skip, node.depth + 1 + guess if guess >= 0 else None, mask=True)
 
         for node in self.trunk[1:]:
             add_node(node, (0, 0))
@@ -127,13 +134,3 @@ class Tree:
             add_masks(node, skip)
 
         return Pass(ids, stem.start, kv_end, outputs, None, use_lora, kv_skip, trunk_rows), slots
-
-
-class Bounds(NamedTuple):
-    slots: int  # that are open
-    rows: int  # that the cache has room for
-
-
-def _masks(guesses: int, shifted: bool) -> int:
-    """Without a shift, the first mask stands in the slot that the node itself fills."""
-    return guesses and guesses + (not shifted)

@@ -1,7 +1,7 @@
 """The bodies of the two completions routes, and the plans that they ask for."""
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
@@ -10,7 +10,13 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.tasks.request import MAX_MESSAGES, Extras, Integer, Message, Number, Options, Request
+from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.tasks.dispatch import lay_out_request, lay_out_structured
+from lfm2_diffusion.tasks.layout import LayOut
+from lfm2_diffusion.tasks.prompt import Chat, Raw
+from lfm2_diffusion.tasks.request import MAX_MESSAGES, Integer, Number, Options, Request
+from lfm2_diffusion.tasks.sampling import Logprobs
+from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
 from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_call
 
@@ -90,6 +96,10 @@ class Body(Options):
         return self.vllm_xargs.diffusion_samples or self.n
 
     @property
+    def calls_a_tool(self) -> bool:
+        return False
+
+    @property
     def fills_a_middle(self) -> bool:
         return False
 
@@ -101,73 +111,90 @@ class Body(Options):
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
-        """The options, once with each of the body's prompts."""
+    def prompts(self) -> Sequence[Chat | Raw]:
         raise NotImplementedError
+
+    def lay_out(self) -> LayOut:
+        """Its task."""
+        read = self.vllm_xargs.read()
+        return read.lay_out if read else lay_out_request
 
     def plans(self, engine: Engine) -> list[Plan]:
         """One per choice, prompt by prompt. Raises `RequestError`."""
-        config, read = engine.config, self.vllm_xargs.read()
+        self._check()
+        request, prompts = self._request(engine.config), self.prompts()
+        if (choices := len(prompts) * self.samples) > MAX_CHOICES:
+            raise RequestError("n", f"That makes {choices} choices; the limit is {MAX_CHOICES}.")
+        plan_for = partial(
+            engine.plan,
+            lay_out=self.lay_out(),
+            shows_canvas=self.diffusing and self.stream,
+            logprobs=self._logprobs(),
+            stop_token_ids=self.stop_token_ids,
+            compiled={},
+        )
+        limit = engine.planner.max_model_len
+        plans = [_plan_within(limit, partial(plan_for, prompt=prompt), request) for prompt in prompts]
+        if self.listed_tokens is not None:
+            _refuse_many_logprobs(choices, max(plans, key=_scored_slots), self.listed_tokens)
+        return [plan.with_seed(plan.sampling.seed + sample) for plan in plans for sample in range(self.samples)]
+
+    def _check(self) -> None:
+        """The fields that need or exclude each other."""
         if self.logprob_token_ids and self.listed_tokens is None:
             raise RequestError("logprob_token_ids", "logprob_token_ids needs logprobs.")
-        if read and read.constrained and not self.logprob_token_ids:
+        if self.vllm_xargs.diffusion_constrained and not self.logprob_token_ids:
             raise RequestError("read", "diffusion_constrained needs logprob_token_ids.")
         if self.n not in (1, self.samples):
             raise RequestError("n", "Give n or diffusion_samples, not both.")
-
         if self.length == 0 and not self.echoes:
             raise RequestError("max_tokens", "max_tokens may be 0 only with echo, on /v1/completions.")
 
+    def _request(self, config: ModelConfig) -> Request:
+        given = self.model_dump(include=set(Options.model_fields), exclude_unset=True)
+        fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty, "grow": True} | given
+        prediction = "".join(part.text for part in self.prediction.content)
+        return Request(max_tokens=self._slots(config), prediction=prediction, **fields)
+
+    def _slots(self, config: ModelConfig) -> int | None:
+        """None where the caller's canvas says how many."""
+        if self.length is not None:
+            return min(max(self.length, 1), config.max_canvas)
+        if self.canvas or self.template:
+            return None
         # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
         usual = config.max_tokens if self.steps or self.fills_a_middle else config.open_ended_tokens
-        length = max(usual, len(read.canvas or ()) if read else 0) if self.length is None else max(self.length, 1)
-        is_laid_out = self.length is None and (self.canvas or self.template)
-        fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty, "grow": True} | self.model_dump(
-            include=set(Options.model_fields), exclude_unset=True
+        return min(max(usual, len(self.vllm_xargs.diffusion_seed_canvas or ())), config.max_canvas)
+
+    def _logprobs(self) -> Logprobs:
+        return Logprobs(
+            top=self.listed_tokens or 0,
+            token_ids=self.logprob_token_ids,
+            constrained=bool(self.vllm_xargs.diffusion_constrained),
+            of_prompt=self.echoes and self.listed_tokens is not None,
         )
-        options = Request(
-            max_tokens=None if is_laid_out else min(length, config.max_canvas),
-            prediction="".join(part.text for part in self.prediction.content),
-            **fields,
-        )
-        extras = Extras(
-            shows_canvas=self.diffusing and self.stream,
-            stop_token_ids=self.stop_token_ids,
-            top_logprobs=self.listed_tokens,
-            logprob_token_ids=self.logprob_token_ids,
-            read=read,
-            prompt_logprobs=self.echoes and self.listed_tokens is not None,
-        )
-        prompts = self.prompts(options, extras)
-        if len(prompts) * self.samples > MAX_CHOICES:
-            raise RequestError("n", f"That makes {len(prompts) * self.samples} choices; the limit is {MAX_CHOICES}.")
-        plans = [_plan_within_context(engine, *prompt) for prompt in prompts]
-        if self.listed_tokens is not None:
-            _refuse_many_logprobs(len(plans) * self.samples, max(plans, key=_scored_slots), self.listed_tokens)
-        return [replace(plan, seed=plan.seed + sample) for plan in plans for sample in range(self.samples)]
 
 
 def _scored_slots(plan: Plan) -> int:
-    return len(plan.canvas) + len(plan.prompt_ids) * plan.prompt_logprobs
+    return len(plan.canvas) + len(plan.prompt.ids) * plan.sampling.prompt_logprobs
 
 
 def _refuse_many_logprobs(choices: int, plan: Plan, top_logprobs: int) -> None:
-    slots, each = _scored_slots(plan), 1 + (len(plan.logprob_token_ids) or top_logprobs)
+    slots, each = _scored_slots(plan), 1 + (len(plan.sampling.logprob_token_ids) or top_logprobs)
     if (total := choices * slots * each) > MAX_LOGPROBS:
         message = f"{choices} choices of {slots} slots with {each} logprobs each make {total}"
         raise RequestError("logprobs", f"{message}; the limit is {MAX_LOGPROBS}.")
 
 
-def _plan_within_context(engine: Engine, request: Request, extras: Extras) -> Plan:
+def _plan_within(max_model_len: int, plan_for: Callable[[Request], Plan], request: Request) -> Plan:
     """Here a length is only an upper bound, so it yields to a long prompt."""
     try:
-        return engine.plan(request, extras)
+        return plan_for(request)
     except RequestError as error:
         if error.field != "max_tokens":
             raise
-    least = engine.plan(request.model_copy(update={"max_tokens": 1}), extras)
-    room = engine.planner.max_model_len - len(least.prompt_ids) - len(least.tail_ids)
-    return engine.plan(request.model_copy(update={"max_tokens": room}), extras)
+    prompt = plan_for(request.model_copy(update={"max_tokens": 1})).prompt
+    return plan_for(request.model_copy(update={"max_tokens": max_model_len - len(prompt.ids) - len(prompt.tail_ids)}))
 
 
 class ChatMessage(WithContent):
@@ -219,15 +246,24 @@ class ChatBody(Body):
     def listed_tokens(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
+    def prompts(self) -> list[Chat]:
+        return [Chat(self.chat_template_kwargs, bidirectional_spans=self.vllm_xargs.bidirectional_spans)]
+
+    def lay_out(self) -> LayOut:
+        if self.tool_choice == "auto" or self.tool_choice == "none":
+            return super().lay_out()
+        return partial(lay_out_structured, spec=forced_call(self.tools, self.tool_choice))
+
+    def _check(self) -> None:
+        super()._check()
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true.")
-        chat = request.model_copy(update={"messages": tuple(message.message() for message in self.messages)})
-        if self.tool_choice != "auto" and self.tool_choice != "none":
-            if self.diffusing:
-                raise RequestError("diffusing", "Give diffusing or a forced tool_choice, not both.")
-            extras = replace(extras, spec=forced_call(self.tools, self.tool_choice))
-        return [(chat, replace(extras, chat_template_kwargs=self.chat_template_kwargs))]
+        if self.calls_a_tool and (rival := "diffusing" if self.diffusing else "read" if self.vllm_xargs.read() else ""):
+            raise RequestError(rival, f"Give {rival} or a forced tool_choice, not both.")
+
+    def _request(self, config: ModelConfig) -> Request:
+        messages = tuple(message.message() for message in self.messages)
+        return super()._request(config).model_copy(update={"messages": messages})
 
 
 Prompts = Annotated[list[str | Integers], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)]
@@ -262,10 +298,16 @@ class CompletionBody(Body):
     def echoes(self) -> bool:
         return self.echo
 
-    def prompts(self, request: Request, extras: Extras) -> list[tuple[Request, Extras]]:
-        if self.echo and (
-            rival := "suffix" if self.suffix else "diffusing" if self.diffusing else extras.read and "a read"
-        ):
-            raise RequestError("echo", f"Give echo or {rival}, not both.")
-        extras = replace(extras, suffix=self.suffix, add_special_tokens=self.add_special_tokens)
-        return [(request, replace(extras, raw_prompt=prompt)) for prompt in self.prompt]
+    def prompts(self) -> list[Raw]:
+        suffix, spans = self.suffix or "", self.vllm_xargs.bidirectional_spans
+        return [Raw(one, self.add_special_tokens, suffix=suffix, bidirectional_spans=spans) for one in self.prompt]
+
+    def _check(self) -> None:
+        super()._check()
+        for rival, given in {
+            "suffix": self.suffix,
+            "diffusing": self.diffusing,
+            "a read": self.vllm_xargs.read(),
+        }.items():
+            if self.echo and given:
+                raise RequestError("echo", f"Give echo or {rival}, not both.")

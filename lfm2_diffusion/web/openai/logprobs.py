@@ -15,7 +15,7 @@ FLOOR = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
-class Logprobs:
+class LogprobsWriter:
     body: Body
     tokenizer: Tokenizer
 

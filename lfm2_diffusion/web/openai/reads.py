@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from lfm2_diffusion.tasks.request import Read
+from lfm2_diffusion.tasks.read import ReadRequest
 from lfm2_diffusion.web.body import MAX_FIELD_NAME
 
 MAX_CHOICES = 64
@@ -48,16 +48,18 @@ class ReadOptions(BaseModel):
             raise ValueError("djev_bidir must hold start, end pairs")
         return self
 
-    def read(self) -> Read | None:
-        """None if nothing here asks for one."""
+    @property
+    def bidirectional_spans(self) -> tuple[tuple[int, int], ...]:
         edges = self.djev_bidir or ()
-        read = Read(
+        return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+    def read(self) -> ReadRequest | None:
+        """None if nothing here asks for one."""
+        read = ReadRequest(
             canvas=self.diffusion_seed_canvas,
             length=self.diffusion_canvas_length,
             max_steps=self.diffusion_max_steps,
             read_only=bool(self.diffusion_read_only),
             pinned=self.diffusion_pinned or (),
-            constrained=bool(self.diffusion_constrained),
-            bidirectional_spans=tuple(zip(edges[::2], edges[1::2], strict=True)),
         )
-        return None if read == Read() else read
+        return read if read != ReadRequest() or self.diffusion_constrained or self.djev_bidir else None

@@ -13,7 +13,7 @@ from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.lines import prediction_usage
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
-from lfm2_diffusion.web.openai.logprobs import Logprobs
+from lfm2_diffusion.web.openai.logprobs import LogprobsWriter
 from lfm2_diffusion.web.openai.tools import Call
 
 MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
@@ -26,7 +26,7 @@ class Reply:
         self._chat = isinstance(body, ChatBody)
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
-        self._calls = [Call() for _ in plans] if isinstance(body, ChatBody) and body.calls_a_tool else []
+        self._calls = [Call() for _ in plans] if body.calls_a_tool else []
 
     def whole(self, steps: Iterable[Step]) -> bytes:
         """Each choice is encoded as it ends: as objects, logprobs take ten times the memory."""
@@ -77,12 +77,12 @@ class Reply:
         yield b"data: [DONE]\n\n"
 
     def _echoed(self, index: int) -> Sequence[int]:
-        return self._plans[index].prompt_ids if self._body.echoes else ()
+        return self._plans[index].prompt.ids if self._body.echoes else ()
 
     def _shown(self, index: int, frame: Frame) -> tuple[str, int]:
         """What is settled, after any echo of the prompt. That waits until it is scored."""
         (text, slots), echoed = self._settled(frame), self._echoed(index)
-        if self._plans[index].prompt_logprobs and len(frame.prompt_logprobs) < len(echoed) - 1:
+        if self._plans[index].sampling.prompt_logprobs and len(frame.prompt_logprobs) < len(echoed) - 1:
             return "", 0
         return b"".join(self._tokenizer.spell_out(echoed)).decode(errors="ignore") + text, len(echoed) + slots
 
@@ -90,7 +90,7 @@ class Reply:
         """The text that will not change, and the slots that it comes from."""
         if self._body.length == 0:
             return "", 0
-        if not self._plans[0].read.read_only:
+        if not self._body.vllm_xargs.diffusion_read_only:
             return frame.text, frame.completion_tokens - frame.unused_slots
         if not frame.finish_reason:
             return "", 0
@@ -143,13 +143,13 @@ class Reply:
     def _logprobs(self, index: int, frame: Frame, slots: range) -> dict[str, Any] | None:
         if self._body.listed_tokens is None:
             return None
-        logprobs = Logprobs(self._body, self._tokenizer)
+        logprobs = LogprobsWriter(self._body, self._tokenizer)
         return logprobs.chat(frame, slots) if self._chat else logprobs.completion(frame, slots, self._echoed(index))
 
     def _usage(self, last_frames: Mapping[int, Frame]) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
         firsts = range(0, len(self._plans), self._body.samples)
-        prompt = sum(len(self._plans[index].prompt_ids) + len(self._plans[index].tail_ids) for index in firsts)
+        prompt = sum(len(self._plans[index].prompt.ids) + len(self._plans[index].prompt.tail_ids) for index in firsts)
         completion = sum(self._settled(frame)[1] for frame in last_frames.values())
         predicted = prediction_usage((self._plans[index], frame) for index, frame in last_frames.items())
         return {

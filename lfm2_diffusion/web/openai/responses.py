@@ -15,7 +15,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.tasks.request import MAX_MESSAGES, Integer
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
-from lfm2_diffusion.web.openai.bodies import Lenient, as_text_part
+from lfm2_diffusion.web.openai.bodies import Body, Lenient, as_text_part
 from lfm2_diffusion.web.openai.tools import Call
 from lfm2_diffusion.web.openai.unsupported import NOT_IN_RESPONSES, refuse_fields
 
@@ -119,9 +119,9 @@ def _message(item: Item) -> Json:
 
 
 class ResponseReply:
-    def __init__(self, model: str, body: ResponsesBody, plan: Plan) -> None:
-        mode = body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.get("mode")
-        self._plan, self._call = plan, Call() if mode not in ("auto", "none") else None
+    def __init__(self, model: str, body: ResponsesBody, chat: Body, plan: Plan) -> None:
+        """`chat` is what the body comes to as a chat completion."""
+        self._plan, self._call = plan, Call() if chat.calls_a_tool else None
         self._item_id = ("fc_" if self._call else "msg_") + secrets.token_hex(12)
         self._numbers = count()
         self._begun: Json = {
@@ -135,8 +135,8 @@ class ResponseReply:
             **body.model_dump(
                 include={"instructions", "max_output_tokens", "text", "tools", "tool_choice", "metadata"}
             ),
-            "temperature": plan.temperature,
-            "top_p": plan.top_p,
+            "temperature": plan.sampling.temperature,
+            "top_p": plan.sampling.top_p,
             "parallel_tool_calls": False,
             "store": False,
         }
@@ -199,7 +199,7 @@ class ResponseReply:
     def _ended(self, frame: Frame) -> Json:
         is_cut, read, written = (
             frame.finish_reason == "length",
-            len(self._plan.prompt_ids),
+            len(self._plan.prompt.ids),
             frame.completion_tokens - frame.unused_slots,
         )
         status = "incomplete" if is_cut else "completed"

@@ -55,7 +55,7 @@ def blueprint(gate: Gate) -> Blueprint:
                 error.field if error.field in (asked.model_extra or ()) else RENAMED.get(error.field, error.field)
             )
             raise
-        return respond(body, plans, ResponseReply(engine.config.name, asked, plans[0]))
+        return respond(body, plans, ResponseReply(engine.config.name, asked, body, plans[0]))
 
     def complete(body: Body) -> Response:
         engine = gate.engine()

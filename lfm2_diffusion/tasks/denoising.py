@@ -1,0 +1,69 @@
+"""From a request to its mode and its `DenoisingParams`. The functions raise `RequestError`."""
+
+from lfm2_diffusion.decoding.params import DenoisingParams
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.settings import Mode
+from lfm2_diffusion.tasks.checks import cleaned, encode
+from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
+from lfm2_diffusion.tasks.request import MAX_STEPS
+
+UNVERIFIED_THRESHOLD = 0.9  # the least by default, where a model that is usually verified is not
+DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them
+
+
+def pick_mode(planning: Planning, layout: Layout, default: Mode | None, shows_canvas: bool) -> Mode:
+    """Unless somebody names one, an answer that is watched denoises, and any other comes as fast as it can."""
+    request, modes = planning.request, planning.config.scheme.modes
+    if request.mode and request.mode not in modes:
+        raise RequestError("mode", f"This model has no mode {request.mode}. It has: {', '.join(modes)}.")
+    if "diffusion" not in modes:
+        return request.mode or default or "speculative"
+    if layout.needs_diffusion:
+        if request.mode not in (None, "diffusion"):
+            raise RequestError("mode", "A canvas, a suffix or a read needs the mode diffusion.")
+        return "diffusion"
+    is_watched = shows_canvas and not (layout.task.grammar or request.prediction)
+    denoises = is_watched or layout.closed or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in modes
+    return request.mode or default or ("diffusion" if denoises else "speculative")
+
+
+def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> DenoisingParams:
+    request, config, scheme = planning.request, planning.config, planning.config.scheme
+    if scheme.orders and request.order not in scheme.orders:
+        raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
+    slots, block_size = len(layout.slots), layout.block_size or request.block_size or config.block_size
+    steps = layout.exact_steps or request.steps or scheme.usual_steps(slots, block_size, config.steps_per_token)
+    pace = scheme.pace(slots, block_size, min(steps, MAX_STEPS), is_exact=layout.exact_steps is not None)
+    tolerance = _tolerance(planning, layout)
+    grows = request.grow and scheme.lookahead == "canvas" and not (layout.needs_diffusion or layout.closed)
+    prediction = cleaned("prediction", request.prediction)
+    return DenoisingParams(
+        mode=mode,
+        steps=pace.steps,
+        block_steps=pace.block_steps,
+        block_size=block_size,
+        threshold=_threshold(planning, layout, tolerance),
+        tolerance=tolerance,
+        order=request.order if "order" in request.model_fields_set else config.order,
+        neighbour_rule=config.neighbour_rule,
+        cache=request.cache if "cache" in request.model_fields_set else config.cache,
+        growth=config.max_tokens if grows else 0,
+        prediction_ids=encode(planning.tokenizer, "prediction", prediction, planning.max_prompt_tokens),
+        start_ids=layout.start_ids,
+    )
+
+
+def _tolerance(planning: Planning, layout: Layout) -> float:
+    asked = planning.request.tolerance
+    if asked and not planning.config.scheme.is_causal:
+        raise RequestError("tolerance", "This model has no causal mode to verify with, so tolerance must be 0.")
+    return next(value for value in (asked, layout.tolerance, planning.config.tolerance) if value is not None)
+
+
+def _threshold(planning: Planning, layout: Layout, tolerance: float) -> float:
+    config = planning.config
+    if planning.request.threshold is not None:
+        return planning.request.threshold
+    leads_up_to_text = None in layout.slots[: fixed_span(layout.slots).stop] or planning.prompt.suffix or layout.closed
+    is_unverified = config.tolerance and (not tolerance or leads_up_to_text)
+    return max(config.threshold, UNVERIFIED_THRESHOLD) if is_unverified else config.threshold

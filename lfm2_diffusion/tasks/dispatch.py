@@ -1,0 +1,52 @@
+"""Which task a request's own fields ask for. A route with a task of its own hands that to the planner instead."""
+
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.structured.spec import GrammarSpec
+from lfm2_diffusion.tasks import choice, gaps, generate, infill
+from lfm2_diffusion.tasks.checks import check_ids, cleaned, refuse_huge
+from lfm2_diffusion.tasks.gaps import Gap, Item
+from lfm2_diffusion.tasks.layout import Layout, Planning
+
+# None of these can be honoured beside structured output.
+RIVALS = ("canvas", "template", "stop", "min_tokens", "ignore_eos", "continue_final_message", "closed")
+
+
+def lay_out_request(planning: Planning) -> Layout:
+    request = planning.request
+    if specs := request.grammar_specs():
+        return lay_out_structured(planning, specs[0])
+    if planning.prompt.suffix and not (request.canvas or request.template or planning.config.scheme.noise_is_tokens):
+        return infill.lay_out_middle(planning)
+    return lay_out_canvas(planning)
+
+
+def lay_out_structured(planning: Planning, spec: GrammarSpec) -> Layout:
+    given = {name: getattr(planning.request, name) for name in RIVALS}
+    given |= {"suffix": planning.prompt.suffix, "stop_token_ids": planning.stop_token_ids}
+    rivals = [other.field for other in planning.request.grammar_specs() if other != spec]
+    for rival in rivals + [name for name, value in given.items() if value]:
+        raise RequestError(rival, f"Give {spec.field} or {rival}, not both.")
+    planning.need_grammars(spec.field)
+    return (choice.lay_out if spec.labels else generate.lay_out_grammar)(planning, spec)
+
+
+def lay_out_canvas(planning: Planning) -> Layout:
+    field, items = _canvas_items(planning)
+    plain = [item for item in items if not isinstance(item, Gap)]
+    return generate.lay_out(planning, field, plain) if plain == items else infill.lay_out(planning, field, items)
+
+
+def _canvas_items(planning: Planning) -> tuple[str, list[Item]]:
+    """The field that gives the canvas, and its items in a clean form."""
+    request, config = planning.request, planning.config
+    if request.template is None:
+        items = [None if item == config.blank_id else item for item in request.canvas or () if item != ""]
+        refuse_huge("canvas", sum(len(item) for item in items if isinstance(item, str)), config.max_canvas)
+        check_ids(config, "canvas", [item for item in items if isinstance(item, int)])
+        return "canvas", [cleaned("canvas", item) if isinstance(item, str) else item for item in items]
+    if request.canvas is not None:
+        raise RequestError("template", "Give canvas or template, not both.")
+    if gaps.BLANK not in request.template:
+        raise RequestError("template", f"The template has no gap: write {gaps.BLANK} for one.")
+    refuse_huge("template", len(request.template), config.max_canvas)
+    return "template", [*gaps.split_template(cleaned("template", request.template))]

@@ -1,0 +1,130 @@
+"""From a chat or a raw prompt to the ids that come before and after the canvas."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lfm2_diffusion.decoding.params import EncodedPrompt
+from lfm2_diffusion.errors import PromptTooLong, RequestError
+from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.tasks.checks import check_ids, cleaned, encode, refuse_huge
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.text.chat import ChatTemplate, Message
+from lfm2_diffusion.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    suffix: str = ""  # text that follows the answer
+    bidirectional_spans: tuple[tuple[int, int], ...] = ()  # half-open, in tokens
+
+
+@dataclass(frozen=True)
+class Chat(Prompt):
+    """The request's own `prompt` or `messages`, through the chat template."""
+
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Raw(Prompt):
+    """Text or token ids, with no template and no trimming."""
+
+    content: str | tuple[int, ...]
+    add_special_tokens: bool = True  # before text, if the tokenizer has a start token
+
+
+class Framing(NamedTuple):
+    """What a task adds to a chat."""
+
+    hint: str = ""  # before the user's last message
+    form: str = ""  # after it
+    default_message: str = ""  # if there is none
+    prefill: str = ""  # the start of the assistant's turn
+    is_bare: bool = False  # the caller lays out the whole turn, so no empty thought goes before it
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    """Its methods raise `RequestError`."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    chat: ChatTemplate
+    max_prompt_tokens: int
+
+    def encode(self, prompt: Chat | Raw, request: Request, framing: Framing, closed: bool) -> EncodedPrompt:
+        """A `closed` answer is followed by the end of its turn."""
+        messages = self._messages(request, framing.default_message) if isinstance(prompt, Chat) else ()
+        if request.continue_final_message and not (messages and messages[-1].role == "assistant"):
+            raise RequestError(
+                "continue_final_message", "continue_final_message needs a last message of the assistant's."
+            )
+        if isinstance(prompt, Chat):
+            ids = self._chat_ids(_turns(messages, framing), prompt, framing, request.continue_final_message)
+        else:
+            ids = self._raw_ids(prompt)
+        if not ids:
+            raise RequestError("prompt", "empty prompt")
+        if len(ids) > self.max_prompt_tokens:
+            raise PromptTooLong("prompt", f"The prompt has {len(ids)} tokens; the limit is {self.max_prompt_tokens}.")
+        self._check_spans(prompt, len(ids))
+        suffix_ids = encode(self.tokenizer, "suffix", prompt.suffix, self.max_prompt_tokens)
+        return EncodedPrompt(
+            ids=tuple(ids),
+            messages=messages,
+            tail_ids=suffix_ids or (self.config.closing_ids if closed else ()),
+            bidirectional_spans=prompt.bidirectional_spans,
+            cache_salt=request.cache_salt,
+        )
+
+    def _messages(self, request: Request, default: str) -> tuple[Message, ...]:
+        if request.prompt is not None and request.messages is not None:
+            raise RequestError("prompt", "Give prompt or messages, not both.")
+        given = request.messages or (Message(role="user", content=(request.prompt or "").strip() or default),)
+        refuse_huge("prompt", sum(len(message.content.strip()) for message in given), self.max_prompt_tokens)
+        field = "prompt" if request.messages is None else "messages"
+        messages = [Message(role=message.role, content=cleaned(field, message.content).strip()) for message in given]
+        if request.continue_final_message:  # how it ends tells the model how to go on
+            refuse_huge("prompt", len(given[-1].content), self.max_prompt_tokens)
+            messages[-1] = Message(role=given[-1].role, content=cleaned(field, given[-1].content))
+        if not any(message.content for message in messages):
+            raise RequestError(field, "empty prompt")
+        return tuple(messages)
+
+    def _chat_ids(self, turns: list[tuple[str, str]], chat: Chat, framing: Framing, continues: bool) -> list[int]:
+        if continues:
+            return self.chat.encode(turns, chat.chat_template_kwargs, continue_final_message=True)
+        ids, thought = self.chat.encode(turns, chat.chat_template_kwargs), list(self.config.empty_thought_ids)
+        if not (framing.is_bare or chat.chat_template_kwargs.get("enable_thinking") or ids[-len(thought) :] == thought):
+            ids += thought
+        return ids + self.tokenizer.encode(framing.prefill)
+
+    def _raw_ids(self, prompt: Raw) -> list[int]:
+        if isinstance(prompt.content, str):
+            refuse_huge("prompt", len(prompt.content), self.max_prompt_tokens)
+            return self.tokenizer.encode_raw(prompt.content, prompt.add_special_tokens)
+        check_ids(self.config, "prompt", prompt.content)
+        return list(prompt.content)
+
+    def _check_spans(self, prompt: Prompt, tokens: int) -> None:
+        """Spans that overlap run as one pass."""
+        first = last = 0
+        for start, stop in sorted(prompt.bidirectional_spans):
+            if (limit := self.config.scheme.longest_span) == 0:
+                raise RequestError(
+                    "read", "This model reads its prompt in fixed blocks, so it cannot honour djev_bidir."
+                )
+            if not 0 <= start < stop <= tokens:
+                raise RequestError("read", f"A bidirectional span must lie within the prompt's {tokens} tokens.")
+            first, last = first if start < last else start, max(last, stop)
+            if limit and last - first > limit:
+                raise RequestError("read", f"A bidirectional span has {last - first} tokens; the limit is {limit}.")
+
+
+def _turns(messages: tuple[Message, ...], framing: Framing) -> list[tuple[str, str]]:
+    turns: list[tuple[str, str]] = [(message.role, message.content) for message in messages]
+    if framing.hint or framing.form:
+        asked = turns.pop()[1] if messages[-1].role == "user" else ""
+        turns.append(("user", "\n\n".join(filter(None, (framing.hint, asked, framing.form)))))
+    return turns
