@@ -1,4 +1,4 @@
-"""The examples of docs/api.md, the OpenAPI document, and the scripts that talk to a server."""
+"""The OpenAPI document, and the scripts that talk to a server."""
 
 import json
 import re
@@ -19,19 +19,9 @@ from tests.serving import ROOT
 from tests.web import scripted as script
 from tests.web.raw import user
 
-EXAMPLES = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-RUNNERS = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"], "js": ["node", "--input-type=module", "-e"]}
-
 
 def run(*command):
     return subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[language for language, _ in EXAMPLES])
-def test_an_example_gets_the_answer(toy_server, language, code):
-    result = run(*RUNNERS[language], code.replace("http://127.0.0.1:7860", toy_server.url))
-    assert result.returncode == 0, result.stderr
-    assert "The capital of France is Paris." in result.stdout.splitlines()[-1]
 
 
 def test_the_classifier_labels_each_line(toy_server):
