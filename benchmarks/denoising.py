@@ -6,12 +6,12 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks import prompts
+from benchmarks.judge import doubled_words, judge
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.tasks.request import Request
-from training.evaluate import doubled_words, judge
 
 SETTINGS: dict[str, dict[str, object]] = {
     "ar": {"mode": "ar"},

@@ -14,7 +14,7 @@ INSTRUCTIONS = (
 
 
 def open_questions() -> list[str]:
-    return _lines(Path(__file__).parent.parent / "training/held_out.txt")[:COUNT]
+    return _lines(CASES / "questions.txt")[:COUNT]
 
 
 def spec_bench(path: Path) -> list[str]:

@@ -1,7 +1,7 @@
 """Plots what each order of revealing trades: tokens a pass, against agreement with left-to-right decoding.
 
     pip install matplotlib
-    python examples/compare_orders.py training/held_out.txt orders.png --model smol
+    python examples/compare_orders.py benchmarks/cases/questions.txt orders.png --model smol
 
 Verification is off, as it would hide the order. Agreement is the share of two answers' tokens that match, in order.
 """

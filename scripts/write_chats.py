@@ -8,7 +8,7 @@ import json
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lfm2_diffusion.models.causal import SMOL_SYSTEM
+from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.presets import PRESETS
 from lfm2_diffusion.quantization.samples import CHATS, MAX_ANSWER_TOKENS
 
@@ -69,7 +69,8 @@ def main() -> None:
         [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(turns)]
         for turns in CALIBRATION + HELD_OUT
     ]
-    with_system = [[{"role": "system", "content": SMOL_SYSTEM}, *messages] for messages in chats]
+    system = Conversion.of(PRESETS["smol"].conversion).system
+    with_system = [[{"role": "system", "content": system}, *messages] for messages in chats]
     batch = tokenizer.apply_chat_template(with_system, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
     ids = model.generate(**batch, max_new_tokens=MAX_ANSWER_TOKENS, do_sample=True, temperature=TEMPERATURE)

@@ -31,6 +31,8 @@ def trials(engine: Engine) -> Iterator[Trial]:
 
 
 def own_answer(engine: Engine, request: Request) -> Frame:
-    """By diffusion, whatever the settings ask of visitors."""
-    planner = replace(engine.planner, default_mode="diffusion", max_prompt_tokens=engine.config.max_model_len)
+    """By diffusion if the model has it, whatever the settings ask of visitors."""
+    planner = replace(
+        engine.planner, default_mode=engine.config.scheme.modes[0], max_prompt_tokens=engine.config.max_model_len
+    )
     return deque(engine.run(planner.plan(request)), maxlen=1).pop()

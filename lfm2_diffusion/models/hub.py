@@ -25,6 +25,7 @@ CONFIGS = ["config.json", "adapter_config.json"]
 USUAL_FILES = [
     *CONFIGS,
     "adapter_model.safetensors",
+    "diffusion_config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

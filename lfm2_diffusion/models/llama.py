@@ -1,15 +1,16 @@
 """The Llama-style network, under every family but LFM2 and DiffusionGemma."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Network, Norm
 from lfm2_diffusion.models.rotary import RotaryConfig
+from lfm2_diffusion.models.source import Ends
 
 
-class LlamaConfig(RotaryConfig):
+class LlamaConfig(RotaryConfig, Ends):
     qkv_bias: ClassVar[bool] = False  # these follow from the kind of model: no config states them
     qk_norm: ClassVar[bool] = False
     renamed: ClassVar[Mapping[str, str]] = {}  # modules, from Llama's names
@@ -35,6 +36,20 @@ class LlamaConfig(RotaryConfig):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+class Qwen2Config(LlamaConfig):
+    qkv_bias = True
+
+    sliding_window: Any = None  # stated even where it is off
+    use_sliding_window: Literal[False] = False
+
+
+class Qwen3Config(Qwen2Config):
+    qkv_bias, qk_norm = False, True
+
+    head_dim: PositiveInt | None = 128
+    attention_bias: Literal[False] = False
 
 
 def network(hf_config: LlamaConfig, prefix: str, lm_head: str, vocab_size: int) -> Network:

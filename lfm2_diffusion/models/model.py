@@ -19,7 +19,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 HEAD = "lm_head.weight"
 
 # What a model is wanted for. All but the first need a `Checkpoint`.
-Use = Literal["answers", "int8", "check", "bench"]
+Use = Literal["answers", "int8", "check", "bench", "convert"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,7 @@ class Model(ABC):
 class Checkpoint(Model):
     """A model whose network is ours, so that every backend can run it."""
 
+    source: Source
     network: Network
     weights: CheckpointWeights
 
@@ -57,7 +58,7 @@ class Checkpoint(Model):
         network: Network,
         adapter: Path | None = None,
     ) -> "Checkpoint":
-        """Checks the weights against the network. `adapter` is the folder of a side path."""
+        """Checks the weights against the network. `adapter` is the folder of a LoRA that stays unmerged."""
         files = TensorFiles.in_folder(source.folder)
         network = _as_stored(network, files.shapes)
         files.expect(network.shapes, "the weights and the config are not of one model, so fetch both again")
@@ -76,7 +77,9 @@ class Checkpoint(Model):
             *(path for one in (lora, merged_lora) if one for path in one.paths),
         )
         weights = CheckpointWeights(files, lora, merged_lora)
-        return cls(config=config, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths)
+        return cls(
+            source=source, config=config, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths
+        )
 
     def unquantized(self, gpu: bool) -> Backend:
         from lfm2_diffusion.backends.cuda import CudaBackend
@@ -99,3 +102,4 @@ class Architecture:
     # Raises `LoadError` for what will not work. It has only config.json, so that no weights are fetched in vain.
     vet: Callable[[Path, Use], None] = lambda folder, use: None
     more_files: tuple[str, ...] = ()  # to fetch, beside those that every model has
+    converts: bool = False  # it takes the denoiser that `convert` makes

@@ -16,12 +16,12 @@ from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
 from lfm2_diffusion.decoding.schemes.block_causal import BlockCausal
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models import qwen_tokenizer
+from lfm2_diffusion.models import llama, qwen_tokenizer
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import read_config
-from lfm2_diffusion.models.llama import LlamaConfig, network
+from lfm2_diffusion.models.llama import network
 from lfm2_diffusion.models.model import Architecture, Checkpoint
-from lfm2_diffusion.models.source import Ends, Source
+from lfm2_diffusion.models.source import Source
 
 MASKS = ("<|mask|>", "<|MASK|>", "|<MASK>|", "<|mdm_mask|>")
 ENDS = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")
@@ -36,21 +36,14 @@ CHATML = (
 )
 
 
-class Qwen2Config(LlamaConfig, Ends):
-    qkv_bias = True
-
-    sliding_window: Any = None  # stated even where it is off
-    use_sliding_window: Literal[False] = False
+class Qwen2Config(llama.Qwen2Config):
     mask_token_id: NonNegativeInt | None = None
     bd_size: PositiveInt | None = None  # the block, where it is stated
     diffusion_scheme: Literal["mdlm", "bd3lm"] | None = None  # ours: dllm's configs do not tell
 
 
-class Qwen3Config(Qwen2Config):
-    qkv_bias, qk_norm = False, True
-
-    head_dim: PositiveInt | None = 128
-    attention_bias: Literal[False] = False
+class Qwen3Config(llama.Qwen3Config, Qwen2Config):
+    pass
 
 
 class LladaConfig(Qwen2Config):

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import AliasChoices, BaseModel, Field
 
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models import hub, lora, qwen_tokenizer
+from lfm2_diffusion.models import conversion, hub, lora, qwen_tokenizer
 from lfm2_diffusion.models.files import read_config, weight_files
 from lfm2_diffusion.models.model import Architecture, Model, Use
 from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
@@ -31,20 +31,11 @@ def open_model(
     model: str, downloading: Callable[[float], None], use: Use = "answers", weigh: Weigh = lambda *_: None
 ) -> Model:
     """`model` is a preset, a folder or a Hub id."""
-    finder = _Finder(downloading, use, weigh)
-    source, family = finder.find(model)
-    if family is None:
-        config = lora.LoraConfig.of(source.folder)
-        if not (base := config.base_model_name_or_path):
-            raise LoadError(f"The adapter names no base: put base_model_name_or_path in its {lora.CONFIG}.")
-        beside = source.folder.parent / base
-        try:
-            found, family = finder.find(str(beside.absolute()) if beside.is_dir() else base, config.revision)
-        except LoadError as error:
-            raise LoadError(f"The adapter's base, {base}, cannot be used. {error}") from error
-        if family is None or found.merged_lora:
-            raise LoadError(f"The adapter's base, {base}, has an adapter too: {lora.MEND}.")
-        source = replace(source, folder=found.folder)
+    source, family = _Finder(downloading, use, weigh).resolve(model)
+    if source.conversion and not family.converts:
+        raise LoadError(
+            f"The base of this denoiser, {source.origin}, is no causal chat model: check {conversion.FILE}."
+        )
     return family.read(source)
 
 
@@ -54,25 +45,48 @@ class _Finder:
     use: Use
     weigh: Weigh
 
-    def find(self, model: str, revision: str | None = None) -> tuple[Source, Architecture | None]:
-        """No family for an adapter alone."""
+    def resolve(
+        self, model: str, revision: str | None = None, above: tuple[Path, ...] = ()
+    ) -> tuple[Source, Architecture]:
+        """An adapter is put on its base. `above` has the adapters that have led here."""
+        source = self._find(model, revision)
+        folder = source.folder
+        if any(folder.glob(WEIGHTS)) or not (source.merged_lora or source.conversion == folder):
+            return source, self._family(folder)
+        base, revision = _base_of(source)
+        if folder.resolve() in above:
+            raise LoadError(f"It leads back to {source.name}: name a model that has weights.")
+        beside = folder.parent / base
+        try:
+            found, family = self.resolve(
+                str(beside.absolute()) if beside.is_dir() else base, revision, (*above, folder.resolve())
+            )
+        except LoadError as error:
+            raise LoadError(f"The adapter's base, {base}, cannot be used. {error}") from error
+        if source.conversion:
+            return replace(found, name=source.name, conversion=source.conversion), family
+        if found.merged_lora:
+            raise LoadError(f"The adapter's base, {base}, has an adapter too: {lora.MEND}.")
+        return replace(source, folder=found.folder, conversion=found.conversion), family
+
+    def _find(self, model: str, revision: str | None) -> Source:
         path = Path(model).expanduser()
         has_config = any((path / name).exists() for name in hub.CONFIGS)
         if (has_config and model not in (DEFAULT, FALLBACK)) or (model not in PRESETS and path.exists()):
             folder = path if path.is_dir() else path.parent
-            name, family = folder.resolve().name, None
+            source = Source(folder, folder.resolve().name, origin=str(folder.resolve()))
         elif model.startswith(("/", ".", "~")):
             raise LoadError(f"The model folder {path.name!r} does not exist: check the path in LFM2_MODEL or --model.")
         else:
             repo = model.removeprefix("https://huggingface.co/").rstrip("/")
             presets = (preset for key, preset in PRESETS.items() if repo.lower() in (key, preset.repo.lower()))
             preset = next(presets, Preset(repo))
-            preset = replace(preset, revision=revision or preset.revision)
-            folder, name, family = self._fetch(preset), preset.name or preset.repo, preset.family
-
-        merged_lora = folder if (folder / lora.CONFIG).exists() else None
-        is_alone = merged_lora and not any(folder.glob(WEIGHTS))
-        return Source(folder, name, merged_lora), None if is_alone else family or self._family(folder)
+            folder = self._fetch(replace(preset, revision=revision or preset.revision))
+            name = preset.name or preset.repo
+            source = Source(folder, name, conversion=preset.conversion, origin=preset.repo, revision=folder.name)
+        if (folder / conversion.FILE).exists():
+            return replace(source, conversion=folder)
+        return replace(source, merged_lora=folder if (folder / lora.CONFIG).exists() else None)
 
     def _fetch(self, preset: Preset) -> Path:
         """A foreign model, or one that is too large, is refused before its weights are fetched.
@@ -94,7 +108,7 @@ class _Finder:
 
         if _missing(folder, sizes, hub.CONFIGS):
             hub.download(repo, folder.name, hub.CONFIGS, lambda _: None)
-        files = self._files(preset, folder)
+        files = self._files(folder)
         if not (missing := _missing(folder, sizes, files)):
             return folder
         self.downloading(0.0)
@@ -107,18 +121,29 @@ class _Finder:
             lacking = next(iter(_missing(folder, sizes, files)), "licence")
             raise hub.Unavailable(f"{error.cause}, and the cache lacks its {lacking}", error.mend) from error
 
-    def _files(self, preset: Preset, folder: Path) -> list[str]:
+    def _files(self, folder: Path) -> list[str]:
         is_adapter = (folder / lora.CONFIG).exists() and not (folder / "config.json").exists()
-        return [*hub.USUAL_FILES, *(() if is_adapter else (preset.family or self._family(folder)).more_files)]
+        return [*hub.USUAL_FILES, *(() if is_adapter else self._family(folder).more_files)]
 
     def _family(self, folder: Path) -> Architecture:
         kind = read_config(folder / "config.json", _Kind).model_type
         if not (family := family_of(kind)):
-            raise LoadError(
-                f"A model of type {kind!r} is no diffusion model that we run: choose one from docs/models.md."
-            )
+            raise LoadError(f"A model of type {kind!r} is none that we run: choose one from docs/models.md.")
+        if self.use == "convert" and not family.converts:
+            raise LoadError(f"A model of type {kind!r} cannot be converted: choose a llama, a qwen2 or a qwen3.")
         family.vet(folder, self.use)
         return family
+
+
+def _base_of(adapter: Source) -> tuple[str, str | None]:
+    """Its name and revision."""
+    if adapter.conversion:
+        converted = conversion.Conversion.of(adapter.conversion)
+        return converted.base, converted.revision
+    config = lora.LoraConfig.of(adapter.folder)
+    if not config.base_model_name_or_path:
+        raise LoadError(f"The adapter names no base: put base_model_name_or_path in its {lora.CONFIG}.")
+    return config.base_model_name_or_path, config.revision
 
 
 def _missing(folder: Path, listed: Collection[str], patterns: list[str]) -> list[str]:

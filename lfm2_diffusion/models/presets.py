@@ -1,13 +1,19 @@
 """The models that have a short name, and the families by their config's `model_type`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from lfm2_diffusion.models import causal, lfm2, open_diffusion
+from lfm2_diffusion.models import causal, lfm2, nemotron, open_diffusion
 from lfm2_diffusion.models.model import Architecture
 
 DEFAULT, FALLBACK = "lfm2", "smol"
 
-FAMILIES = {"lfm2": lfm2.FAMILY, "nemotron_labs_diffusion": causal.NEMOTRON, **open_diffusion.FAMILIES}
+FAMILIES = {
+    "lfm2": lfm2.FAMILY,
+    "nemotron_labs_diffusion": nemotron.FAMILY,
+    **causal.FAMILIES,
+    **open_diffusion.FAMILIES,
+}
 
 
 def family_of(model_type: str) -> Architecture | None:
@@ -27,7 +33,7 @@ class Preset:
     has_run: bool = False  # with its real weights, in our hands
     revision: str | None = None
     name: str | None = None  # as the server reports it; the repository's by default
-    family: Architecture | None = None  # by default the config decides
+    conversion: Path | None = None  # a denoiser that comes with this package
 
 
 PRESETS = {
@@ -39,7 +45,7 @@ PRESETS = {
         has_run=True,
         revision="a10cc1512eabd3dde888204e902eca88bddb4951",
         name="SmolLM2-360M-Instruct+diffusion-adapter",
-        family=causal.SMOL,
+        conversion=Path(__file__).with_name("smol_adapter"),
     ),
     "mdlm": Preset("dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1", "0.6B"),
     "bd3lm": Preset("dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1", "0.6B"),

@@ -51,6 +51,9 @@ class Source:
     folder: Path  # of the config and the weights
     name: str
     merged_lora: Path | None = None  # of a PEFT adapter that belongs to the model; it may be `folder`
+    conversion: Path | None = None  # of a denoiser that `convert` made
+    origin: str = ""  # the Hub id or the path that finds the model again, without its denoiser
+    revision: str | None = None
 
     def file(self, name: str) -> Path:
         """An adapter may bring its own tokenizer and template."""

@@ -65,7 +65,8 @@ class WarmCache:
     def __init__(self, folder: Path, model: Model) -> None:
         self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, model.files)])
         name = re.sub(r"[^\w.+-]+", "--", model.config.name, flags=re.ASCII)[-100:]
-        self.path = folder.expanduser() / f"{name}-{_digest([str(model.files[0].parent.resolve())])[:8]}.safetensors"
+        places = sorted({str(path.parent.resolve()) for path in model.files})  # the base's, and its adapters'
+        self.path = folder.expanduser() / f"{name}-{_digest(places)[:8]}.safetensors"
 
     def load(self, chats: int) -> Stored | None:
         """None unless the file is whole, is this model's, and was calibrated on at least `chats` chats."""

@@ -11,8 +11,8 @@ from transformers.models.ministral3.modeling_ministral3 import Ministral3RotaryE
 from benchmarks.random_checkpoint import RELEASED, released_config
 from lfm2_diffusion import load
 from lfm2_diffusion.models import llama
-from lfm2_diffusion.models.causal import NemotronConfig
 from lfm2_diffusion.models.lora import Lora
+from lfm2_diffusion.models.nemotron import NemotronConfig
 from lfm2_diffusion.tasks.prompt import Raw
 from lfm2_diffusion.tasks.read import ReadRequest
 from lfm2_diffusion.tasks.request import Request

@@ -8,17 +8,16 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.denoising import watch
+from benchmarks.judge import doubled_words, judge
 from benchmarks.prompts import open_questions
 from lfm2_diffusion import Request
 from lfm2_diffusion.engine.loading import Loader
-from lfm2_diffusion.models.causal import SMOL_ADAPTER, SMOL_SYSTEM
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.tasks.prompt import Raw
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
-from training.evaluate import doubled_words, judge, write_all
 
 PROMPTS = ("What is a leap year?", "Explain what DNA is.", "Why do cats purr?", "Tell me a story.")
 
@@ -40,13 +39,18 @@ def last_frame(engine, **fields):
 
 def test_prompt_and_logits_match_transformers_and_peft(checkpoint):
     folder = checkpoint.files[0].parent
-    chat = [{"role": "system", "content": SMOL_SYSTEM}, {"role": "user", "content": "Why is the sky blue? 🦊"}]
+    chat = [
+        {"role": "system", "content": "Answer the question directly and concisely."},
+        {"role": "user", "content": "Why is the sky blue? 🦊"},
+    ]
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True).input_ids
     assert checkpoint.chat.encode([("user", chat[1]["content"])], {}) == prompt
 
     block = [504, 16, 16, 4461, 16, 16, 16, 16]
     found = run(float_backend(checkpoint), causal(prompt), both_ways(block, len(prompt), adapter=True))
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), SMOL_ADAPTER)
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), checkpoint.source.conversion
+    )
     with torch.no_grad():
         with model.disable_adapter():
             prefix = model(torch.tensor([prompt]))
@@ -85,7 +89,19 @@ def test_speculation_writes_the_tokens_of_ar(engine):
 
 
 def short_answers(engine, length=48, **fields):
-    return write_all(engine, [engine.plan(Request(prompt=prompt, max_tokens=length, **fields)) for prompt in PROMPTS])
+    return [*engine.answer_all(Request(prompt=prompt, max_tokens=length, **fields) for prompt in PROMPTS)]
+
+
+def slips(engine, length=48, **fields):
+    answers = zip(PROMPTS, short_answers(engine, length, **fields), strict=True)
+    return sum(
+        judge(engine.backend, engine.plan(Request(prompt=one)).prompt.ids, ids_of(last))[1] for one, last in answers
+    )
+
+
+def ids_of(last):
+    """With the end, if it came."""
+    return [token for token in last.ids[: last.completion_tokens + 1] if token is not None]
 
 
 @pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
@@ -93,7 +109,7 @@ def test_speculation_takes_fewer_passes(engine, monkeypatch, ridge_rows, tokens_
     """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
     monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, ridge_rows=ridge_rows))
     answers = short_answers(replace(engine), mode="speculative")  # a new batcher, which reads the traits
-    assert sum(len(one.ids) for one in answers) > tokens_a_pass * sum(one.passes for one in answers)
+    assert sum(len(ids_of(one)) for one in answers) > tokens_a_pass * sum(one.step for one in answers)
 
 
 def test_diffusion_is_clean_and_out_of_order(engine):
@@ -109,11 +125,11 @@ def test_diffusion_is_clean_and_out_of_order(engine):
 
 @pytest.mark.parametrize("fields", [{"order": "random", "seed": 0}, {"steps": 6}], ids=["any_order", "few_steps"])
 def test_bolder_denoising_has_no_slip_either(engine, fields):
-    assert sum(one.slips for one in short_answers(engine, 24, **fields)) == 0
+    assert slips(engine, 24, **fields) == 0
 
 
 def test_blocks_that_are_not_verified_slip(engine):
-    assert sum(one.slips for one in short_answers(engine, tolerance=0, threshold=0.3)) > 0
+    assert slips(engine, tolerance=0, threshold=0.3) > 0
 
 
 def test_a_right_prediction_is_accepted_in_a_few_passes(engine):

@@ -1,0 +1,42 @@
+"""`diffusion_config.json`: what makes a PEFT folder the denoiser of a causal model, and not a fine-tune of it.
+
+Users keep these files, so every later release must read format 1.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.config import FillExample
+from lfm2_diffusion.models.files import read_config
+
+FILE, FORMAT = "diffusion_config.json", 1
+
+
+class _Version(BaseModel):
+    format: PositiveInt
+
+
+class Conversion(BaseModel):
+    format: Literal[1]
+    base: str = Field(min_length=1)  # a Hub id or a folder
+    revision: str | None = None
+
+    mask_id: NonNegativeInt
+    logit_shift: Literal[0, 1] = 1
+    suppress_tokens: tuple[NonNegativeInt, ...] = ()  # besides the mask
+    block_size: int = Field(default=8, ge=1, le=256)
+    threshold: float = Field(default=0.2, ge=0, le=1)
+    tolerance: float = Field(default=0.1, ge=0, le=1)
+
+    system: str | None = None  # for a chat that has none, in place of the template's own
+    examples: tuple[str, ...] = ()  # for the page
+    fill_examples: tuple[FillExample, ...] = ()
+
+    @classmethod
+    def of(cls, folder: Path) -> "Conversion":
+        if (version := read_config(folder / FILE, _Version).format) > FORMAT:
+            raise LoadError(f"The model's {FILE} has format {version}, which a later release wrote: upgrade.")
+        return read_config(folder / FILE, cls)
