@@ -67,9 +67,8 @@ class Mixing:
         qk = torch.addcmul(qk * self._cos, qk.roll(attention.head_dim // 2, dims=-1), self._sin)
         q, k = qk.split([heads, kv_heads], dim=1)
 
-        state = self._cache.states[attention]
-        state.index_copy_(2, self._places, torch.stack([k, v]).transpose(1, 2))
-        keys, values = state[:, None, :, : self._rows.keys]
+        states = self._with_cached(torch.stack([k, v]).transpose(1, 2), attention)
+        keys, values = states[:, None, :, : self._rows.keys]
         # The query heads that share a key head become rows of one head: [1, kv_heads, group * rows, head_dim].
         grouped = (q * self._query_growth).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
         mixed = functional.scaled_dot_product_attention(grouped, keys, values, self._bias(heads // kv_heads, q.dtype))
@@ -81,6 +80,10 @@ class Mixing:
         state.index_copy_(0, places + 1, here)
         right = state[places + 2] * (places + 1 < self._kv_end)[:, None]
         return c * (taps[0] * state[places]).addcmul(taps[1], here).addcmul(taps[2], right)
+
+    def _with_cached(self, states: Tensor, attention: Attention) -> Tensor:
+        """Given the rows' keys and values, those of all places: [2, kv_heads, places, head_dim]."""
+        return self._cache.states[attention].index_copy_(2, self._places, states)
 
     def _bias(self, group: int, dtype: torch.dtype) -> Tensor | None:
         """[group * rows, keys]: minus infinity where a row does not see."""
@@ -97,6 +100,8 @@ class Mixing:
 class TorchOperations:
     """For a batch, whose passes' rows lie one after another. Passes mix in order, so they may share a cache."""
 
+    mixing = Mixing
+
     def __init__(
         self,
         vectors: Mapping[str, Tensor],
@@ -105,7 +110,7 @@ class TorchOperations:
         batch: Sequence[tuple[TorchCache, Rows]],
     ) -> None:
         self._vectors, self._product, self._low_rank = vectors, product, low_rank
-        self._mixing = [Mixing(cache, rows) for cache, rows in batch]
+        self._mixing = [self.mixing(cache, rows) for cache, rows in batch]
         self._sizes = [rows.table.shape[1] for _, rows in batch]
         firsts = accumulate(self._sizes, initial=0)
         self.outputs = torch.cat([rows.outputs + first for (_, rows), first in zip(batch, firsts, strict=False)])

@@ -68,6 +68,14 @@ def _parser() -> argparse.ArgumentParser:
     for writing in (chat, batch):
         _add_request_options(writing)
 
+    convert = command("convert", "Teach a causal chat model to denoise. Run it again to go on.", MODEL_SETTINGS[1:])
+    convert.add_argument("base", metavar="BASE", help="a preset, a Hub id or a folder: a Llama, a Qwen2 or a Qwen3")
+    convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which --model then takes")
+    convert.add_argument("--minutes", type=float, default=30, help="how long it takes in all (default: 30)")
+    convert.add_argument("--prompts", type=Path, help="a file as batch reads it (default: the model writes its own)")
+    convert.add_argument("--column", help="the column or JSON field of those prompts")
+    convert.add_argument("--system", help="the converted model's system message, for chats that have none")
+
     command("models", "List the models that have a short name.", ())
     check = command("check", "Show that a model works here: known answers, and fidelity to float32.", MODEL_SETTINGS)
     bench = command("bench", "Time the model on this machine.", MODEL_SETTINGS)

@@ -1,7 +1,8 @@
-"""An answer's frames in a terminal or a pipe. Both functions return the last frame."""
+"""An answer's frames in a terminal or a pipe."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.live import Live
@@ -16,6 +17,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_plain(frames: Iterable[Frame]) -> Frame:
+    """Returns the last, as `animate` does."""
     printed = 0
     for frame in frames:
         print(_inert(frame.text[printed:]), end="\n" if frame.finish_reason else "", flush=True)
@@ -33,6 +35,16 @@ def animate(frames: Iterable[Frame]) -> Frame:
     rate = frame.completion_tokens / frame.ms * 1000 if frame.ms else 0
     console.print(f"{frame.completion_tokens} tokens, {frame.step} passes, {rate:.0f} tokens a second\n", style="dim")
     return frame
+
+
+def still_pictures(frames: Sequence[Frame], most: int) -> list[str]:
+    """A line for each of some frames, evenly spread, and last the whole answer."""
+    lines = []
+    for frame in (*frames[1 : -1 : math.ceil(len(frames) / (most - 1))], frames[-1]):
+        shown = frame.tokens if frame.finish_reason else frame.tokens[: frame.block[1]]
+        text = "".join(MASK if token is None else token for token in shown)
+        lines.append(f"{frame.step:>3}  {_inert(' '.join(text.split()))}")
+    return lines
 
 
 def _canvas(frame: Frame) -> Text:

@@ -4,7 +4,7 @@ Users keep these files, so every later release must read format 1.
 """
 
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
@@ -12,7 +12,8 @@ from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.config import FillExample
 from lfm2_diffusion.models.files import read_config
 
-FILE, FORMAT = "diffusion_config.json", 1
+FILE = "diffusion_config.json"
+FORMAT: Final = 1
 
 
 class _Version(BaseModel):

@@ -82,6 +82,8 @@ class _Finder:
             presets = (preset for key, preset in PRESETS.items() if repo.lower() in (key, preset.repo.lower()))
             preset = next(presets, Preset(repo))
             folder = self._fetch(replace(preset, revision=revision or preset.revision))
+            if self.use == "convert" and repo.lower() not in PRESETS:  # its repository, without our denoiser
+                preset = Preset(preset.repo)
             name = preset.name or preset.repo
             source = Source(folder, name, conversion=preset.conversion, origin=preset.repo, revision=folder.name)
         if (folder / conversion.FILE).exists():

@@ -68,6 +68,12 @@ def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iter
             yield row, answer([outcome for outcome in outcomes if isinstance(outcome, Frame)])
 
 
+def prompt_ids(engine: Engine, row: Row, defaults: Defaults) -> list[tuple[int, ...]]:
+    """Raises `RequestError`."""
+    planned = (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
+    return [plan.prompt.ids for plan in planned.plans if isinstance(plan, Plan)]
+
+
 def _plan_row(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     try:
         return (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)

@@ -1,0 +1,126 @@
+"""From a causal chat model to a folder that denoises: opens the base, trains, and measures the result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lfm2_diffusion.backends.budget import release_memory
+from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.engine.loading import Loader
+from lfm2_diffusion.engine.progress import Progress, Report
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models.conversion import FORMAT, Conversion
+from lfm2_diffusion.models.lora import Lora
+from lfm2_diffusion.models.model import Checkpoint
+from lfm2_diffusion.models.opening import open_model
+from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.training.adapter import Adapter
+from lfm2_diffusion.training.evaluate import Evaluation, evaluate
+from lfm2_diffusion.training.folder import Folder, Record
+from lfm2_diffusion.training.mask import find_mask
+from lfm2_diffusion.training.model_card import model_card
+from lfm2_diffusion.training.operations import FrozenNetwork, matrix_type
+from lfm2_diffusion.training.prompts import GivenPrompts, OwnPrompts
+from lfm2_diffusion.training.resources import Resources
+from lfm2_diffusion.training.schedule import Clock, Status, Training
+from lfm2_diffusion.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    checksum: str
+    encode: Callable[[Engine], Sequence[Sequence[int]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converter:
+    """Its methods raise `LoadError`, `RequestError` for the user's prompts, and `OSError`."""
+
+    settings: Settings  # its model is the base
+    out: Path
+    minutes: float  # in all, over every run
+    system: str | None = None
+    prompt_file: PromptFile | None = None
+    report: Report = lambda _: None
+    tell: Callable[[Status], None] = lambda _: None
+
+    def convert(self) -> tuple[Record, Evaluation]:
+        """The clock starts once the base has been fetched."""
+        folder, resources = Folder(self.out), Resources.of(self.settings.backend)
+        folder.record()  # a folder that is not ours is refused before anything is fetched
+        loader = self._loader(self.settings.model, resources)
+        base = self._open_base(resources)
+        converted = self._conversion(base)
+        with folder.locked():
+            record = self._record(folder, converted)
+            clock = Clock(60 * self.minutes, record.seconds)
+            if not record.is_finished or self.minutes > record.minutes:
+                record.is_finished, record.minutes = False, self.minutes
+                self._training(loader.named_engine(base), base, converted, folder, record, resources, clock).run()
+                release_memory()
+            if not record.slots:
+                raise LoadError("The time ran out before the first step of training: raise --minutes.")
+            loader = self._loader(str(self.out.absolute()), resources)
+            engine = loader.named_engine(loader.model())
+            evaluation = evaluate(engine, [chat.prompt for chat in record.held_out], clock.deadline)
+            folder.save_card(model_card(record, evaluation))
+        return record, evaluation
+
+    def _loader(self, model: str | None, resources: Resources) -> Loader:
+        changes = {"model": model, "mode": None, "max_answers": resources.max_answers}
+        return Loader(self.settings.model_copy(update=changes), self.report)
+
+    def _open_base(self, resources: Resources) -> Checkpoint:
+        assert self.settings.model
+        base = open_model(
+            self.settings.model, lambda share: self.report(Progress("downloading", share)), "convert", resources.check
+        )
+        assert isinstance(base, Checkpoint)
+        if base.source.conversion and base.source.conversion.resolve() == self.out.resolve():
+            raise LoadError("BASE and OUT are one folder: to go on, repeat the first command with more --minutes.")
+        resources.check_network(base.config.name, base.network)
+        return base
+
+    def _conversion(self, base: Checkpoint) -> Conversion:
+        """A base that denoises already keeps its ways."""
+        source = base.source
+        if source.conversion:
+            converted = Conversion.of(source.conversion)
+        else:
+            converted = Conversion(format=FORMAT, base=source.origin, mask_id=find_mask(base))
+        changes = {"base": source.origin, "revision": source.revision, "system": self.system or converted.system}
+        return converted.model_copy(update=changes)
+
+    def _record(self, folder: Folder, converted: Conversion) -> Record:
+        prompts = self.prompt_file.checksum if self.prompt_file else None
+        asked = Record(base=converted.base, revision=converted.revision, system=converted.system, prompts=prompts)
+        if found := folder.record():
+            found.check_same(asked, self.out)
+        return found or asked
+
+    def _training(
+        self,
+        engine: Engine,
+        base: Checkpoint,
+        converted: Conversion,
+        folder: Folder,
+        record: Record,
+        resources: Resources,
+        clock: Clock,
+    ) -> Training:
+        engine, device = replace(engine, pool_bytes=resources.kv_bytes), resources.device
+        prompts = GivenPrompts(self.prompt_file.encode(engine)) if self.prompt_file else OwnPrompts(engine, self.system)
+        start = Lora(self.out, base.network) if folder.has_adapter else base.weights.lora
+        if not folder.has_adapter:
+            record.best_loss = None
+        trainer = Trainer(
+            FrozenNetwork(base, matrix_type(device), device),
+            Adapter(base.network, start, device),
+            Denoiser(converted.mask_id, converted.logit_shift, use_lora=True),
+            converted.block_size,
+        )
+        folder.save_record(record)
+        folder.save_card(model_card(record, None))
+        round_tokens = resources.round_tokens(base.network)
+        return Training(engine, prompts, trainer, converted, folder, record, resources, round_tokens, clock, self.tell)

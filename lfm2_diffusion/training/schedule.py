@@ -1,0 +1,128 @@
+"""One run of training, which keeps to its time: rounds of writing chats and learning from them."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.models.conversion import Conversion
+from lfm2_diffusion.training.chats import plan_answer, write_chats
+from lfm2_diffusion.training.folder import Folder, Record
+from lfm2_diffusion.training.prompts import Prompts
+from lfm2_diffusion.training.resources import Resources
+from lfm2_diffusion.training.trainer import PIECES, Piece, Score, Trainer
+
+PEAK_RATE, WARM_UP_STEPS, DECAY_SHARE = 3e-3, 8, 0.7  # of the time: its last part, in which the rate falls to 0
+SCORES, LONGEST_UNSAVED_SECONDS = 10, 300.0  # in a run; that a kill can lose
+HELD_OUT_ROWS = 48  # of each held-out chat
+FIRST_ROUND_TOKENS = 1024  # rounds begin small, until their cost is known
+ROWS_PER_TOKEN = 4.5  # what a token of a round costs at first guess, in prefilled rows
+REPORT_ROWS, REPORT_SHARE = 6000, 0.2  # what calibrating and timing the result cost likewise; at most
+
+
+class Status(NamedTuple):
+    seconds: float  # of all runs
+    slots: int
+    score: Score | None = None  # only when it is new
+    is_best: bool = False
+
+
+@dataclass
+class Clock:
+    """It counts the time of earlier runs too."""
+
+    allowed: float
+    earlier: float
+
+    def __post_init__(self) -> None:
+        self._began = time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        return self.earlier + time.monotonic() - self._began
+
+    @property
+    def deadline(self) -> float:
+        return self._began + self.allowed - self.earlier
+
+
+@dataclass
+class Training:
+    engine: Engine
+    prompts: Prompts
+    trainer: Trainer
+    converted: Conversion
+    folder: Folder
+    record: Record
+    resources: Resources
+    round_tokens: int
+    clock: Clock
+    tell: Callable[[Status], None]
+
+    def run(self) -> None:
+        """Leaves a little of the time for the report."""
+        row_seconds = self._hold_out()
+        self._stop = self.clock.allowed - min(REPORT_ROWS * row_seconds, REPORT_SHARE * self.clock.allowed)
+        self._steps, token_seconds, most = 0, ROWS_PER_TOKEN * row_seconds, min(FIRST_ROUND_TOKENS, self.round_tokens)
+        self._score()
+        rng, asked = random.Random(self.record.chats), self.prompts.stream(self.record.chats)
+        plans = (plan_answer(self.engine, one, rng) for one in asked)
+        while (began := self.clock.spent) < self._stop:
+            tokens = self._round(plans, min(most, (self._stop - began) / token_seconds), rng)
+            token_seconds, most = (self.clock.spent - began) / tokens, min(2 * most, self.round_tokens)
+        self.record.is_finished = True
+        self._score()
+
+    def _hold_out(self) -> float:
+        """Returns the seconds that a row of prefill takes."""
+        rng = random.Random(0)
+        if not self.record.held_out:
+            plans = [plan_answer(self.engine, asked, rng, is_short=True) for asked in self.prompts.held_out()]
+            self.record.held_out = list(write_chats(self.engine, plans))
+        began, chats = self.clock.spent, self.record.held_out
+        self._held_out = [self.trainer.pieces(chat, HELD_OUT_ROWS, random.Random(0))[0] for chat in chats]
+        return (self.clock.spent - began) / sum(len(chat.ids) for chat in chats)
+
+    def _round(self, plans: Iterator[Plan], tokens: float, rng: random.Random) -> int:
+        """Writes chats of about so many tokens, and learns from each block of them once. Returns their true number."""
+        pieces: list[Piece] = []
+        written = 0
+
+        def wanted() -> Iterator[Plan]:
+            planned = 0
+            while not planned or (planned < tokens and self.clock.spent < self._stop):
+                yield (plan := next(plans))
+                planned += len(plan.prompt.ids) + len(plan.canvas) * 2 // 3  # many end early
+
+        for chat in write_chats(self.engine, wanted()):
+            pieces += self.trainer.pieces(chat, self.resources.step_rows // PIECES, rng)
+            written, self.record.chats = written + len(chat.ids), self.record.chats + 1
+            self.tell(Status(self.clock.spent, self.record.slots))
+            if self.clock.spent >= self._stop:
+                return written
+        self.engine.batcher.kv_cache.shrink(0)
+        for step in self.trainer.steps(pieces, rng):
+            if (spent := self.clock.spent) >= self._stop:
+                break
+            self._steps += 1
+            warmth, left = self._steps / WARM_UP_STEPS, (1 - spent / self._stop) / DECAY_SHARE
+            self.trainer.learn(step, PEAK_RATE * min(warmth, 1, left))
+            self.record.slots += sum(piece.rows for piece in step.pieces)
+            self.tell(Status(self.clock.spent, self.record.slots))
+            if self._next_score <= self.clock.spent < self._stop:
+                self._score()
+        return written
+
+    def _score(self) -> None:
+        """Keeps the adapter if it is the best so far."""
+        record, score = self.record, self.trainer.score(self._held_out)
+        if is_best := record.best_loss is None or score.loss < record.best_loss:
+            self.folder.save_adapter(self.trainer.adapter, self.converted)
+            record.best_loss = score.loss
+        record.seconds = self.clock.spent
+        self.folder.save_record(record)
+        self._next_score = record.seconds + min(self.clock.allowed / SCORES, LONGEST_UNSAVED_SECONDS)
+        self.tell(Status(record.seconds, record.slots, score, is_best))
