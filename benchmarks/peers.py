@@ -103,11 +103,16 @@ def _convert(checkpoint: Checkpoint, folder: Path) -> None:
     exported.unlink()
 
 
-def _export(checkpoint: Checkpoint, path: Path) -> None:
+def exportable(checkpoint: Checkpoint) -> nn.Module:
     model = Eager(checkpoint)
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
             model.set_submodule(name, _Product(module))
+    return model
+
+
+def _export(checkpoint: Checkpoint, path: Path) -> None:
+    model = exportable(checkpoint)
     example = _inputs(checkpoint, random_pass(32, checkpoint.config.vocab_size))
     with warnings.catch_warnings(action="ignore"):  # the tracing exporter is deprecated
         torch.onnx.export(

@@ -128,11 +128,12 @@ def test_a_batch_is_one_graph_whose_rows_may_change_their_adapter_and_skips(caus
 
 def test_a_later_answer_replays_the_graphs_of_an_earlier_one(toy_folder, toy_engine):
     recorder = Recorder()
-    engine, counts = replace(toy_engine, backend=on_cpu(read(toy_folder), recorder)), []
-    for _ in range(3):
-        assert [*engine.generate("Where is Rome?")][-1].text == "Rome is in Italy."
-        counts.append(recorder.recordings)
-    assert counts[1] == counts[2] > 0
+    engine = replace(toy_engine, backend=on_cpu(read(toy_folder), recorder))
+    for _ in range(3):  # the second records the shapes that came only once in the first
+        recorder.recordings = recorder.replays = 0
+        *_, last = engine.generate("Where is Rome?")
+        assert last.text == "Rome is in Italy."
+    assert (recorder.recordings, recorder.replays) == (0, last.step)
 
 
 @pytest.mark.parametrize(("build", "cause"), [(None, "CUDA build of torch"), ("13.0", "found no GPU")])
@@ -160,7 +161,7 @@ def test_answers_on_a_gpu(toy_folder, causal_folder):
 
 
 @pytest.mark.parametrize("backend", ["float", pytest.param("cuda", marks=needs_gpu)])
-def test_shapes_hold_and_running_out_of_memory_ends_one_answer(toy_folder, monkeypatch, backend):
+def test_grammars_hold_and_running_out_of_memory_ends_one_answer(toy_folder, monkeypatch, backend):
     def run_out(_):
         raise torch.OutOfMemoryError
 

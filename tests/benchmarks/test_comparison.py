@@ -1,16 +1,20 @@
 """The benchmarks run, and compare like with like. No test looks at how long anything took."""
 
 import json
-from importlib.util import find_spec
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import batching, modes, passes, prompts, shapes
+from benchmarks import batching, chart, footprint, modes, passes, peers, prompts, serving, shapes
 from benchmarks.__main__ import main, markdown
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Arithmetic, Floor
-from benchmarks.serving import arithmetic_of
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.backends.passes import Pass
@@ -19,6 +23,7 @@ from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.settings import Settings
 from tests.checkpoints import TOY
 from tests.passes import logits_of
+from tests.serving import eventually
 
 NATIVE = [kernel for kernel in usable_kernels() if kernel != "torch"]
 pytestmark = pytest.mark.skipif(not NATIVE, reason="the floor is that of a native kernel")
@@ -69,7 +74,7 @@ def test_the_floor_counts_only_the_rows_that_reach_an_output(toy):
 def test_the_request_is_the_one_that_the_docs_name(toy):
     request = toy.request(32)
     assert len(toy.engine.plan(request).prompt.ids) == 32
-    assert len(arithmetic_of(toy, request)) == 32
+    assert len(serving.arithmetic_of(toy, request)) == 32
 
 
 def test_every_measure_of_lfm2_runs(tmp_path, capsys):
@@ -82,6 +87,39 @@ def test_every_measure_of_lfm2_runs(tmp_path, capsys):
     assert figures["request"]["work"][passes.OURS]["prompt_tokens"] == 32
     assert figures["pollers"]["fewest_polls_per_second"] > 0
     assert figures["start"]["second"]["serving_bytes"] > 0
+
+
+def test_every_poller_polls_and_the_rate_counts_each_poll():
+    polls, rates = [], []
+
+    class Ready(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            polls.append((self.client_address, self.path))
+            self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 15\r\n\r\n{"ready": true}')
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Ready) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        before = time.perf_counter()
+        with serving._polling(SimpleNamespace(port=server.server_port), rates):
+            entered = time.perf_counter()
+            eventually(lambda: len(set(polls)) == serving.POLLERS)
+            inside = time.perf_counter() - entered
+        outside = time.perf_counter() - before
+        server.shutdown()
+    assert {path for _, path in polls} == {"/api/ready"}
+    assert len(polls) / outside <= rates[0] <= len(polls) / inside  # at any speed
+
+
+def test_a_servers_memory_is_in_bytes_and_includes_its_worker():
+    worker = "held = b'x' * 100_000_000; print(flush=True); input()"
+    command = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, worker]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as master:
+        master.stdout.readline()
+        resident = footprint._bytes(SimpleNamespace(process=master), "VmRSS")
+        master.communicate(b"\n")
+    assert 100e6 < resident < 150e6
 
 
 def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
@@ -133,18 +171,16 @@ def test_the_modes_table_weighs_prompts_by_their_tokens():
     assert "| Edits | speculative | 100 | 2.00 | 200.0 | 2.00x | 0.80x | 4.00x | 0 of 2 |" in shown
 
 
-@pytest.mark.skipif(not find_spec("matplotlib"), reason="needs benchmarks/requirements.txt")
-def test_the_chart_has_every_rate(tmp_path):
-    from benchmarks.chart import draw
-
-    draw({"subject": "A machine", "answers": {"Edits": RACED}}, tmp_path / "chart.svg")
-    assert all(label in (tmp_path / "chart.svg").read_text() for label in ("A machine", "50  (1.0x)", "200  (4.0x)"))
+def test_the_chart_has_every_rate():
+    assert chart.rate_labels(RACED) == ["50  (1.0x)", "100  (2.0x)", "200  (4.0x)"]
 
 
-@pytest.mark.skipif(
-    not all(map(find_spec, ["onnxruntime", "openvino", "nncf"])), reason="needs benchmarks/requirements.txt"
-)
-def test_the_peers_compute_the_same_network(toy):
-    figures = passes.measure(toy, [8], ["baseline", "peers"])
-    assert len(figures["errors"]) == 5
-    assert max(figures["errors"].values()) < 0.2
+def test_the_model_that_the_peers_convert_is_the_float_network(toy):
+    """Their own packages are too large to install here. The benchmark checks each peer's logits when it runs."""
+    model = peers.exportable(toy.checkpoint)
+
+    def logits(pass_):
+        return model(*map(torch.from_numpy, peers._inputs(toy.checkpoint, pass_).values())).detach()
+
+    assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert passes.errors_against_float(toy.checkpoint, {"exported": logits})["exported"] < 1e-4

@@ -30,11 +30,13 @@ def test_piped_chat_prints_the_answer_alone(capsys, monkeypatch):
     assert capsys.readouterr() == ("Rome is in Italy.\nParis is in France.\n", "")
 
 
-def test_chat_takes_a_shape(capsys):
+def test_chat_takes_a_schema_a_regex_or_labels(capsys):
     assert main(["chat", *MODEL, "--schema", '{"const": [1, "a"]}', "Hi"]) == 0
     assert main(["chat", *MODEL, "--regex", "Rome is in (France|Italy)", "Where is Rome?"]) == 0
-    assert main(["chat", *MODEL, "--choice", "only this", "Hi"]) == 0
-    assert capsys.readouterr().out == '[1, "a"]\nRome is in Italy\nonly this\n'
+    assert capsys.readouterr().out == '[1, "a"]\nRome is in Italy\n'
+    labels = ["--choice", "A zq xj kv", "--choice", "Italy", "--choice", "zq xj kv"]
+    assert main(["chat", *MODEL, *labels, "Where is Rome?"]) == 0
+    assert capsys.readouterr().out == "Italy\n"  # neither the first nor the last, as given or sorted
     assert main(["chat", *MODEL, "--schema", "{", "Hi"]) == 1
     assert capsys.readouterr().err.startswith("--schema: ")
 

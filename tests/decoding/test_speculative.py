@@ -1,4 +1,4 @@
-"""Drafting and checking, by the passes that they ask for."""
+"""Drafting and verifying, by the passes that they ask for."""
 
 import pytest
 from hypothesis import given, settings
@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, NgramProposer
+from lfm2_diffusion.decoding.speculative.proposer import combined
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))
@@ -144,3 +145,17 @@ def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
         if text[at - length : at] == answer[-length:]
     ]
     assert list(ngram.propose(())) == ([max(found)[-1]] if found else [])
+
+
+@pytest.mark.parametrize(
+    ("proposals", "expected"),
+    [
+        ([], {}),
+        ([{1: 0.5, 2: 0.2}, {}], {1: 0.5, 2: 0.2}),
+        ([{1: 0.5, 2: 0.2}, {3: 0.9}], {1: 0.05, 2: 0.02, 3: 0.9}),
+        ([{1: 0.5, 2: 0.2}, {1: 0.6}], {1: 0.8, 2: 0.08}),
+        ([{1: 0.8}, {2: 0.5}, {3: 0.25, 4: 0.25}], {1: 0.2, 2: 0.25, 3: 0.25, 4: 0.25}),
+    ],
+)
+def test_earlier_proposers_share_the_probability_that_a_later_one_leaves(proposals, expected):
+    assert combined(iter(proposals)) == pytest.approx(expected)

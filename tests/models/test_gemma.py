@@ -65,12 +65,12 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def run(engine, read=None, prompt=PROMPT, watched=(), stop_ids=(), constrained=False, spans=(), **fields):
+def run(engine, read=None, prompt=PROMPT, listed_ids=(), stop_ids=(), constrained=False, spans=(), **fields):
     plan = engine.plan(
         Request(**{"seed": 0} | fields),
         Raw(prompt, bidirectional_spans=spans),
         read.lay_out if read else lay_out_request,
-        logprobs=Logprobs(token_ids=watched, constrained=constrained),
+        logprobs=Logprobs(token_ids=listed_ids, constrained=constrained),
         stop_token_ids=stop_ids,
     )
     return list(engine.run(plan))
@@ -157,6 +157,16 @@ def test_a_length_or_an_end_token_cuts_the_answer_and_does_not_change_it(engine,
     assert last.ids[32:] == (None,) * 32
 
 
+def test_a_mask_token_that_the_model_wrote_is_text_to_the_next_block(engine, monkeypatch):
+    """Its id is also the one that marks an unused slot."""
+    prefilled, encode = [], GemmaBackend._encode
+    monkeypatch.setattr(GemmaBackend, "_encode", lambda *given: prefilled.extend(given[-1].ids) or encode(*given))
+    last = run(engine, listed_ids=(MASK, LABELS[0]), constrained=True, max_tokens=32, cache_salt="own")[-1]
+    assert MASK in last.ids[:16]
+    assert (last.completion_tokens, last.finish_reason, last.unused) == (32, "length", frozenset())
+    assert prefilled == [*PROMPT, *last.ids[:16]]
+
+
 def test_drafts_may_change_and_settled_text_only_grows(engine):
     frames = list(engine.generate(Request(prompt=QUESTION, max_tokens=40, seed=3)))
     taken_back = 0
@@ -241,11 +251,11 @@ def test_pins_hold_through_the_steps_of_a_read(engine, library):
     logits, decode = [], GemmaBackend._decode
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GemmaBackend, "_decode", lambda *given: logits.append(decode(*given)) or logits[-1])
-        assert list(run(engine, read, watched=LABELS[:1], constrained=True)[-1].ids) == second
+        assert list(run(engine, read, listed_ids=LABELS[:1], constrained=True)[-1].ids) == second
     assert_close(logits[1], forward(library, PROMPT, second, self_conditioning_logits=certain))
 
     whole = ReadRequest(canvas=SEED_CANVAS, read_only=True, pinned=(*pinned, 1), max_steps=4)
-    last = run(engine, whole, watched=LABELS)[-1]
+    last = run(engine, whole, listed_ids=LABELS)[-1]
     assert last.ids == SEED_CANVAS
     assert_close(listed(last), forward(library, PROMPT, SEED_CANVAS).log_softmax(-1)[:, LABELS])
 
@@ -264,7 +274,7 @@ def test_a_prompt_is_encoded_once_and_an_earlier_answer_changes_no_bit(engine, m
 def test_bfloat16_as_on_a_gpu_reads_close_to_float32(engine, folder):
     rounded = replace(engine, backend=GemmaBackend(folder, torch.bfloat16, "cpu"))
     read = ReadRequest(canvas=SEED_CANVAS, read_only=True)
-    errors = listed(run(rounded, read, watched=LABELS)[-1]) - listed(run(engine, read, watched=LABELS)[-1])
+    errors = listed(run(rounded, read, listed_ids=LABELS)[-1]) - listed(run(engine, read, listed_ids=LABELS)[-1])
     assert 0 < errors.abs().median() < 0.5  # of log-probabilities that spread over tens
     assert run(rounded, max_tokens=20)[-1].finish_reason
 

@@ -49,16 +49,16 @@ class Maker:
     def masks(self, start, stop):
         return [at for at in range(start, min(stop, len(self.ids))) if self.ids[at] == self.mask]
 
-    def reveal(self, odds, places):
-        self.ids[places] = odds[places].argmax(-1)
-        self.confidence |= {at: float(odds[at].max()) for at in places}
+    def reveal(self, probs, places):
+        self.ids[places] = probs[places].argmax(-1)
+        self.confidence |= {at: float(probs[at].max()) for at in places}
 
     def fill(self, start, stop, seen, threshold):
         """The surest mask and any above the threshold, until none is left."""
         while masks := self.masks(start, stop):
-            odds = self.guesses(seen).roll(int(self.model.kind.shifted), 0)
-            surest = max(masks, key=lambda at: odds[at].max())
-            self.reveal(odds, [at for at in masks if at == surest or odds[at].max() > threshold])
+            probs = self.guesses(seen).roll(int(self.model.kind.shifted), 0)
+            surest = max(masks, key=lambda at: probs[at].max())
+            self.reveal(probs, [at for at in masks if at == surest or probs[at].max() > threshold])
 
     def in_blocks_of_the_answer(self):
         for start in range(self.start, len(self.ids), 32):
@@ -78,8 +78,8 @@ class Maker:
         for start, step in product(range(self.start, len(self.ids), steps), range(steps)):
             masks = self.masks(start, start + steps)
             if count := int(len(masks) * (1 - times[step + 1] / times[step])) if step < steps - 1 else len(masks):
-                odds = self.guesses().roll(1, 0)
-                self.reveal(odds, sorted(masks, key=lambda at: torch.special.entr(odds[at]).sum())[:count])
+                probs = self.guesses().roll(1, 0)
+                self.reveal(probs, sorted(masks, key=lambda at: torch.special.entr(probs[at]).sum())[:count])
 
     def write(self, dream_block):
         if self.model.name == "dream":
@@ -172,7 +172,8 @@ def test_only_an_approximate_cache_is_measured(model):
 
 
 def test_int8_follows_float(model):
-    assert model.int8.fidelity.denoising.mean_kl < 0.03
+    """These random weights give 0.003 to 0.008."""
+    assert model.int8.fidelity.denoising.mean_kl < 0.012
 
 
 def test_a_read_is_about_each_slot(model):
@@ -180,15 +181,34 @@ def test_a_read_is_about_each_slot(model):
     seeded = ReadRequest(canvas=(config.blank_id, 40, *[config.blank_id] * 31), read_only=True)
     *_, last = model.exact.run(model.exact.plan(Request(), Raw(tuple(prompt)), seeded.lay_out))
     maker = Maker(model, [*prompt, config.blank_id, 40], 31)
-    odds = maker.guesses().roll(int(model.kind.shifted), 0)[31:]
-    expected = [float(row[token]) for row, token in zip(odds, last.ids, strict=True)]
+    probs = maker.guesses().roll(int(model.kind.shifted), 0)[31:]
+    expected = [float(row[token]) for row, token in zip(probs, last.ids, strict=True)]
     # The fixed slot is scored, and not chosen, so the mask counts among its ids.
     logits = stock_logits(model.stock, model.kind, maker.ids.tolist())[32 - model.kind.shifted, : config.vocab_size]
     expected[1] = float(logits.softmax(-1)[40])
     assert last.confidence == pytest.approx(expected, abs=1e-4)
 
 
-def test_every_shape_holds(model):
+def test_a_label_is_scored_by_the_chain_rule_on_the_stock_class(model):
+    prompt, config, kind = some_ids(31), model.exact.config, model.kind
+
+    def likelihood(label):
+        ids, total = [*model.exact.tokenizer.encode(label), config.closing_ids[0]], 0.0
+        for slot, token in enumerate(ids):
+            text = [*prompt, *ids[:slot], *[config.blank_id] * (len(ids) - slot)]
+            text += [config.blank_id] * (-len(text) % (kind.grid or 1))
+            logits = stock_logits(model.stock, kind, text)[len(prompt) + slot - kind.shifted, : config.vocab_size]
+            total += float(logits.log_softmax(-1)[token])
+        return total
+
+    expected = {label: likelihood(label) for label in ("yes", "no way", "up")}
+    request = Request(structured_outputs={"choice": list(expected)})
+    *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
+    assert last.result == pytest.approx(expected, abs=1e-3)
+    assert last.text == max(expected, key=expected.get)
+
+
+def test_every_structured_output_holds(model):
     schema = {
         "type": "object",
         "properties": {"a": {"type": "boolean"}, "b": {"enum": ["x y", 3]}},
@@ -203,10 +223,10 @@ def test_every_shape_holds(model):
     )
     assert json.loads(form.text).keys() == {"a", "b"} and form.finish_reason == "stop"
     assert gaps.gaps[0].isdigit() and gaps.gaps[1] in ("up", "down") and gaps.text.startswith("One")
-    assert label.scores[label.text] == max(label.scores.values())
+    assert label.scores.keys() == {"yes", "no way"} and label.scores[label.text] > 0.5
 
 
-def test_company_and_reuse_change_nothing(model):
+def test_batching_and_prefix_caching_change_nothing(model):
     requests = [Request(prompt="Tell me. " * count, max_tokens=40, temperature=1, seed=count) for count in (1, 30, 31)]
     alone = [model.int8.answer(request.model_copy(update={"cache_salt": str(request.seed)})) for request in requests]
     for _ in range(2):

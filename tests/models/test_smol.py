@@ -128,8 +128,11 @@ def test_bolder_denoising_has_no_slip_either(engine, fields):
     assert slips(engine, 24, **fields) == 0
 
 
-def test_blocks_that_are_not_verified_slip(engine):
-    assert slips(engine, tolerance=0, threshold=0.3) > 0
+def test_the_judge_finds_a_planted_slip_and_no_other(engine):
+    request = Request(prompt=PROMPTS[0], mode="ar", max_tokens=12)
+    prompt, clean = engine.plan(request).prompt.ids, ids_of(engine.answer(request))
+    assert judge(engine.backend, prompt, clean)[1] == 0
+    assert judge(engine.backend, prompt, [*clean[:-1], engine.tokenizer.encode(" banana")[0]])[1] == 1
 
 
 def test_a_right_prediction_is_accepted_in_a_few_passes(engine):
@@ -145,8 +148,11 @@ def test_the_sky_is_blue_because_of_scattering(engine):
 
 
 def test_a_long_canvas_is_not_flooded_with_ends(engine):
-    request = Request(prompt="How do I start running?", max_tokens=192, block_size=64)
-    assert any(len(frame.text.split()) >= 5 for frame in engine.generate(request))
+    """The answer goes on past its first block, and the base model agrees with each token, its end included."""
+    prompt = "How do I start running? Give a detailed plan for each of the first eight weeks."
+    last = last_frame(engine, prompt=prompt, max_tokens=192, block_size=64)
+    assert last.completion_tokens > 64 and "week" in last.text.lower()
+    assert judge(engine.backend, engine.plan(Request(prompt=prompt)).prompt.ids, ids_of(last))[1] == 0
 
 
 def test_a_gap_is_filled_to_suit_the_text_after_it(engine):

@@ -7,6 +7,10 @@ import openai
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from lfm2_diffusion import Request
+from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.tasks.read import ReadRequest
+from lfm2_diffusion.tasks.sampling import Logprobs
 from tests.web.raw import user
 
 MASK, WIDTH = 100, 32
@@ -90,9 +94,30 @@ def test_a_constrained_read_is_the_plain_one_renormalised(gateway):
     assert gateway.rows(gateway.fields(constrained=1))[gateway.slot] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_read_of_several_steps_keeps_its_pinned_slots(gateway):
+def test_a_read_of_one_mask_is_the_same_in_any_number_of_steps(gateway):
     pinned = [slot for slot in range(WIDTH) if slot != gateway.slot]
     assert gateway.rows(gateway.fields(max_steps=4, pinned=pinned)) == gateway.rows(gateway.fields())
+
+
+@pytest.mark.parametrize("model", ["toy", "causal"])
+@pytest.mark.parametrize(("free", "pinned"), [(1, 3), (3, 1)])
+def test_a_pinned_mask_is_read_last_and_sees_what_the_free_one_became(request, model, free, pinned):
+    server = request.getfixturevalue(f"{model}_server")
+
+    def read(canvas, **xargs):
+        xargs |= {"diffusion_seed_canvas": canvas, "diffusion_read_only": True}
+        body = {"prompt": "Where is", "logprobs": 3, "temperature": 0, "return_tokens_as_token_ids": True}
+        logprobs = server.post("/v1/completions", body | {"vllm_xargs": xargs}).json()["choices"][0]["logprobs"]
+        return [*map(number, logprobs["tokens"])], logprobs["top_logprobs"]
+
+    mask = server.get("/api/ready").json()["mask_id"]
+    canvas = [400, mask, 410, mask, 420]
+    tokens, at_once = read(canvas)
+    _, afterwards = read([tokens[free] if slot == free else token for slot, token in enumerate(canvas)])
+    _, in_steps = read(canvas, diffusion_max_steps=2, diffusion_pinned=[pinned])
+    assert in_steps[free] == pytest.approx(at_once[free], abs=1e-4)
+    assert in_steps[pinned] == pytest.approx(afterwards[pinned], abs=1e-4)
+    assert afterwards[pinned] != pytest.approx(at_once[pinned], abs=1e-2)
 
 
 def test_concurrent_reads_equal_reads_made_alone(gateway):
@@ -143,10 +168,32 @@ def test_samples_are_choices_and_a_streamed_read_is_the_same_read(gateway):
     assert (streamed.logprobs.content, streamed.delta.content) == (first.logprobs.content, first.message.content)
 
 
-def test_a_bidirectional_span_changes_the_read(gateway):
-    fields = gateway.fields()
-    fields["vllm_xargs"]["djev_bidir"] = [0, 8]
-    assert gateway.rows(fields) != gateway.rows(gateway.fields())
+def test_djev_bidir_lists_half_open_spans(gateway, causal_engine):
+    """The engine's spans are compared with `transformers` in `test_nemotron.py`."""
+
+    def through_http(*edges):
+        fields = gateway.fields()
+        fields["vllm_xargs"]["djev_bidir"] = edges
+        row = gateway.rows(fields)[gateway.slot]
+        return {label: row[label] for label in gateway.labels}
+
+    prompt = Raw(tuple(gateway.prompt_ids()), bidirectional_spans=((0, 8), (10, 14)))
+    read = ReadRequest(canvas=tuple(gateway.canvas), read_only=True)
+    plan = causal_engine.plan(Request(), prompt, read.lay_out, logprobs=Logprobs(token_ids=gateway.labels))
+    *_, last = causal_engine.run(plan)
+    expected, plain = dict(last.samples[gateway.slot].alternatives), through_http()
+    assert through_http(0, 8, 10, 14) == pytest.approx(expected, abs=1e-4)
+    assert plain != pytest.approx(expected, abs=1e-2)
+    assert through_http(3, 4) == plain  # one token has no other to see
+
+
+@pytest.mark.parametrize("rival", [{"canvas": ["It is", None]}, {"template": "It is ___."}], ids=str)
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_canvas_beside_a_seed_canvas_is_refused(gateway, rival, read_only):
+    [name] = rival
+    with pytest.raises(openai.BadRequestError, match=f"Give {name} or a read") as refusal:
+        gateway.chat(gateway.fields(read_only=read_only) | rival)
+    assert refusal.value.param == "extra_args"
 
 
 def test_row_i_is_about_slot_i(toy_server, toy_folder, client_of):

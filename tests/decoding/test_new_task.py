@@ -1,0 +1,42 @@
+"""A task that the package does not know needs no change to it."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from lfm2_diffusion import Request
+from lfm2_diffusion.decoding.plan import Task
+from lfm2_diffusion.tasks.layout import Layout
+from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.text.detokenizer import StoppingCriteria
+
+PROMPT, TEXT = Raw("Where is Rome?"), "Rome is in Italy."
+
+
+@dataclass(frozen=True)
+class Dictate(Task):
+    """Writes a given text, and returns its log-probability."""
+
+    ids: tuple[int, ...]
+
+    def run(self, scheme, canvas, traits):
+        [samples] = yield from scheme.score(canvas, [self.ids])
+        for slot, sample in enumerate(samples):
+            canvas.reveal(slot, sample)
+        return sum(sample.logprob for sample in samples)
+
+
+def lay_out(planning):
+    ids = (*planning.tokenizer.encode(TEXT), planning.config.closing_ids[0])
+    return Layout(task=Dictate(ids), slots=(None,) * len(ids), stopping=StoppingCriteria(), settings={"dictated": True})
+
+
+@pytest.mark.parametrize("model", ["toy", "causal"])
+def test_a_task_of_ones_own_runs_in_a_batch_and_its_result_is_in_the_last_frame(request, model):
+    engine = request.getfixturevalue(f"{model}_engine")
+    plan = engine.plan(Request(), PROMPT, lay_out=lay_out)
+    choice = engine.plan(Request(structured_outputs={"choice": [TEXT, "No."]}), PROMPT)
+    dictated, chosen = engine.finish_all([plan, choice])
+    assert dictated.ids == plan.task.ids and dictated.text.startswith(TEXT)
+    assert dictated.result == pytest.approx(chosen.result[TEXT], abs=1e-4)
+    assert plan.settings["dictated"]
