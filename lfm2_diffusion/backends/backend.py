@@ -26,11 +26,11 @@ class Weights(Protocol):
     def adapts(self, linear: Linear) -> bool: ...
 
     def low_rank(self, linear: Linear) -> tuple["Tensor", "Tensor"]:
-        """Float32 `up` [outputs, rank] and `down` [rank, inputs]: the adapter adds their product to the matrix."""
+        """Float32 `up` [outputs, rank] and `down` [rank, inputs]: the LoRA adds their product to the matrix."""
 
 
 class Backend(Protocol):
-    """For one thread at a time. A cache is whatever `new_cache` returns."""
+    """For one thread at a time. A KV cache is whatever `new_cache` returns."""
 
     kernel: str
     traits: Traits
@@ -44,4 +44,4 @@ class Backend(Protocol):
         """Lets go of all that the backend keeps for it."""
 
     def run(self, batch: Sequence[tuple[Any, Pass]]) -> list[Result]:
-        """Each pass has a cache of its own. Running a pass twice leaves its cache as running it once does."""
+        """Each pass has a KV cache of its own. Running a pass twice leaves its cache as running it once does."""

@@ -59,7 +59,7 @@ class GraphRecorder:
 
 @dataclass(frozen=True)
 class _Shape:
-    """A graph holds the addresses of its caches, so it serves every answer that the pool puts in them."""
+    """A graph holds the addresses of its KV caches, so it serves every sequence that is given them."""
 
     caches: tuple[TorchCache, ...]
     rows: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Our passes on the DiffusionGemma of `transformers`. Its encoder fills the cache, and its decoder only reads it."""
+"""Our passes on the DiffusionGemma of `transformers`. Its encoder fills the KV cache, and its decoder only reads it."""
 
 import copy
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ VISION = ("vision_tower", "embed_vision")
 
 @dataclass
 class GemmaCache:
-    # Sliding layers keep every position too, so that the cache can be cut back. Masks make their window.
+    # Sliding layers keep every position too, so that the KV cache can be cut back. Masks make their window.
     states: Any = field(default_factory=transformers.DynamicCache)
 
     def cut(self, length: int) -> None:
@@ -89,7 +89,7 @@ class GemmaBackend:
         return logits
 
     def _rows(self, pass_: Pass) -> Tensor:
-        """[3, rows]: ids, positions, sees."""
+        """[3, rows]: ids, positions, kv_end."""
         return torch.tensor([pass_.ids, range(pass_.start, pass_.stop), pass_.kv_end], device=self.traits.device)
 
     def _masks(self, window_starts: Tensor, kv_end: Tensor) -> dict[str, Tensor]:

@@ -111,7 +111,7 @@ class Layer:
 @dataclass(frozen=True, kw_only=True)
 class Network:
     embedding: str
-    table_rows: int  # of the embedding and the head as stored, filler included
+    table_rows: int  # of the embedding and the LM head as stored, filler included
     layers: tuple[Layer, ...]
     lm_head: Linear
     rotary: Rotary
@@ -160,7 +160,7 @@ class Network:
 
     @property
     def vectors(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the small tensors that stay in float: gains, biases and taps."""
+        """The shapes of the small tensors that stay in float: norm weights, biases and taps."""
         shapes: dict[str, tuple[int, ...]] = {
             linear.norm.weight: (linear.inputs,) for linear in self.linears if linear.norm
         }

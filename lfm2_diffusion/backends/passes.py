@@ -1,4 +1,4 @@
-"""One run of the network for one answer: what goes in and what comes out. Plain data, shared with the decoders."""
+"""One forward pass of one sequence: what goes in and what comes out. Plain data, shared with the decoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ class SampledToken(NamedTuple):
 
     id: int
     logprob: float
-    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): the watched ids, then the likeliest
+    alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): `logprob_token_ids`, then the likeliest
     entropy: float = 0.0  # of the whole distribution, in nats, if it was asked for
 
 
-# Float32 [outputs, vocabulary], with banned ids at minus infinity. The native kernels give an array.
+# Float32 [outputs, vocab_size], with suppressed ids at minus infinity. The native kernels give an array.
 Logits: TypeAlias = Union["Tensor", "NDArray[np.float32]"]
-# A choice for each output, or the logits.
+# A sampled token for each output, or the logits.
 Result: TypeAlias = Union[list[SampledToken], "Logits"]
 
 
@@ -46,9 +46,9 @@ class Sampling:
     uniforms: Sequence[float] = ()  # in [0, 1), one per output row: where its cumulative distribution is cut
     top_logprobs: int = 0
     logprob_token_ids: Sequence[int] = ()
-    constrained: bool = False  # only watched ids are possible
-    scored_ids: Sequence[int | None] = ()  # by output row: the token to score, among all ids, in place of a choice
-    draft_ids: Sequence[int | None] = ()  # by output row: the token to choose if it could be drawn,
+    constrained: bool = False  # only `logprob_token_ids` are possible
+    scored_ids: Sequence[int | None] = ()  # by output row: the token to score, among all ids, in place of sampling
+    draft_ids: Sequence[int | None] = ()  # by output row: the token to accept if it could be drawn,
     tolerance: float = 1.0  # and has this share of the likeliest token's probability
     bitmasks: Sequence[bytes | None] = ()  # by output row: a bit for each id that is possible, the lowest first
     top_k: int = 0  # 0 is off. This and the next come before `top_p`.
@@ -63,7 +63,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Pass:
-    """Row i holds `ids[i]` at place `start + i` of the cache, and sees the places below `kv_end[i]`.
+    """Row i holds `ids[i]` at place `start + i` of the KV cache, and sees the places below `kv_end[i]`.
 
     Every row is written to the cache, over what was there. So a cache is cut back by starting earlier.
     After the last attention, rows that no output depends on may be skipped. So where convolutions follow it, a later
@@ -75,11 +75,11 @@ class Pass:
     kv_end: Sequence[int]
     outputs: Sequence[int]  # the rows whose results are wanted, rising
     sampling: Sampling | None = Sampling()  # None asks for the logits
-    use_lora: Sequence[bool] = ()  # by row, whether the adapter is on
+    use_lora: Sequence[bool] = ()  # by row, whether the LoRA is on
     # By row, a half-open range of earlier places that it neither sees nor counts in its position. So one pass can hold
     # several continuations of one text.
     kv_skip: Sequence[tuple[int, int]] = ()
-    # So many rows at the start are text that nothing after it bears on. Any answer that begins alike can reuse them.
+    # So many rows at the start are text that nothing after it bears on, so prefix caching may keep them.
     prefix_rows: int = 0
 
     @property
@@ -87,7 +87,7 @@ class Pass:
         return self.start + len(self.ids)
 
     def cut_at_most(self, rows: int) -> int:
-        """The most rows, up to `rows`, that can run ahead of the others, or be left out if the cache has them."""
+        """The most rows, up to `rows`, that can run ahead of the others, or be left out if the KV cache has them."""
         rows = min(rows, self.prefix_rows, *self.outputs[:1])
         while rows > 0 and self.kv_end[rows - 1] > self.start + rows:
             rows -= 1
@@ -115,9 +115,8 @@ class Pass:
 class NoisePass(Pass):
     """A block of random tokens. Every row is an output, and none is written to the cache."""
 
-    self_conditioning_logits: "Tensor | None" = (
-        None  # the last pass's tempered logits, which the model sees beside the ids
-    )
+    # The last pass's tempered logits, which the model sees beside the ids.
+    self_conditioning_logits: "Tensor | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +126,6 @@ class Traits:
     ridge_rows: float  # a pass of this many rows spends as long on arithmetic as on reading the weights
     attention_cost: float = 0.0  # what a row's arithmetic grows by, as a share, with each position that it sees
     exact_rows: bool = False  # a row's bits do not depend on its batch, or on how rows are split over passes
-    bytes_per_position: int  # of a cache
-    cache_step: int = 64  # caches come in multiples of so many positions
+    bytes_per_position: int  # of a KV cache
+    cache_step: int = 64  # KV caches come in multiples of so many positions
     device: str = "cpu"  # of the logits

@@ -1,4 +1,4 @@
-"""From logits to tokens, in torch. The native head does the common cases itself, and is tested against this."""
+"""From logits to tokens, in torch. The native sampler does the common cases itself, and is tested against this."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ def result_of(pass_: Pass, logits: Tensor) -> Result:
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
-    """`logits` is [rows, vocabulary]."""
+    """`logits` is [rows, vocab_size]."""
     if not len(logits):
         return []
     if sampling.penalties:
         logits = _penalized(logits, sampling.penalties)
-    watched = torch.tensor(sampling.logprob_token_ids, dtype=torch.long, device=logits.device)
+    listed_ids = torch.tensor(sampling.logprob_token_ids, dtype=torch.long, device=logits.device)
     if sampling.constrained:
-        logits = torch.full_like(logits, -torch.inf).index_copy(1, watched, logits[:, watched].clamp(min=-1e30))
+        logits = torch.full_like(logits, -torch.inf).index_copy(1, listed_ids, logits[:, listed_ids].clamp(min=-1e30))
     if any(sampling.bitmasks):
         logits = logits.masked_fill(_ruled_out(sampling.bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
     logprobs = logits.log_softmax(-1)
@@ -37,7 +37,7 @@ def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
     if sampling.scored_ids:
         ids = _or_chosen(sampling.scored_ids, ids)
     likeliest = logits.topk(min(sampling.top_logprobs, logits.shape[1])).indices
-    columns = torch.cat([ids[:, None], watched.expand(len(logits), -1), likeliest], dim=1)
+    columns = torch.cat([ids[:, None], listed_ids.expand(len(logits), -1), likeliest], dim=1)
     entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [0.0] * len(logits)
     rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), entropies, strict=True)
     return [

@@ -1,1 +1,1 @@
-"""Requests, frames, the reveal rule and the decoders. No Flask, no kernels."""
+"""How tokens are chosen: the canvas, the schemes and their decoders. No request, no Flask, no kernels."""

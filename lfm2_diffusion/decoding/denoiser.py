@@ -34,7 +34,7 @@ class Denoiser:
     ) -> Pass:
         """With an output for each of the `guessed` positions. The KV cache has all that comes before `rows`.
 
-        On a grid, masks complete the last block, as far as the cache's `capacity` goes.
+        On a grid, masks complete the last block, as far as the KV cache's `capacity` goes.
         """
         settled = 0
         if self.grid:

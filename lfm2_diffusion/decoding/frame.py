@@ -23,7 +23,7 @@ class Frame:
 
     step: int
     tokens: tuple[str | None, ...]  # None while masked
-    revealed: tuple[int, ...]  # this step's slots, sorted; none after a pass that only drafts or fills the cache
+    revealed: tuple[int, ...]  # this step's slots, sorted; none after a pass that only drafts or prefills
     corrected: tuple[int, ...] = ()  # those of them that showed another token before
     block: tuple[int, int]  # the slots being worked on, half-open
     ms: float  # spent writing this answer so far
@@ -50,7 +50,7 @@ class Frame:
 
     @property
     def scores(self) -> dict[str, float] | None:
-        """In the last frame of a `sample`: each label's probability among them."""
+        """In the last frame of a `choice`: each label's probability among them."""
         return self.result.shares() if isinstance(self.result, Likelihoods) else None
 
     @property

@@ -25,7 +25,7 @@ class Task(ABC):
 
     @abstractmethod
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[object]:
-        """Fills the canvas. What it returns is the last frame's `result`."""
+        """Fills the canvas. What it returns is the last frame's `result`, if no pass follows the answer's end."""
 
 
 @dataclass(frozen=True, kw_only=True)

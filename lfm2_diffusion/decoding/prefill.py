@@ -1,4 +1,4 @@
-"""Causal passes over the text before a block: the prompt, and the answer as far as it is settled."""
+"""Chunked prefill: causal passes over the prompt, and over the answer as far as it is settled."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -23,7 +23,7 @@ from lfm2_diffusion.decoding.unmask import pick_guesses
 from lfm2_diffusion.structured.grammar import Matcher
 
 CANDIDATES = 8  # of each model's, for the first mask
-REACH = 2  # on smol, half of the sure guesses behind so many masks stand, and a quarter of those behind one more
+REACH = 2  # on smol, half of the sure guesses behind so many masks are accepted, and a quarter of those behind one more
 STEERING = 3  # the weight of the denoiser against the causal model, where it alone sees a draft to lead up to
 LEAST_LEFT = 0.3  # of a mask's probability: what echoes leave of less is noise, and is scaled up no further
 PATIENCE = 2  # passes in a row that may settle nothing, so that no order takes many passes a token
@@ -49,23 +49,23 @@ class VerifiedDenoising:
             width = min(max(params.denoising.block_size - 1, 1), stop - start, room)  # the lead is one of the block
             if start in canvas.drafts:  # the grammar rules it out, so there is nothing to guess behind it
                 width = 0
-            window, checked = range(start, start + width), range(first, min(start + 1, stop))
+            window, verified = range(start, start + width), range(first, min(start + 1, stop))
             masks = [slot for slot in window if slot not in canvas.drafts or slot in self._orphans]
-            canvas.block = range(first, max(window.stop, checked.stop))
-            pass_ = self._lay_out(stem, run[: len(checked) - 1], window, masks)
-            samples = yield from sampled(replace(pass_, sampling=self._sampling(checked, masks, run, matchers)))
+            canvas.block = range(first, max(window.stop, verified.stop))
+            pass_ = self._lay_out(stem, run[: len(verified) - 1], window, masks)
+            samples = yield from sampled(replace(pass_, sampling=self._sampling(verified, masks, run, matchers)))
 
-            checks = samples[: len(checked)]
-            guesses = self._note(dict(zip(masks, samples[len(checked) :], strict=True)), checks[-1])
-            accepted = self._verify(first, run, checks)
-            prefill.length += min(accepted, len(checked) - 1)
+            targets = samples[: len(verified)]
+            guesses = self._note(dict(zip(masks, samples[len(verified) :], strict=True)), targets[-1])
+            accepted = self._verify(first, run, targets)
+            prefill.length += min(accepted, len(verified) - 1)
             if accepted == len(run) and start < stop and canvas.ids[start] is None:
-                self._denoise(start, checks[-1], {slot: guesses[slot] for slot in masks if slot not in self._orphans})
+                self._denoise(start, targets[-1], {slot: guesses[slot] for slot in masks if slot not in self._orphans})
             self._orphans = set(canvas.drafts) if accepted < len(run) else set()
             self._waited = self._waited + 1 if canvas.ids[first] is None else 0
 
     def _run(self, first: int) -> tuple[list[int], list[Matcher]]:
-        """The drafts from `first` to a mask or a misfit, and the place in the grammar before and after each."""
+        """The drafts from `first` to a mask or a misfit, and the grammar's matcher before and after each."""
         drafts, run, matchers = self._canvas.drafts, list[int](), [self._canvas.matcher]
         for slot in takewhile(drafts.__contains__, count(first)):
             if not (matcher := matchers[-1].after(drafts[slot])):
@@ -89,24 +89,24 @@ class VerifiedDenoising:
             prefix_rows=len(causal),
         )
 
-    def _sampling(self, checked: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
+    def _sampling(self, verified: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
         """A causal row draws with the random number that `ar` has for its slot."""
-        params, slots = self._params, [*checked, *masks]
+        params, slots = self._params, [*verified, *masks]
         sampling = self._canvas.sampling(slots)
-        by_slot = dict(zip(checked, matchers, strict=False))
+        by_slot = dict(zip(verified, matchers, strict=False))
         bitmasks = [
             (by_slot[slot].bitmask if slot in by_slot else None) or usual
             for slot, usual in zip(slots, sampling.bitmasks, strict=True)
         ]
         return replace(
-            sampling.after_drafts([run[: slot - checked.start] for slot in slots]),
+            sampling.after_drafts([run[: slot - verified.start] for slot in slots]),
             top_logprobs=max(sampling.top_logprobs, CANDIDATES),
             bitmasks=bitmasks,
             draft_ids=[*run, *[None] * (len(slots) - len(run))] if params.denoising.tolerance < 1 else (),
             tolerance=params.denoising.tolerance,
         )
 
-    def _note(self, guesses: dict[int, SampledToken], check: SampledToken) -> dict[int, SampledToken]:
+    def _note(self, guesses: dict[int, SampledToken], target: SampledToken) -> dict[int, SampledToken]:
         """Masks the orphans that the denoiser no longer wants, and gives each mask its guess."""
         canvas = self._canvas
         canvas.show(
@@ -114,30 +114,30 @@ class VerifiedDenoising:
         )
         guesses = {slot: guess for slot, guess in guesses.items() if slot not in canvas.drafts}
         if self._neighbour_rule and guesses:
-            guesses = _without_echoes(guesses, canvas.drafts | {min(guesses): check.id}, self._params.sampling)
+            guesses = _without_echoes(guesses, canvas.drafts | {min(guesses): target.id}, self._params.sampling)
         for slot, guess in guesses.items():
             canvas.samples[slot] = self._listed(guess)
         return guesses
 
-    def _verify(self, first: int, run: Sequence[int], checks: Sequence[SampledToken]) -> int:
-        """Settles the run up to its first slip, which the causal model's sample replaces. Returns how many stood."""
+    def _verify(self, first: int, run: Sequence[int], targets: Sequence[SampledToken]) -> int:
+        """Settles the run up to its first slip, which the causal model's sample replaces. Counts the accepted."""
         canvas = self._canvas
-        for accepted, (draft, check) in enumerate(zip(run, checks, strict=False)):
-            canvas.reveal(first + accepted, self._listed(check))
+        for accepted, (draft, target) in enumerate(zip(run, targets, strict=False)):
+            canvas.reveal(first + accepted, self._listed(target))
             if canvas.ids[first + accepted] != draft:
                 return accepted
         return len(run)
 
-    def _denoise(self, start: int, check: SampledToken, guesses: dict[int, SampledToken]) -> None:
-        """`start` is the first mask, and `check` the causal model's sample for it."""
+    def _denoise(self, start: int, target: SampledToken, guesses: dict[int, SampledToken]) -> None:
+        """`start` is the first mask, and `target` the causal model's sample for it."""
         canvas, params = self._canvas, self._params
         if not guesses:
-            canvas.reveal(start, self._listed(check))
+            canvas.reveal(start, self._listed(target))
             return
         # Only the causal model ends an answer, and nothing is revealed past an end that the denoiser expects.
         slots = takewhile(lambda slot: slot == start or guesses[slot].id not in params.stopping.ids, guesses)
         noted = [Guess.of(slot, guesses[slot], self._likeliest(guesses[slot])) for slot in slots]
-        leading = self._leading(check, guesses[start])
+        leading = self._leading(target, guesses[start])
         # The first mask is only as sure as the less sure of the two that choose for it.
         noted[0] = noted[0]._replace(confidence=min(noted[0].confidence, math.exp(leading.logprob)))
         doubtful = _doubtful(list(guesses), canvas.drafts) if self._neighbour_rule else set()
@@ -145,21 +145,21 @@ class VerifiedDenoising:
         picked = pick_guesses(params, noted, self._quota(), start if is_due else None, doubtful)
 
         drafts = {slot: guesses[slot].id for slot in picked if slot != start}
-        if start in picked and leading.id != check.id:  # the next pass checks it against `top_p` and the like
+        if start in picked and leading.id != target.id:  # the next pass verifies it against `top_p` and the like
             drafts[start], canvas.samples[start] = leading.id, self._listed(leading)
         drafts = canvas.drafts | drafts
         if start in picked and drafts.get(start + 1) == leading.id and self._neighbour_rule:  # it stood one slot off
             del drafts[start + 1]
         canvas.show(drafts)
-        if start in picked and leading.id == check.id:
-            canvas.reveal(start, self._listed(check))
+        if start in picked and leading.id == target.id:
+            canvas.reveal(start, self._listed(target))
 
-    def _leading(self, check: SampledToken, guess: SampledToken) -> SampledToken:
+    def _leading(self, target: SampledToken, guess: SampledToken) -> SampledToken:
         """For the first mask: of the tokens that the causal model tolerates, the one that suits the denoiser too."""
         params = self._params
-        if params.denoising.tolerance == 1 or check.id in params.stopping.ids:
-            return check
-        likeliest, liked = self._likeliest(check), dict(self._likeliest(guess))
+        if params.denoising.tolerance == 1 or target.id in params.stopping.ids:
+            return target
+        likeliest, liked = self._likeliest(target), dict(self._likeliest(guess))
         least, unlisted = likeliest[0][1] + math.log(params.denoising.tolerance), min(liked.values())
         tolerated = {
             token: logprob for token, logprob in likeliest if logprob >= least and token not in params.stopping.ids
@@ -168,8 +168,10 @@ class VerifiedDenoising:
             token = guess.id
         else:
             weight = STEERING if self._canvas.drafts else 1
-            token = max(tolerated, key=lambda one: tolerated[one] + weight * liked.get(one, unlisted), default=check.id)
-        return check._replace(id=token, logprob=tolerated[token]) if token in tolerated else check
+            token = max(
+                tolerated, key=lambda one: tolerated[one] + weight * liked.get(one, unlisted), default=target.id
+            )
+        return target._replace(id=token, logprob=tolerated[token]) if token in tolerated else target
 
     def _quota(self) -> int:
         """The pace at which `steps` would fill the canvas."""

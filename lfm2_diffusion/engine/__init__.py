@@ -1,1 +1,1 @@
-"""Loading, calibration, the queue and the thread that owns the model."""
+"""Loading, the queue, continuous batching and prefix caching, on the one thread that owns the model."""

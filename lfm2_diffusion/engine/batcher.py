@@ -1,4 +1,4 @@
-"""The open answers, and `step`, which runs some of their passes as one batch. It has no thread and takes no lock."""
+"""Continuous batching: `step` runs some passes of the open sequences as one batch. It has no thread and no lock."""
 
 import math
 import time
@@ -15,8 +15,8 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 # Work is counted in rows, and one that attends to much counts as several.
 MAX_NUM_BATCHED_TOKENS = 256  # of a whole step, unless one pass is larger and cannot be cut
-LONE_ROWS = 96  # of a prompt while no answer is being written: what a newcomer may have to wait for
-SHARE = 2.0  # what each answer earns in a step, in multiples of the rows that a pass gets for free
+LONE_ROWS = 96  # of a prefill while no answer is being written: what a newcomer may have to wait for
+SHARE = 2.0  # what each sequence earns in a step, in multiples of `ridge_rows`
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Sequence:
     plan: Plan
     state: DecodeState
     kv_slot: KVSlot
-    leader: "Sequence | None"  # is reading the same prompt, so this one waits to copy it
+    leader: "Sequence | None"  # is prefilling the same prompt, so this one waits to copy it
     shared: int  # how much of it
 
     pass_: Pass | None = None  # what is left of the waiting one
@@ -33,11 +33,11 @@ class Sequence:
     cached_tokens: int = 0
     passes: int = 0
     seconds: float = 0.0  # of the steps that it took part in
-    paused: bool = False  # it keeps its cache, but has given up its place
+    paused: bool = False  # it keeps its KV cache, but has given up its place
     abandoned: bool = False  # any thread may set this, and the next step closes it
 
 
-Outcome = tuple[Sequence, Frame | Exception]  # an exception or a finish reason is the answer's last
+Outcome = tuple[Sequence, Frame | Exception]  # an exception or a finish reason is the sequence's last
 
 
 class Batcher:
@@ -76,7 +76,7 @@ class Batcher:
             self.kv_cache.give_back(sequence.kv_slot, sound)
 
     def step(self) -> list[Outcome]:
-        """Schedule, run, record. An answer whose pass ran to its end has a frame."""
+        """Schedule, run, record. A sequence whose pass ran to its end has a frame."""
         began = time.perf_counter()
         self._close_abandoned()
         outcomes: list[Outcome] = []
@@ -101,7 +101,7 @@ class Batcher:
         return outcomes
 
     def _prepare(self, sequence: Sequence) -> bool:
-        """Finds its next pass, less what its cache has. True if the answer needs none."""
+        """Finds its next pass, less what its KV cache has. True if the sequence needs none."""
         if leader := sequence.leader:
             if leader in self.running and leader.num_computed_tokens < sequence.shared:
                 return False
@@ -123,10 +123,10 @@ class Batcher:
         return False
 
     def _schedule(self, ready: list[tuple[Sequence, Pass]]) -> list[tuple[Sequence, Pass]]:
-        """Deficit round robin: all earn alike, and a pass runs once its answer has earned its cost.
+        """Deficit round robin: all earn alike, and a pass runs once its sequence has earned its cost.
 
-        A prompt is cut to what has been earned. So a short answer keeps its pace beside a long prompt, and between the
-        large passes of a model that cannot cut them.
+        A prefill is chunked to what has been earned. So a short answer keeps its pace beside a long prompt, and between
+        the large passes of a model that cannot cut them.
         """
         share = SHARE * self._traits.ridge_rows
         if len(ready) == 1:
@@ -138,14 +138,14 @@ class Batcher:
         room = max(MAX_NUM_BATCHED_TOKENS, share)
         for sequence, whole in sorted(ready, key=lambda waiting: -waiting[0].credit):
             sequence.credit += earned
-            pass_ = self._piece(whole, min(sequence.credit, room))
+            pass_ = self._chunk(whole, min(sequence.credit, room))
             if (cost := self._cost(pass_)) <= sequence.credit + 1e-6 and (cost <= room or not batch):
                 batch.append((sequence, pass_))
                 sequence.credit, room = 0.0, room - cost
         # In a steady order, as a CUDA graph is recorded for one.
         return sorted(batch, key=lambda chosen: chosen[0].kv_slot.number)
 
-    def _piece(self, pass_: Pass, cost: float) -> Pass:
+    def _chunk(self, pass_: Pass, cost: float) -> Pass:
         """The whole pass, unless it costs more and can be cut."""
         if self._traits.exact_rows and self._cost(pass_) > cost:
             rows = pass_.cut_at_most(max(int(cost / self._row_cost(pass_.start + int(cost))), 1))
@@ -154,7 +154,7 @@ class Batcher:
         return pass_
 
     def _least_cost(self, pass_: Pass) -> float:
-        return self._cost(self._piece(pass_, SHARE * self._traits.ridge_rows))
+        return self._cost(self._chunk(pass_, SHARE * self._traits.ridge_rows))
 
     def _cost(self, pass_: Pass) -> float:
         return len(pass_.ids) * self._row_cost(pass_.kv_end[len(pass_.ids) // 2])
@@ -163,7 +163,7 @@ class Batcher:
         return 1 + kv_end * self._traits.attention_cost
 
     def _run(self, batch: list[tuple[Sequence, Pass]]) -> list[Result | Exception]:
-        """If the batch fails, each pass is tried alone, so that a fault ends only the answer that has it."""
+        """If the batch fails, each pass is tried alone, so that a fault ends only the sequence that has it."""
         self.batches += 1
         try:
             return [*self._backend.run([(sequence.kv_slot.cache, pass_) for sequence, pass_ in batch])]
@@ -173,7 +173,7 @@ class Batcher:
         return [result for one in batch for result in self._run([one])]
 
     def _record(self, sequence: Sequence, pass_: Pass, result: Result) -> bool:
-        """True unless this was only a piece of the waiting pass."""
+        """True unless this was only a chunk of the waiting pass."""
         assert sequence.pass_ is not None
         sequence.kv_slot.record(pass_)
         sequence.num_computed_tokens = max(sequence.num_computed_tokens, pass_.start + pass_.prefix_rows)

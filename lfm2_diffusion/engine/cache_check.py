@@ -1,4 +1,4 @@
-"""Measures how closely passes on an approximate cache follow exact ones, while the model writes its own answers.
+"""Measures how closely passes on an approximate KV cache follow exact ones, while the model writes its own answers.
 
 Another model's text would overstate the cost: a token that surprises a model changes the cached states most.
 """

@@ -1,4 +1,4 @@
-"""The caches of open and of finished answers, bounded in bytes, and found again by the prefix that they hold."""
+"""The KV caches of open and finished sequences, bounded in bytes. Prefix caching finds them again by their text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,23 +18,23 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 
 def common_prompt(plan: Plan, other: Plan, ids: Sequence[int]) -> int:
-    """How much of the prompt of `plan` it could take from a cache in which `other` ran `ids`."""
+    """How much of the prompt of `plan` it could take from a KV cache in which `other` ran `ids`."""
     return common_length(plan.prompt.ids, ids) if plan.prompt.cache_key == other.prompt.cache_key else 0
 
 
 @dataclass(eq=False)
 class KVSlot:
-    """A cache, and the causal text that it holds."""
+    """One sequence's KV cache, and the causal text that it holds."""
 
     number: int  # in the order of making
     cache: Any
     capacity: int
-    plan: Plan  # of the answer that has it, or had it last
+    plan: Plan  # of the sequence that has it, or had it last
     ids: list[int] = field(default_factory=list)
     cuts: list[int] = field(default_factory=list)  # where the passes that wrote `ids` ended
 
     def held_rows(self, pass_: Pass, exact_rows: bool) -> int:
-        """How many of the pass's first rows it has already. Reuse may spare an answer work, but not change its bits."""
+        """How many of the pass's first rows it has already. Prefix caching may save work, but not change bits."""
         rows = pass_.cut_at_most(common_length(self.ids[pass_.start : pass_.stop], pass_.ids))
         if exact_rows or not rows:
             return rows
@@ -63,15 +63,15 @@ class KVCacheManager:
         self._idle: list[KVSlot] = []  # the longest unused first
 
     def take(self, plan: Plan, share: float = 1.0) -> KVSlot | None:
-        """A cache with as much of the prompt as any has, or None while open answers leave no room in that share.
+        """A KV cache with the longest cached prefix, or None while open sequences leave no room in that share.
 
-        An answer that is larger than the whole pool gets its cache once it is alone.
+        A sequence that is larger than the whole pool gets its cache once it is alone.
         """
         capacity = plan.positions + -plan.positions % self._traits.cache_step
         if self._busy and self._size(capacity + sum(one.capacity for one in self._busy)) > share * self.limit_bytes:
             return None
         source, shared = self._best_for(plan)
-        # Whoever could use these can use the new answer's cache as well.
+        # Whoever could use these can use the new sequence's cache as well.
         outgrown = [one for one in self._idle if _is_outgrown(one, plan)]
         fitting = [one for one in outgrown if _fits(one, capacity)]
         kv_slot = source if source in fitting else fitting[-1] if fitting else self._make(plan, capacity, source)
@@ -87,7 +87,7 @@ class KVCacheManager:
         return kv_slot
 
     def catch_up(self, kv_slot: KVSlot) -> None:
-        """Copies in more of its prompt, if another cache has more."""
+        """Copies in more of its prompt, if another KV cache has more."""
         source, shared = self._best_for(kv_slot.plan)
         if source and shared > len(kv_slot.ids):
             self._backend.copy_cache(source.cache, kv_slot.cache, shared)
@@ -101,7 +101,7 @@ class KVCacheManager:
             self._drop(kv_slot)
 
     def shrink(self, limit_bytes: int) -> None:
-        """Keeps the idle caches that were used last, as far as they fit."""
+        """Keeps the idle KV caches that were used last, as far as they fit."""
         for kv_slot in self._idle[::-1]:
             if self._size(kv_slot.capacity) > limit_bytes:
                 self._drop(kv_slot)

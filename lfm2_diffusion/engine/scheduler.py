@@ -17,7 +17,7 @@ from lfm2_diffusion.engine.job import Job, ServiceError, Step
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.settings import Settings
 
-IDLE_SECONDS, IDLE_POOL_BYTES = 120.0, 64 << 20  # after so long without work, only so much stays for reuse
+IDLE_SECONDS, IDLE_POOL_BYTES = 120.0, 64 << 20  # after so long without work, only so much stays cached
 CHOICES_POOL_SHARE = 0.75  # a job's further answers leave the rest of the pool to newcomers
 FAILED = ServiceError("internal", "The model failed on this request.")
 

@@ -38,7 +38,7 @@ def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> l
     last: dict[str, Frame] = {}
 
     def answer(mode: Mode) -> None:
-        salt = secrets.token_hex()  # or it would find the prompt already read
+        salt = secrets.token_hex()  # or it would find the prompt in the prefix cache
         request = Request(prompt=prompt, mode=mode, max_tokens=max_tokens, cache_salt=salt)
         last[mode] = engine.answer(request)
 

@@ -30,7 +30,7 @@ def quantize(matrix: Tensor, usual: Tensor, first: Tensor, linear: Linear) -> In
     return _rounded(matrix, multipliers, linear)
 
 
-def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Linear) -> Int8Adapter:
+def quantize_adapter(up: Tensor, down: Tensor, base: Int8Matrix, linear: Linear) -> Int8Adapter:
     """`up` is [outputs, ranks] and `down` [ranks, inputs]."""
     ranks, order = len(down), stored_order(linear)
     halves = (up[order] * (order >= 0)[:, None]).view(-1, PANEL // 2, ranks)
@@ -39,7 +39,7 @@ def quantize_adapter(up: Tensor, down: Tensor, adapted: Int8Matrix, linear: Line
     window = max(int(((stops - firsts) * used.amax(1)).max()), 1)
     firsts = firsts.clamp(max=ranks - window)
     windows = halves.take_along_dim(firsts[:, None, None] + torch.arange(window), dim=2)
-    multipliers = torch.from_numpy(adapted.multipliers[: linear.inputs])
+    multipliers = torch.from_numpy(base.multipliers[: linear.inputs])
     rounded = _rounded(down, multipliers, Linear({"down": ranks}, linear.inputs))
     return Int8Adapter(
         rounded.weights,

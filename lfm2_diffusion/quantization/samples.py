@@ -16,7 +16,7 @@ MAX_ANSWER_TOKENS = 96
 CHATS_PER_CPU = 4
 FEWEST_CHATS, MOST_CHATS = 2, 8
 
-Sample = list[Pass]  # they share a cache, in this order
+Sample = list[Pass]  # they share a KV cache, in this order
 
 
 class Chat(BaseModel):

@@ -1,1 +1,1 @@
-"""What an answer must look like: grammars, labels and gaps."""
+"""Structured outputs: from a schema, a regex or a grammar to the tokens that may come next."""

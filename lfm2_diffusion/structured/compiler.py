@@ -1,4 +1,4 @@
-"""From a request's shapes to grammars over a model's tokens."""
+"""From a request's grammar specs to grammars over a model's tokens."""
 
 import re
 from collections.abc import Callable, Sequence

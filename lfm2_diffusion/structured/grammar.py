@@ -19,9 +19,9 @@ MAX_CAUSE_CHARACTERS = 300
 
 
 class Matcher:
-    """A place in an answer. This one is in free text."""
+    """A grammar's state at one slot. This one allows any text."""
 
-    ff_token: int | None = None  # the next token, if there is no choice
+    ff_token: int | None = None  # the fast-forward token: the next one, if no other may come
     bitmask: bytes | None = None  # one bit for each id
 
     def after(self, token: int) -> "Matcher | None":
@@ -30,7 +30,7 @@ class Matcher:
 
 
 class Ahead(NamedTuple):
-    """What follows a place without a choice."""
+    """A run of fast-forward tokens."""
 
     run: tuple[int, ...]
     parser: LLMatcher  # past the run

@@ -1,4 +1,4 @@
-"""How a caller asks for a shape: OpenAI's `response_format` and vLLM's `structured_outputs`."""
+"""How a caller asks for structured output: OpenAI's `response_format` and vLLM's `structured_outputs`."""
 
 import json
 import re

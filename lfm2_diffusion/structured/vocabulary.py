@@ -9,7 +9,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 
 class Vocabulary:
-    """`TokenizerWrapper` calls it, and reads `tokens` and what is named `token_id`. A mask has one bit for each id."""
+    """`TokenizerWrapper` calls it, and reads `tokens` and what is named `token_id`. A bitmask has one bit per id."""
 
     bos_token_id = None
 
@@ -55,7 +55,7 @@ class Vocabulary:
         return bytes(mask)
 
     def common_start(self, mask: bytes) -> int | None:
-        """The token of the byte that all in the mask begin with, or else one of them. None if they differ."""
+        """The token of the byte that all in the bitmask begin with, or else one of them. None if they differ."""
         bits = int.from_bytes(mask, "little")
         token = bits.bit_length() - 1
         if token in self._specials:

@@ -1,1 +1,1 @@
-"""Chat formats, slot-by-slot detokenising and stop strings. No tensors."""
+"""Chat templates, slot-by-slot detokenising and stop strings. No tensors."""

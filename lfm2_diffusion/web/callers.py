@@ -1,4 +1,4 @@
-"""Who is asking, as far as the server can tell: for their share of the queue, and for whose prompts they may reuse."""
+"""Who is asking, as far as the server can tell: for their share of the queue, and for prefix caching."""
 
 import hmac
 import os

@@ -1,4 +1,4 @@
-"""Every failure as a status and a sentence, in OpenAI's shape under /v1 and in ours elsewhere."""
+"""Every failure as a status and a sentence, in OpenAI's format under /v1 and in ours elsewhere."""
 
 from dataclasses import dataclass
 from typing import Any

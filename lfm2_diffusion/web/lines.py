@@ -126,15 +126,15 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
         line["corrected"] = frame.corrected
     if details:
         line["ids"] = frame.ids
-        line["confidence"] = [choice and _probability(choice.logprob) for choice in frame.samples]
+        line["confidence"] = [sample and _probability(sample.logprob) for sample in frame.samples]
         line["guesses"] = frame.guesses
         line["alternatives"] = {
             str(slot): [
                 Alternative(id=token, token=piece(token), probability=_probability(logprob))
-                for token, logprob in choice.alternatives
+                for token, logprob in sample.alternatives
             ]
             for slot in frame.revealed
-            if (choice := frame.samples[slot])
+            if (sample := frame.samples[slot])
         }
     return line
 

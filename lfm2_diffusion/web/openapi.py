@@ -1,4 +1,4 @@
-"""The OpenAPI document, from the models that check requests and the types that shape lines."""
+"""The OpenAPI document, from the models that check requests and the types of the lines."""
 
 from functools import cache
 from typing import Any

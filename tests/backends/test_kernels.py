@@ -293,7 +293,7 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         },
     ],
 )
-def test_the_fused_head_steers_and_finds_the_entropy_as_torch_does(models, kernel, steering):
+def test_the_native_sampler_processes_logits_and_finds_the_entropy_as_torch_does(models, kernel, steering):
     checkpoint, weights = models["lfm2"]
     backend = int8_backend(checkpoint.network, checkpoint.weights, [0], weights, kernel, 2)
     cache, pass_ = backend.new_cache(40), both_ways(some_ids(40))

@@ -57,7 +57,7 @@ def test_the_flags_fill_in_what_a_body_leaves_out(batch, plans):
     assert asked == [(["Shared.", ROME], 3), (["Own.", ROME], 5)] * 2
 
 
-def test_a_shape_holds_for_every_chat(batch):
+def test_a_grammar_holds_for_every_chat(batch):
     _, lines = batch("in.jsonl", chat("a", ROME) + row("b", RESPONSES, input=ROME), "--schema", '{"const": 7}')
     assert (texts(lines[0]), Response.model_validate(lines[1]["response"]["body"]).output_text) == (["7"], "7")
 

@@ -81,7 +81,7 @@ ASKS = st.tuples(
 
 @settings(max_examples=40)
 @given(st.lists(ASKS, min_size=2, max_size=7), st.sampled_from([1, 1, 0]), st.sampled_from([200, 900, 10_000]))
-def test_an_answer_is_the_same_in_any_company(toy_engine, causal_engine, asks, causal, pool_positions):
+def test_an_answer_is_the_same_in_any_batch(toy_engine, causal_engine, asks, causal, pool_positions):
     engine = causal_engine if causal else toy_engine
     plans = []
     for seed, (common, own, kind, temperature, _) in enumerate(asks):

@@ -161,7 +161,7 @@ def test_echo_scores_the_prompt_as_transformers_does(causal_folder, client_of, l
     assert [at for one in chunks if one.logprobs for at in one.logprobs.text_offset] == choice.logprobs.text_offset
 
 
-def test_a_banned_id_is_scored_by_the_native_kernels_too(causal):
+def test_a_suppressed_id_is_scored_by_the_native_kernels_too(causal):
     [choice] = causal.completions.create(model="", prompt=[300, 100, 301], echo=True, logprobs=0, max_tokens=0).choices
     assert choice.logprobs.token_logprobs[1] > -50
 

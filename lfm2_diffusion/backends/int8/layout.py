@@ -35,8 +35,8 @@ class Int8Adapter(NamedTuple):
     up: NDArray[np.uint16]  # bfloat16 [panels, window, PANEL]
     firsts: NDArray[np.int32]  # [half panels, padded to whole cache lines]: where each one's window begins
 
-    def down(self, adapted: Int8Matrix) -> Int8Matrix:
-        return Int8Matrix(self.down_weights, self.down_scales, adapted.multipliers, self.down_outlier_weights)
+    def down(self, base: Int8Matrix) -> Int8Matrix:
+        return Int8Matrix(self.down_weights, self.down_scales, base.multipliers, self.down_outlier_weights)
 
 
 class Int8Weights(NamedTuple):

@@ -53,7 +53,7 @@ class BlockCausal(Masked):
                 reveal_some(canvas, masked, guesses, pace)
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
-        """The settled text, and then some of its blocks with masks: from the right, as each overwrites the cache."""
+        """The settled text, and then some of its blocks with masks: from the right, as each overwrites the KV cache."""
         denoiser, grid, prompt = self.denoiser, self.denoiser.grid, len(chat.prompt)
         ids = chat.prompt + chat.answer
         ids += [chat.eos_token_id] * (-len(ids) % grid)

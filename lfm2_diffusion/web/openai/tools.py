@@ -1,4 +1,4 @@
-"""A forced tool call is an answer of the shape `name {arguments}`."""
+"""A forced tool call is a structured output of the form `name {arguments}`."""
 
 import secrets
 from dataclasses import dataclass, field

@@ -27,7 +27,7 @@ void rule_out(const std::string& bitmask, float* logits, int vocab_size) {
   }
 }
 
-// Even a banned one stays possible, so that there is a distribution.
+// Even a suppressed one stays possible, so that there is a distribution.
 void keep_only(const std::vector<int>& ids, float* logits, int vocab_size) {
   std::vector<float> kept;
   for (const int id : ids) kept.push_back(std::max(logits[id], -1e30f));
@@ -299,7 +299,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (!pass.logits) chosen[index].resize(pass.outputs.size() * each);
     for (size_t output = 0; output < pass.outputs.size(); ++output) {
       float* logits = registers_[logits_][spans_[index].first + output];
-      if (sampling.scored[output] < 0) {  // a row that scores a token chooses none
+      if (sampling.scored[output] < 0) {  // a row that scores a token samples none
         for (const int id : suppress_tokens_) logits[id] = -std::numeric_limits<float>::infinity();
       }
       if (sampling.penalties) penalize(*sampling.penalties, output, logits);

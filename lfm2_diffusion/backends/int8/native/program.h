@@ -65,7 +65,7 @@ struct Pass {
   std::vector<Skip> kv_skip;      // one per row, or none at all
   std::vector<uint8_t> use_lora;  // likewise
   Sampling sampling;
-  float* logits;  // if not null, [outputs][vocab_size] are written here and nothing is chosen
+  float* logits;  // if not null, [outputs][vocab_size] are written here and nothing is sampled
 };
 
 class Program {
@@ -84,7 +84,7 @@ class Program {
   Cache new_cache(int positions, std::vector<float> rotary) const;
   void copy_cache(const Cache& source, Cache& target, int length) const;
   size_t bytes_per_position() const { return cached_per_position_ * sizeof(float); }
-  // The passes share the matrix products. By pass, and in it by output: the token, the watched ids, the
+  // The passes share the matrix products. By pass, and in it by output: the token, `logprob_token_ids`, the
   // alternatives, and an entry whose number is the entropy.
   std::vector<std::vector<Candidate>> run(std::vector<Pass> passes);
 

@@ -31,9 +31,9 @@ struct Rows {
 struct Matrix {
   const uint8_t* weights;              // [panels][depth / 4][kPanel][4], each 128 too high
   const float* scales;                 // [panels][kPanel]
-  std::vector<float> multipliers;      // [depth]: the norm's gain and the smoothing, applied before the rotation
+  std::vector<float> multipliers;      // [depth]: the norm's weight and the smoothing, applied before the rotation
   std::vector<int> outliers;           // inputs that stay in float: their multiplier is 0
-  std::vector<float> outlier_weights;  // [outliers][panels][kPanel], with the norm's gain
+  std::vector<float> outlier_weights;  // [outliers][panels][kPanel], with the norm's weight
   std::vector<float> bias;             // [panels][kPanel], or empty
   int inputs, outputs;
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels
@@ -43,7 +43,7 @@ struct Matrix {
   size_t panel_bytes() const { return size_t{kPanel} * depth; }
 };
 
-// A low-rank side path: the rows that ask for it get `up` times `down` times their input added to their product.
+// An unmerged LoRA: the rows that ask for it get `up` times `down` times their input added to their product.
 // A stacked matrix's parts each have their own ranks, so 16 outputs need only a window of them.
 struct Adapter {
   Matrix down;              // reads the same quantised rows as the matrix that it adapts
@@ -55,7 +55,7 @@ struct Adapter {
 // y = x W, or y += x W.
 struct Product {
   const Matrix& matrix;
-  const Adapter* adapter;   // null unless some row is adapted
+  const Adapter* adapter;   // null unless some row uses the LoRA
   const uint8_t* use_lora;  // by row
   const Matrix* next;       // the one that will be needed after this, if any
   bool add;
@@ -82,14 +82,14 @@ struct ShortConv {
   size_t cached_per_position() const { return channels; }
 };
 
-// One layer's cache.
+// One layer's KV cache.
 struct State {
   float* data;
   int positions;
   const float* rotary;  // [positions][head_dim + 1]: cosines, sines, the factor on queries
 };
 
-// Places of the cache that a row passes over: it neither sees them nor counts them in its position.
+// Places of the KV cache that a row passes over: it neither sees them nor counts them in its position.
 struct Skip {
   int start, stop;
   int size() const { return stop - start; }
@@ -123,12 +123,12 @@ struct Draw {
   int top_k;  // 0 is off
   bool entropy;
   double uniform;
-  int scored;       // reported in place of the choice, or -1
-  int draft;        // chosen if it could be drawn, or -1
+  int scored;       // reported in place of the sampled token, or -1
+  int draft;        // accepted if it could be drawn, or -1
   float tolerance;  // and if it has this share of the likeliest token's probability
   const std::vector<int>* logprob_token_ids;
   int top_logprobs;
-  Candidate* out;  // the token, the watched ones, the `top_logprobs` likeliest, and one for the entropy
+  Candidate* out;  // the token, `logprob_token_ids`, the `top_logprobs` likeliest, and one for the entropy
 };
 
 // An input that is multiplied apart from its neighbours.

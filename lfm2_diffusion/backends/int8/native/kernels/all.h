@@ -1,7 +1,7 @@
 // The kernels, written once over `Floats` and `Ints` and compiled once per instruction set.
 //
 // A row's bits never depend on the other rows, the threads or the tiling: integer sums are exact, and every float sum
-// runs in an order that the row alone fixes. Batching, speculation and the reuse of prefixes rely on this.
+// runs in an order that the row alone fixes. Batching, speculation and prefix caching rely on this.
 
 #include "vector_math.h"
 // Each needs only the files in the paragraphs above its own.

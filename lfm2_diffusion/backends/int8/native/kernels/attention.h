@@ -1,4 +1,4 @@
-// Grouped-query attention in float32 over the cache.
+// Grouped-query attention in float32 over the KV cache.
 
 constexpr int kTileColumns = kTileVectors * kLanes;
 
@@ -33,7 +33,7 @@ void multiply_floats(int rows, View a, View b, int depth, View out) {
   }
 }
 
-// One query or key head: normalised if it has a gain, rotated by `angles`, and multiplied by `factor`.
+// One query or key head: normalised if it has a norm weight, rotated by `angles`, and multiplied by `factor`.
 void place_head(const Attention& spec, const float* head, const std::vector<float>& weight, const float* angles,
                 float factor, float* out) {
   const int half = spec.head_dim / 2;
@@ -85,7 +85,7 @@ View values_of(const Attention& spec, State state, int head) {
   return {state.data + spec.values_at(head, state.positions), size_t(spec.padded_dim())};
 }
 
-// Writes one key head of a span's rows to its cache. `key` is room for one head.
+// Writes one key head of a span's rows to its KV cache. `key` is room for one head.
 void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int head, float* key) {
   const int dim = spec.head_dim;
   for (int row = 0; row < span.count; ++row) {

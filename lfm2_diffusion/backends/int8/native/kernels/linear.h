@@ -56,7 +56,7 @@ void multiply_rows(int rows, const Tile& tile, int32_t (*out)[kPanel]) {
 
 constexpr int kHalfPanel = kPanel / 2, kPanelVectors = kPanel / kLanes;
 
-// What the adapter adds to one row's outputs in one panel. `up` is the panel's part, widened: [window][kPanel].
+// What the LoRA adds to one row's outputs in one panel. `up` is the panel's part, widened: [window][kPanel].
 void add_side_path(const Adapter& adapter, int panel, const float* up, const float* ranks, Floats* outputs) {
   const float* windows[] = {ranks + adapter.firsts[2 * panel], ranks + adapter.firsts[2 * panel + 1]};
   for (int rank = 0; rank < adapter.window; ++rank, up += kPanel) {

@@ -1,4 +1,4 @@
-"""What callers see of batches and of reuse."""
+"""What callers see of continuous batching and prefix caching."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,4 @@
-"""Shaped answers through real clients. The weights are random, so every valid answer is the grammar's work."""
+"""Structured outputs through real clients. The weights are random, so every valid one is the grammar's work."""
 
 import json
 from typing import Literal
@@ -125,7 +125,7 @@ def test_scores_are_on_every_route(server, client):
         {"canvas": ["A ", {}, " and ", {"choice": ["b", "c"], "min_tokens": 0}]},
     ],
 )
-def test_frame_0_has_what_repeats_a_shaped_answer(server, fields):
+def test_frame_0_has_what_repeats_a_structured_answer(server, fields):
     first, *_, done = server.generate(**fields, temperature=1)
     names = first.keys() & {"messages", "seed", *fields}
     again = server.generate(**first["settings"], **{name: first[name] for name in names})[-1]
