@@ -29,13 +29,13 @@ class DecodeState:
         self._decoder = self._decode(scheme, traits)
         self._answer = self._detokenize(plan.stopping)
         if not self._answer.finish_reason:
-            self.waiting = next(self._decoder)
+            self.record(None)
 
-    def record(self, result: Result) -> None:
-        """Takes the result of the waiting pass. Raises `RequestError` if a grammar meets a limit or a dead end."""
+    def record(self, result: Result | None) -> None:
+        """Takes the waiting pass's result, or None to begin. Raises `RequestError` for a grammar that cannot go on."""
         stopping, self._block = self._plan.stopping, self.canvas.block
         try:
-            self.waiting = self._decoder.send(result)
+            self.waiting = next(self._decoder) if result is None else self._decoder.send(result)
         except StopIteration:
             self.waiting, stopping = None, replace(stopping, when_full=True)
         self._passes_left -= 1

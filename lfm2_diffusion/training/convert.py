@@ -26,6 +26,8 @@ from lfm2_diffusion.training.resources import Resources
 from lfm2_diffusion.training.schedule import Clock, Status, Training
 from lfm2_diffusion.training.trainer import Trainer
 
+TRAINED_STEPS = 5000  # so that a denoiser which is trained further gets a low rate
+
 
 @dataclass(frozen=True)
 class PromptFile:
@@ -113,7 +115,7 @@ class Converter:
         prompts = GivenPrompts(self.prompt_file.encode(engine)) if self.prompt_file else OwnPrompts(engine, self.system)
         start = Lora(self.out, base.network) if folder.has_adapter else base.weights.lora
         if not folder.has_adapter:
-            record.best_loss = None
+            record.best_loss, record.steps = None, TRAINED_STEPS if start else 0
         trainer = Trainer(
             FrozenNetwork(base, matrix_type(device), device),
             Adapter(base.network, start, device),

@@ -34,6 +34,7 @@ class Record(BaseModel):
     minutes: float = 0.0  # that it was last given
     chats: int = 0
     slots: int = 0
+    steps: int = 0  # of the optimiser, with those that a base's own denoiser is taken to have had
     best_loss: float | None = None
     held_out: list[Chat] = []
 

@@ -1,5 +1,6 @@
 """One run of training, which keeps to its time: rounds of writing chats and learning from them."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ from lfm2_diffusion.training.prompts import Prompts
 from lfm2_diffusion.training.resources import Resources
 from lfm2_diffusion.training.trainer import PIECES, Piece, Score, Trainer
 
-PEAK_RATE, WARM_UP_STEPS, DECAY_SHARE = 3e-3, 8, 0.7  # of the time: its last part, in which the rate falls to 0
+PEAK_RATE, WARM_UP_STEPS = 1e-2, 8
+SETTLING_STEPS = 50  # after so many, the rate falls as the root of the steps: a short run needs a high one
+DECAY_SHARE = 0.6  # of the time: its last part, in which the rate falls to 0
 SCORES, LONGEST_UNSAVED_SECONDS = 10, 300.0  # in a run; that a kill can lose
 HELD_OUT_ROWS = 48  # of each held-out chat
 FIRST_ROUND_TOKENS = 1024  # rounds begin small, until their cost is known
@@ -107,14 +110,18 @@ class Training:
         for step in self.trainer.steps(pieces, rng):
             if (spent := self.clock.spent) >= self._stop:
                 break
-            self._steps += 1
-            warmth, left = self._steps / WARM_UP_STEPS, (1 - spent / self._stop) / DECAY_SHARE
-            self.trainer.learn(step, PEAK_RATE * min(warmth, 1, left))
+            self.trainer.learn(step, self._next_rate(spent))
             self.record.slots += sum(piece.rows for piece in step.pieces)
             self.tell(Status(self.clock.spent, self.record.slots))
             if self._next_score <= self.clock.spent < self._stop:
                 self._score()
         return written
+
+    def _next_rate(self, spent: float) -> float:
+        """Each run warms up, as the optimiser's momentum is not kept."""
+        self._steps, self.record.steps = self._steps + 1, self.record.steps + 1
+        settled = math.sqrt(min(SETTLING_STEPS / self.record.steps, 1))
+        return PEAK_RATE * settled * min(self._steps / WARM_UP_STEPS, 1, (1 - spent / self._stop) / DECAY_SHARE)
 
     def _score(self) -> None:
         """Keeps the adapter if it is the best so far."""

@@ -26,6 +26,19 @@ class Dictate(Task):
         return sum(sample.logprob for sample in samples)
 
 
+class Blank(Task):
+    def run(self, scheme, canvas, traits):
+        canvas.leave_unused(0)
+        yield from ()
+        return "no pass"
+
+
+def test_a_task_may_need_no_pass(toy_engine):
+    layout = Layout(task=Blank(), slots=(None,), stopping=StoppingCriteria())
+    [last] = toy_engine.finish_all([toy_engine.plan(Request(), PROMPT, lambda _: layout)])
+    assert (last.step, last.text, last.result) == (0, "", "no pass")
+
+
 def lay_out(planning):
     ids = (*planning.tokenizer.encode(TEXT), planning.config.closing_ids[0])
     return Layout(task=Dictate(ids), slots=(None,) * len(ids), stopping=StoppingCriteria(), settings={"dictated": True})

@@ -96,10 +96,10 @@ def test_an_adapter_that_gets_worse_does_not_replace_the_best(llama, copy, monke
     assert contents(copy)["adapter_model.safetensors"] == before["adapter_model.safetensors"]
 
 
-def test_a_converted_model_is_trained_further_on_its_own_base(llama, converted, tmp_path, capsys):
+def test_a_converted_model_is_trained_further_on_its_own_base(llama, converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "learn", lambda *_: None)
     assert convert(converted, tmp_path) == 0
-    first_loss = float(re.search(r"held-out loss ([\d.]+)", capsys.readouterr().err)[1])
-    assert first_loss == pytest.approx(record_of(converted)["best_loss"], abs=0.1)
+    assert contents(tmp_path)["adapter_model.safetensors"] == contents(converted)["adapter_model.safetensors"]
     assert record_of(tmp_path)["base"] == str(llama)
 
 
