@@ -30,11 +30,16 @@ class TokenizerConfig(NullIsDefault):
     bos_token: str | Token = ""
     eos_token: str | Token = ""
     pad_token: str | Token = ""
+    unk_token: str | Token = ""
+    tokenizer_class: str = ""
+    legacy: bool = False
+    add_prefix_space: bool = True
     added_tokens_decoder: dict[int, Token] = {}  # noqa: RUF012
 
     @property
     def spellings(self) -> dict[str, str]:
         tokens = {"bos_token": self.bos_token, "eos_token": self.eos_token, "pad_token": self.pad_token}
+        tokens["unk_token"] = self.unk_token
         return {name: token.content if isinstance(token, Token) else token for name, token in tokens.items()}
 
 
@@ -88,7 +93,10 @@ class Source:
         self, tokenizer: Tokenizer, default_system: str | None = None, fallback: str = ""
     ) -> ChatTemplate:
         if not (template := self.template() or fallback):
-            raise LoadError("The model has no chat template: fetch its chat_template.jinja or tokenizer_config.json.")
+            raise LoadError(
+                "The model has no chat template, in chat_template.jinja or tokenizer_config.json: fetch that file, "
+                "or if this is a base model, choose its chat or instruct version."
+            )
         return ChatTemplate(tokenizer, template, self.tokenizer_config.spellings, default_system)
 
     def eos_token_ids(self, known: Collection[int | None], vocab_size: int) -> tuple[int, ...]:

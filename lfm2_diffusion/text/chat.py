@@ -17,6 +17,7 @@ from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.text.tokenizer import BREAK, REASONING_TAGS, Tokenizer
 
 _HERE = "\udffe"  # finds the end of a turn's content in the rendered text
+_NO_TOOLS: dict[str, object] = {"tools": None, "documents": None}  # as `transformers` passes them
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
@@ -100,7 +101,7 @@ class ChatTemplate:
             {"role": role, "content": self._defuse(content, REASONING_TAGS if role == "assistant" else ())}
             for role, content in turns
         ]
-        variables = {name: self._defuse(value) for name, value in options.items()}
+        variables = _NO_TOOLS | {name: self._defuse(value) for name, value in options.items()}
         try:
             return self._template.render(
                 {**variables, **self._variables, "messages": messages, "add_generation_prompt": opens_answer}

@@ -1,13 +1,16 @@
 """Text to token ids, and token ids to bytes. `encode` never makes a control token of text."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import tokenizers
 
 # Readers need these to tell reasoning from the answer, so they show even where the tokenizer calls them special.
 REASONING_TAGS = ("<think>", "</think>", "<|channel>", "<channel|>")
 PARTIAL, BREAK = "\udc80", "\udfff"  # no valid text holds a lone surrogate
+SPACE = "▁"  # as SentencePiece spells it
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -39,15 +42,7 @@ class Tokenizer:
             for token_id, token in added.items()
         }
         self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
-        self.control_ids: dict[str, int] = {}
-        # Files do not flag every control token as special.
-        self.reserve(
-            token.content
-            for token in added.values()
-            if token.special or token.content in REASONING_TAGS or re.fullmatch(r"<\|.+\|>", token.content)
-        )
-        self._library.encode_special_tokens = True
-        self.size: int = self._library.get_vocab_size()
+        self._strips = {token.content: (token.lstrip, token.rstrip) for token in added.values()}
 
         decoder = self._library.decoder
         self._byte_of_character = _byte_alphabet() if decoder and decoder.decode(["Ġ"]) == " " else None
@@ -56,10 +51,28 @@ class Tokenizer:
         probe = self._library.encode("a")
         self.bos_token_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]  # of every sequence
 
+        # Some put a space before a text, and some of those after each control token too. `_exact` never does.
+        self._exact = self._after_control = library
+        if self.decode(probe.ids) == " a":
+            self._exact, only_at_start = _without_prefix(library)
+            self._after_control = self._exact if only_at_start else library
+
+        self.control_ids: dict[str, int] = {}
+        # Files do not flag every control token as special.
+        self.reserve(
+            token.content
+            for token in added.values()
+            if token.special or token.content in REASONING_TAGS or re.fullmatch(r"<\|.+\|>", token.content)
+        )
+        self._library.encode_special_tokens = self._exact.encode_special_tokens = True
+        self.size: int = self._library.get_vocab_size()
+
     def reserve(self, spellings: Iterable[str]) -> None:
         """Makes control tokens of these added ones, while the model is being read."""
         new = {spelling: self.added_ids[spelling] for spelling in spellings if len(spelling) > 1}
         self._library.add_special_tokens(list(new))
+        if self._exact is not self._library:
+            self._exact.add_special_tokens(list(new))
         self.control_ids |= new
 
     def silence(self, token_id: int) -> None:
@@ -72,16 +85,20 @@ class Tokenizer:
         return "|".join(map(re.escape, present)) or None
 
     def encode(self, text: str) -> list[int]:
-        # Only the batch form releases the GIL.
-        ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        """As a part of a longer text, so no space is put before it."""
+        return _ids(self._exact, text)
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_marked(self, text: str, is_start: bool = True) -> list[int]:
         """For text whose writer owns its format. A `BREAK` keeps a spelling from counting, and is dropped."""
         controls = self.controls_in(text)
-        ids: list[int] = []
-        for place, part in enumerate(re.split(f"({controls})", text) if controls else [text]):
-            ids += [self.control_ids[part]] if place % 2 else self.encode(part.replace(BREAK, "")) if part else []
+        parts = re.split(f"({controls})", text) if controls else [text]
+        for place in range(1, len(parts), 2):  # a token may swallow the spaces beside it
+            left, right = self._strips[parts[place]]
+            parts[place - 1] = parts[place - 1].rstrip() if left else parts[place - 1]
+            parts[place + 1] = parts[place + 1].lstrip() if right else parts[place + 1]
+        ids = _ids(self._library if is_start else self._exact, parts[0].replace(BREAK, ""))
+        for control, part in zip(parts[1::2], parts[2::2], strict=True):
+            ids += [self.control_ids[control], *_ids(self._after_control, part.replace(BREAK, ""))]
         return ids
 
     def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -99,7 +116,11 @@ class Tokenizer:
     def spell_out(self, ids: Sequence[int]) -> list[bytes]:
         """By token, the text that `encode_raw` makes these of."""
         unwritten = len(self.bos_token_ids) if list(ids[: len(self.bos_token_ids)]) == self.bos_token_ids else 0
-        return [b""] * unwritten + list(map(self.spelling, ids[unwritten:]))
+        pieces, library = [b""] * unwritten, self._library
+        for token in ids[unwritten:]:
+            pieces.append(self.spelling(token).removeprefix(b"" if library is self._exact else b" "))
+            library = self._after_control if token in self._added_bytes else self._exact
+        return pieces
 
     def spelling(self, token_id: int) -> bytes:
         """A special token's too."""
@@ -108,7 +129,7 @@ class Tokenizer:
     def piece(self, token_id: int) -> str:
         """A label for one token: its text, a control token's spelling, or `\\xe8` for part of a character."""
         if token_id in self._added_bytes:
-            return str(self._library.id_to_token(token_id))
+            return self._library.id_to_token(token_id) or ""
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -125,7 +146,35 @@ class Tokenizer:
             return spelling.translate(self._byte_of_character).encode("latin-1")
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
-        return spelling.replace("▁", " ").encode()
+        return spelling.replace(SPACE, " ").encode()
+
+
+def _ids(library: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Only the batch form releases the GIL.
+    return library.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
+
+
+def _without_prefix(library: tokenizers.Tokenizer) -> tuple[tokenizers.Tokenizer, bool]:
+    """A copy that puts no space before a text, and whether the original does so only at the very start."""
+    stored, schemes = json.loads(library.to_str()), set()
+
+    def mend(step: dict[str, Any] | None) -> None:
+        match step:
+            case {"type": "Sequence"}:
+                for inner in step.get("normalizers") or step.get("pretokenizers") or ():
+                    mend(inner)
+            case {"type": "Prepend"}:
+                step.clear()
+                step.update(type="Sequence", normalizers=[])
+            case {"type": "Metaspace"}:
+                schemes.add(step["prepend_scheme"])
+                step["prepend_scheme"] = "never"
+            case {"type": "ByteLevel"}:
+                step["add_prefix_space"] = False
+
+    mend(stored["normalizer"])
+    mend(stored["pre_tokenizer"])
+    return tokenizers.Tokenizer.from_str(json.dumps(stored)), "first" in schemes
 
 
 def _byte_alphabet() -> dict[int, int]:
