@@ -2,6 +2,8 @@
 
 import json
 
+import peft
+import torch
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -37,6 +39,14 @@ TEMPLATES = {
         "{% endif %}"
     ),
 }
+ZEPHYR = (  # as TinyLlama has it
+    "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + eos_token + '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
+LLAMA2 = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content.strip() + ' ' + eos_token }}"
+    "{% else %}{{ bos_token + '[INST] ' + m.content.strip() + ' [/INST]' }}{% endif %}{% endfor %}"
+)
 # The three bands of Llama 3's scaling all fall within a head of 12.
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e3, "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -103,3 +113,44 @@ def _save(folder, tokenizer, config):
         for token_id, token in tokenizer.get_added_tokens_decoder().items()
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": added}))
+
+
+def write_sentencepiece(folder, form, **config):
+    """Gives a Llama a tokenizer like Llama 2's. `form` is "prepend", as in older files, or a Metaspace's scheme."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(_texts(), trainers.BpeTrainer(vocab_size=380, show_progress=False))
+    learnt, controls = json.loads(learner.to_str())["model"], ["<unk>", "<s>", "</s>"]
+    pieces = [*controls, *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    vocab, merges = {piece: token for token, piece in enumerate(pieces)}, list(map(tuple, learnt["merges"]))
+
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    if form == "prepend":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=form, split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.add_special_tokens(controls)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "chat_template": ZEPHYR}
+    _save(folder, tokenizer, named | {"tokenizer_class": "PreTrainedTokenizerFast"} | config)
+
+
+def write_denoiser(folder, base_folder, /, seed=0, **stated):
+    """A converted folder whose LoRA is random. `stated` goes into its diffusion_config.json."""
+    write_lora(folder, base_folder, seed)
+    mask_id = Tokenizer.from_file(str(base_folder / "tokenizer.json")).token_to_id(UNUSED[0])
+    usual = {"format": 1, "base": str(base_folder), "mask_id": mask_id}
+    (folder / "diffusion_config.json").write_text(json.dumps(usual | stated))
+    return folder
+
+
+def write_lora(folder, base_folder, seed=0):
+    """Returns the model of `peft` that has it."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=4, lora_alpha=4, init_lora_weights=False, target_modules="all-linear")
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base_folder), config)
+    tuned.save_pretrained(folder, save_embedding_layers=False)
+    return tuned.eval().requires_grad_(False)

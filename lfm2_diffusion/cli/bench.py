@@ -14,6 +14,7 @@ from lfm2_diffusion.engine.timing import Figures, time_answers, time_passes
 from lfm2_diffusion.settings import Settings
 
 ANSWER_ROUNDS = 3
+MOST_TOKENS = 256  # a model that thinks has room for far more by default
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
@@ -21,11 +22,10 @@ def run(settings: Settings, arguments: Namespace) -> None:
         loader = Loader(settings, report)
         engine = loader.engine(loader.checkpoint("bench"))
     config = engine.config
+    max_tokens = min(config.max_tokens, MOST_TOKENS)
     with Console(stderr=True).status("Timing"):
-        passes, answers = (
-            time_passes(engine),
-            time_answers(engine, config.examples[0], config.max_tokens, ANSWER_ROUNDS),
-        )
+        passes = time_passes(engine)
+        answers = time_answers(engine, config.examples[0], max_tokens, ANSWER_ROUNDS)
     if arguments.json:
         subject = {
             "model": config.name,
@@ -37,7 +37,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
         return
     print(f"{config.name} on {engine.backend_name} ({engine.kernel}), threads: {engine.threads}")
     Console().print(_table(passes, {"rows": "Rows in a pass", "ms": "ms"}))
-    print(f'"{config.examples[0]}", up to {config.max_tokens} tokens')
+    print(f'"{config.examples[0]}", up to {max_tokens} tokens')
     headings = {"mode": "Mode", "tokens": "Tokens", "passes": "Passes", "ms": "ms"}
     Console().print(_table(answers, headings | {"tokens_per_second": "Tokens a second"}))
 

@@ -184,6 +184,8 @@ class Engine:
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
         if not scheme.is_causal:
             ranges["tolerance"] = (0, 0)
+        if "diffusion" not in scheme.modes:
+            ranges |= {"block_size": (1, 1), "threshold": (1, 1), "tolerance": (0, 0)}
         return {
             "model": config.name,
             "backend": self.backend_name,

@@ -22,6 +22,7 @@ from lfm2_diffusion.engine.proof import own_answer, trials
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.models.conversion import NO_DENOISER
 from lfm2_diffusion.models.model import Checkpoint, Model, Use
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
@@ -150,7 +151,8 @@ class Loader:
     def engine(self, model: Model) -> Engine:
         settings, config, modes = self.settings, model.config, model.config.scheme.modes
         if settings.mode and settings.mode not in modes:
-            raise LoadError(f"This model has no mode {settings.mode}: set LFM2_MODE to {' or '.join(modes)}.")
+            cause = NO_DENOISER if settings.mode == "diffusion" else f"This model has no mode {settings.mode}"
+            raise LoadError(f"{cause}: set LFM2_MODE to {' or '.join(modes)}.")
         backend, fidelity = self._backend(model)
         pool_bytes, max_model_len = self._pool(config, backend.traits)
         planner = Planner(config, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, max_model_len)
@@ -277,4 +279,4 @@ def _gpu_memory() -> tuple[int, int]:
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
     config = engine.config
-    own_answer(engine, Request(prompt=config.examples[0], max_tokens=config.block_size, steps=2))
+    own_answer(engine, Request(prompt=config.examples[0], max_tokens=max(config.block_size, 2), steps=2))

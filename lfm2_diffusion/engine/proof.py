@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.tasks.prompt import Chat
 from lfm2_diffusion.tasks.request import Request
 
 KNOWN = {
@@ -31,8 +32,8 @@ def trials(engine: Engine) -> Iterator[Trial]:
 
 
 def own_answer(engine: Engine, request: Request) -> Frame:
-    """By diffusion if the model has it, whatever the settings ask of visitors."""
+    """By diffusion if the model has it, and without a thought, whatever the settings ask of visitors."""
     planner = replace(
         engine.planner, default_mode=engine.config.scheme.modes[0], max_prompt_tokens=engine.config.max_model_len
     )
-    return deque(engine.run(planner.plan(request)), maxlen=1).pop()
+    return deque(engine.run(planner.plan(request, Chat({"enable_thinking": False}))), maxlen=1).pop()

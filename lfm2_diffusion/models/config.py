@@ -26,6 +26,7 @@ class ModelConfig:
     end_markers: tuple[str, ...] = ()  # plain text that ends an answer; the first is the usual one
     # Follows a chat's prompt, or the model would write it as its answer's start.
     empty_thought_ids: tuple[int, ...] = ()
+    thinks: bool = False  # by default, wherever an answer has room for a thought
     closing_ids: tuple[int, ...] = ()  # what follows a finished answer
     tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
 

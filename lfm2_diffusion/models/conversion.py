@@ -14,6 +14,7 @@ from lfm2_diffusion.models.files import read_config
 
 FILE = "diffusion_config.json"
 FORMAT: Final = 1
+NO_DENOISER = "This model only writes from the left, until `lfm2-diffusion convert MODEL OUT` teaches it to denoise"
 
 
 class _Version(BaseModel):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Config = TypeVar("Config", bound=BaseModel)
 FLOAT_TYPES = ("F32", "BF16", "F16")
+DERIVED = "rotary_emb.inv_freq"  # older files store it, but `transformers` too takes it from the config
 
 
 class _ShardIndex(BaseModel):
@@ -72,6 +73,8 @@ class TensorFiles:
     def _list(self, path: Path) -> None:
         with safe_open(path, "np") as file:
             for name in file.offset_keys():
+                if name.endswith(DERIVED):
+                    continue
                 stored = file.get_slice(name)
                 if stored.get_dtype() not in FLOAT_TYPES:
                     raise LoadError(f"{name} is stored as {stored.get_dtype()}: use the model's unquantised weights.")

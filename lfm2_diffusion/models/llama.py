@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Network, Norm
 from lfm2_diffusion.models.rotary import RotaryConfig
@@ -25,7 +25,15 @@ class LlamaConfig(RotaryConfig, Ends):
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu"] = "silu"
     sliding_window: None = None
+    layer_types: list[Literal["full_attention"]] | None = None
     tie_word_embeddings: bool = False
+    quantization_config: None = None
+
+    @field_validator("quantization_config", mode="before")
+    @classmethod
+    def _unquantized(cls, stated: object) -> None:
+        if stated:
+            raise ValueError("its weights are quantised, and we need the unquantised ones")
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

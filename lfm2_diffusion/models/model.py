@@ -8,6 +8,7 @@ from typing import Literal
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.network import Network
+from lfm2_diffusion.models import conversion
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import TensorFiles
 from lfm2_diffusion.models.lora import Lora
@@ -73,6 +74,7 @@ class Checkpoint(Model):
         paths = (
             source.folder / "config.json",
             *texts,
+            *([source.conversion / conversion.FILE] if source.conversion else []),  # calibration uses its mask
             *files.paths,
             *(path for one in (lora, merged_lora) if one for path in one.paths),
         )

@@ -12,12 +12,14 @@ from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import conversion, hub, lora, qwen_tokenizer
 from lfm2_diffusion.models.files import read_config, weight_files
 from lfm2_diffusion.models.model import Architecture, Model, Use
-from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, PRESETS, Preset, family_of
+from lfm2_diffusion.models.presets import DEFAULT, FALLBACK, MODEL_TYPES, PRESETS, Preset, family_of
 from lfm2_diffusion.models.source import Source
 
 # Given a model's name and about how many parameters it has, raises `LoadError` if it is not worth fetching.
 Weigh = Callable[[str, float], None]
 WEIGHTS = "model*.safetensors"
+PATH_STARTS = ("/", ".", "~")  # no Hub id begins so
+BASE_KEY = "base_model_name_or_path"
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +34,6 @@ def open_model(
 ) -> Model:
     """`model` is a preset, a folder or a Hub id."""
     source, family = _Finder(downloading, use, weigh).resolve(model)
-    if source.conversion and not family.converts:
-        raise LoadError(
-            f"The base of this denoiser, {source.origin}, is no causal chat model: check {conversion.FILE}."
-        )
     return family.read(source)
 
 
@@ -52,15 +50,18 @@ class _Finder:
         source = self._find(model, revision)
         folder = source.folder
         if any(folder.glob(WEIGHTS)) or not (source.merged_lora or source.conversion == folder):
-            return source, self._family(folder)
+            return source, (self._for_denoiser if source.conversion else self)._family(folder)
         base, revision = _base_of(source)
         if folder.resolve() in above:
             raise LoadError(f"It leads back to {source.name}: name a model that has weights.")
-        beside = folder.parent / base
+        if (beside := folder.absolute().parent / base).is_dir():
+            place = str(beside)
+        elif (place := base).startswith(PATH_STARTS) and not Path(base).expanduser().exists():
+            key = f'"base" in its {conversion.FILE}' if source.conversion else f"{BASE_KEY} in its {lora.CONFIG}"
+            raise LoadError(f"The adapter's base, {base}, cannot be used. It has moved or is gone: correct {key}.")
         try:
-            found, family = self.resolve(
-                str(beside.absolute()) if beside.is_dir() else base, revision, (*above, folder.resolve())
-            )
+            finder = self._for_denoiser if source.conversion else self
+            found, family = finder.resolve(place, revision, (*above, folder.resolve()))
         except LoadError as error:
             raise LoadError(f"The adapter's base, {base}, cannot be used. {error}") from error
         if source.conversion:
@@ -69,13 +70,18 @@ class _Finder:
             raise LoadError(f"The adapter's base, {base}, has an adapter too: {lora.MEND}.")
         return replace(source, folder=found.folder, conversion=found.conversion), family
 
+    @property
+    def _for_denoiser(self) -> "_Finder":
+        """It finds only models that take one."""
+        return replace(self, use="convert")
+
     def _find(self, model: str, revision: str | None) -> Source:
         path = Path(model).expanduser()
         has_config = any((path / name).exists() for name in hub.CONFIGS)
         if (has_config and model not in (DEFAULT, FALLBACK)) or (model not in PRESETS and path.exists()):
             folder = path if path.is_dir() else path.parent
             source = Source(folder, folder.resolve().name, origin=str(folder.resolve()))
-        elif model.startswith(("/", ".", "~")):
+        elif model.startswith(PATH_STARTS):
             raise LoadError(f"The model folder {path.name!r} does not exist: check the path in LFM2_MODEL or --model.")
         else:
             repo = model.removeprefix("https://huggingface.co/").rstrip("/")
@@ -130,7 +136,7 @@ class _Finder:
     def _family(self, folder: Path) -> Architecture:
         kind = read_config(folder / "config.json", _Kind).model_type
         if not (family := family_of(kind)):
-            raise LoadError(f"A model of type {kind!r} is none that we run: choose one from docs/models.md.")
+            raise LoadError(f"A model of type {kind!r} is none that we run: choose one of {', '.join(MODEL_TYPES)}.")
         if self.use == "convert" and not family.converts:
             raise LoadError(f"A model of type {kind!r} cannot be converted: choose a llama, a qwen2 or a qwen3.")
         family.vet(folder, self.use)
@@ -144,7 +150,7 @@ def _base_of(adapter: Source) -> tuple[str, str | None]:
         return converted.base, converted.revision
     config = lora.LoraConfig.of(adapter.folder)
     if not config.base_model_name_or_path:
-        raise LoadError(f"The adapter names no base: put base_model_name_or_path in its {lora.CONFIG}.")
+        raise LoadError(f"The adapter names no base: put {BASE_KEY} in its {lora.CONFIG}.")
     return config.base_model_name_or_path, config.revision
 
 

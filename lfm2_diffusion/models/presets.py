@@ -14,10 +14,12 @@ FAMILIES = {
     **causal.FAMILIES,
     **open_diffusion.FAMILIES,
 }
+GEMMA = "diffusion_gemma"
+MODEL_TYPES = (*FAMILIES, GEMMA)
 
 
 def family_of(model_type: str) -> Architecture | None:
-    if model_type == "diffusion_gemma":
+    if model_type == GEMMA:
         from lfm2_diffusion.models import gemma  # its decoder needs torch
 
         return gemma.FAMILY
@@ -46,6 +48,13 @@ PRESETS = {
         revision="a10cc1512eabd3dde888204e902eca88bddb4951",
         name="SmolLM2-360M-Instruct+diffusion-adapter",
         conversion=Path(__file__).with_name("smol_adapter"),
+    ),
+    "smol-1.7b": Preset(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "1.7B",
+        modes=("ar", "speculative"),
+        has_run=True,
+        revision="31b70e2e869a7173562077fd711b654946d38674",
     ),
     "mdlm": Preset("dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1", "0.6B"),
     "bd3lm": Preset("dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1", "0.6B"),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class CheckpointWeights:
     files: TensorFiles
-    lora: Lora | None = None  # a side path, which each row takes or leaves
+    lora: Lora | None = None  # unmerged, so that each row takes it or leaves it
     merged_lora: Lora | None = None  # part of the model, so it is merged in
 
     def tensor(self, name: str) -> "Tensor":

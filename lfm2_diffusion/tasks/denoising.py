@@ -2,10 +2,11 @@
 
 from lfm2_diffusion.decoding.params import DenoisingParams
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.models.conversion import NO_DENOISER
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.tasks.checks import cleaned, encode
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
-from lfm2_diffusion.tasks.request import MAX_STEPS
+from lfm2_diffusion.tasks.request import MAX_STEPS, Request
 
 UNVERIFIED_THRESHOLD = 0.9  # the least by default, where a model that is usually verified is not
 DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them
@@ -14,10 +15,11 @@ DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode
 def pick_mode(planning: Planning, layout: Layout, default: Mode | None, shows_canvas: bool) -> Mode:
     """Unless somebody names one, an answer that is watched denoises, and any other comes as fast as it can."""
     request, modes = planning.request, planning.config.scheme.modes
+    if "diffusion" not in modes:
+        _refuse_denoising(request, len(layout.slots))
+        return request.mode or default or "speculative"
     if request.mode and request.mode not in modes:
         raise RequestError("mode", f"This model has no mode {request.mode}. It has: {', '.join(modes)}.")
-    if "diffusion" not in modes:
-        return request.mode or default or "speculative"
     if layout.needs_diffusion:
         if request.mode not in (None, "diffusion"):
             raise RequestError("mode", "A canvas, a suffix or a read needs the mode diffusion.")
@@ -25,6 +27,21 @@ def pick_mode(planning: Planning, layout: Layout, default: Mode | None, shows_ca
     is_watched = shows_canvas and not (layout.task.grammar or request.prediction)
     denoises = is_watched or layout.closed or request.model_fields_set & DIFFUSION_FIELDS or "speculative" not in modes
     return request.mode or default or ("diffusion" if denoises else "speculative")
+
+
+def _refuse_denoising(request: Request, slots: int) -> None:
+    """A value that only says how such a model writes anyway is honoured."""
+    needs = {
+        "mode": (request.mode != "diffusion", "ar or speculative"),
+        "steps": ((request.steps or slots) >= slots, f"at least the answer's {slots} slots"),
+        "block_size": (request.block_size in (None, 1), "1"),
+        "threshold": (request.threshold in (None, 1), "1"),
+        "tolerance": (request.tolerance in (None, 0, 1), "0 or 1"),
+        "order": (request.order in ("confidence", "left_to_right"), "left_to_right"),
+    }
+    for name, (is_met, wanted) in needs.items():
+        if not is_met:
+            raise RequestError(name, f"{NO_DENOISER}. So leave {name} out, or make it {wanted}.")
 
 
 def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> DenoisingParams:

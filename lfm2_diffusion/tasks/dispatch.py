@@ -1,5 +1,7 @@
 """Which task a request's own fields ask for. A route with a task of its own hands that to the planner instead."""
 
+from dataclasses import replace
+
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.structured.spec import GrammarSpec
 from lfm2_diffusion.tasks import choice, gaps, generate, infill
@@ -27,13 +29,20 @@ def lay_out_structured(planning: Planning, spec: GrammarSpec) -> Layout:
     for rival in rivals + [name for name, value in given.items() if value]:
         raise RequestError(rival, f"Give {spec.field} or {rival}, not both.")
     planning.need_grammars(spec.field)
-    return (choice.lay_out if spec.labels else generate.lay_out_grammar)(planning, spec)
+    return _direct((choice.lay_out if spec.labels else generate.lay_out_grammar)(planning, spec))
 
 
 def lay_out_canvas(planning: Planning) -> Layout:
     field, items = _canvas_items(planning)
     plain = [item for item in items if not isinstance(item, Gap)]
-    return generate.lay_out(planning, field, plain) if plain == items else infill.lay_out(planning, field, items)
+    layout = generate.lay_out(planning, field, plain) if plain == items else infill.lay_out(planning, field, items)
+    # Ids are an earlier answer of the model's, with its thought.
+    is_callers = any(isinstance(item, str | Gap) for item in items) and not any(isinstance(item, int) for item in items)
+    return _direct(layout) if is_callers else layout
+
+
+def _direct(layout: Layout) -> Layout:
+    return replace(layout, framing=layout.framing._replace(is_direct=True))
 
 
 def _canvas_items(planning: Planning) -> tuple[str, list[Item]]:

@@ -42,6 +42,7 @@ class Framing(NamedTuple):
     default_message: str = ""  # if there is none
     prefill: str = ""  # the start of the assistant's turn
     is_bare: bool = False  # the caller lays out the whole turn, so no empty thought goes before it
+    is_direct: bool = False  # the answer's form leaves no room for a thought
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ class PromptEncoder:
         if continues:
             return self.chat.encode(turns, chat.chat_template_kwargs, continue_final_message=True)
         ids, thought = self.chat.encode(turns, chat.chat_template_kwargs), list(self.config.empty_thought_ids)
-        if not (framing.is_bare or chat.chat_template_kwargs.get("enable_thinking") or ids[-len(thought) :] == thought):
+        thinks = chat.chat_template_kwargs.get("enable_thinking", self.config.thinks and not framing.is_direct)
+        if not (framing.is_bare or thinks or ids[-len(thought) :] == thought):
             ids += thought
         return ids + self.tokenizer.encode(framing.prefill)
 

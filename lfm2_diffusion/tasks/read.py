@@ -10,6 +10,7 @@ from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.models.conversion import NO_DENOISER
 from lfm2_diffusion.tasks import dispatch, generate
 from lfm2_diffusion.tasks.checks import check_ids
 from lfm2_diffusion.tasks.layout import Layout, Planning
@@ -35,7 +36,7 @@ class ReadRequest:
     def lay_out(self, planning: Planning) -> Layout:
         request = planning.request
         if "diffusion" not in planning.config.scheme.modes:
-            raise RequestError("read", "This model only writes from the left, so it cannot do a diffusion read.")
+            raise RequestError("read", f"{NO_DENOISER}, so it cannot do a diffusion read.")
         for spec in request.grammar_specs():
             raise RequestError("read", f"Give {spec.field} or read, not both.")
         is_seeded = self.read_only or self.canvas is not None or self.length

@@ -34,11 +34,14 @@ def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
         return max(OPTIONS[name].low, min(int(value), OPTIONS[name].high)) if math.isfinite(value) else default
 
     slots = min(option("mnt", DEFAULT_SLOTS), config.max_canvas)
+    prompt, temperature = query.get("prompt", ""), option("temp", 0) / 100
+    if "diffusion" not in config.scheme.modes:  # clamped to the one way that it writes
+        return Request(prompt=prompt, max_tokens=slots, temperature=temperature)
     return Request(
-        prompt=query.get("prompt", ""),
+        prompt=prompt,
         max_tokens=slots,
         steps=option("steps", slots if config.steps_per_token >= 1 else DEFAULT_STEPS),
         block_size=option("blk", config.block_size),
-        temperature=option("temp", 0) / 100,
+        temperature=temperature,
         threshold=option("tau", 0) / 100 or None,
     )

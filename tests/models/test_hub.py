@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 from flask import Flask, Response, request, send_file
@@ -22,14 +22,17 @@ from lfm2_diffusion import LoadError, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.loading import Loader, load_engine
 from lfm2_diffusion.models import presets
+from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.lfm2 import CHAT_TEMPLATE
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.settings import Settings
-from tests import open_checkpoints
-from tests.checkpoints import small_lfm2, small_nemotron
+from tests import causal_checkpoints, open_checkpoints
+from tests.causal_checkpoints import write_denoiser, write_lora
+from tests.checkpoints import edit_config, read, small_lfm2, small_nemotron
 
 COMMIT = "a" * 40
 DEFAULT_REPO = presets.PRESETS["lfm2"].repo
+SMOL = presets.PRESETS["smol"]
 
 
 @dataclass
@@ -372,3 +375,58 @@ def test_an_adapter_alone_has_its_base_fetched(hub, toy_folder, tmp_path):
     model = open_model("test/tuned", lambda _: None)
     found = model.weights.matrix(model.network.layers[0].down, weight.dtype)
     assert model.config.name == "test/tuned" and found.allclose(weight + 2 * factors["B"] @ factors["A"], atol=1e-6)
+
+
+@pytest.fixture
+def chat_model(hub, tmp_path):
+    causal_checkpoints.write(folder := tmp_path / "chat", "llama")
+    hub.repos["test/chat"] = folder
+    return folder
+
+
+def test_a_converted_model_is_fetched_with_its_base_at_its_revision(hub, chat_model, tmp_path):
+    folder = write_denoiser(tmp_path / "out", chat_model, base="test/chat", revision=COMMIT)
+    hub.repos["test/converted"], hub.commit = folder, "b" * 40
+    for name in ("test/converted", folder):
+        model = read(name)
+        assert (model.source.origin, model.source.revision, model.revision) == ("test/chat", COMMIT, COMMIT)
+        assert model.weights.lora and not model.source.merged_lora and "diffusion" in model.config.scheme.modes
+    hub.paths.clear()
+    assert load("test/converted", backend="float").config.name == "test/converted" and hub.paths == []
+
+
+def test_a_causal_config_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, chat_model):
+    edit_config(chat_model, mlp_bias=True)
+    with pytest.raises(LoadError, match="mlp_bias"):
+        read("test/chat")
+    assert not any(path.endswith(".safetensors") for path in hub.paths)
+
+
+def test_a_base_that_takes_no_denoiser_is_refused_before_its_weights_are_fetched(hub, chat_model, tmp_path):
+    with pytest.raises(LoadError, match="'lfm2' cannot be converted"):
+        read(write_denoiser(tmp_path / "out", chat_model, base="test/fallback"))
+    assert not any(path.endswith(".safetensors") for path in hub.paths)
+
+
+def test_smols_denoiser_goes_with_its_base_and_a_lora_for_it_but_not_with_a_full_fine_tune(
+    hub, chat_model, tmp_path, monkeypatch
+):
+    denoiser = write_denoiser(tmp_path / "shipped", chat_model, base=SMOL.repo)
+    monkeypatch.setitem(presets.PRESETS, "smol", replace(SMOL, revision=COMMIT, conversion=denoiser))
+    hub.repos[SMOL.repo] = chat_model
+    for name in ("smol", SMOL.repo):
+        assert (read(name).config.name, read(name).source.conversion) == (SMOL.name, denoiser)
+
+    write_lora(tuned := tmp_path / "tuned", chat_model, seed=1)
+    path = tuned / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": SMOL.repo}))
+    assert (read(tuned).source.merged_lora, read(tuned).source.conversion) == (tuned, denoiser)
+
+    causal_checkpoints.write(full := tmp_path / "full", "llama", seed=1)
+    edit_config(full, _name_or_path=SMOL.repo)
+    assert load(full, backend="float").describe()["modes"] == ("ar", "speculative")
+
+
+def test_smols_file_names_the_base_of_its_preset():
+    converted = Conversion.of(SMOL.conversion)
+    assert (converted.base, converted.revision) == (SMOL.repo, SMOL.revision)

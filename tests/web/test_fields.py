@@ -6,7 +6,7 @@ from lfm2_diffusion import Request, load
 from lfm2_diffusion.engine.job import Job
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.unsupported import HARMLESS, NOT_IN_CHAT, NOT_IN_COMPLETIONS, NOT_IN_RESPONSES
-from tests import open_checkpoints
+from tests import causal_checkpoints, open_checkpoints
 from tests.web.raw import user
 
 PROMPT = "Tell me of the sea."
@@ -72,11 +72,14 @@ NEUTRAL_IN_V1 = {
 } | {"stop_token_ids": [], "tools": [], "best_of": 1, "typical_p": 1}
 
 
-@pytest.fixture(scope="module", params=["causal", "full attention", "block-causal"])
+@pytest.fixture(scope="module", params=["causal", "full attention", "block-causal", "no denoiser"])
 def engine(request, causal_engine, tmp_path_factory):
     """Random weights, so that no choice is a foregone one."""
     if request.param == "causal":
         return causal_engine
+    if request.param == "no denoiser":
+        causal_checkpoints.write(folder := tmp_path_factory.mktemp("fields") / "qwen3", "qwen3")
+        return load(folder, threads=1)
     name = "mdlm" if request.param == "full attention" else "bd3lm"
     open_checkpoints.write(folder := tmp_path_factory.mktemp("fields") / name, name)
     return load(folder, threads=1)
@@ -124,8 +127,8 @@ def test_a_chosen_value_is_honoured_or_refused_by_name(ask, route, task):
 
 
 @pytest.mark.parametrize(("route", "task"), cases())
-def test_a_neutral_value_is_never_refused_and_changes_nothing(ask, route, task):
-    usual = TASKS[task] | {"mode": "diffusion", "grow": False}
+def test_a_neutral_value_is_never_refused_and_changes_nothing(ask, engine, route, task):
+    usual = TASKS[task] | {"mode": engine.config.scheme.modes[0], "grow": False}
     assert ask(route, NEUTRAL | (NEUTRAL_IN_V1 if "v1" in route else {}) | usual)[1] == ask(route, usual)[1]
 
 
@@ -151,7 +154,9 @@ def test_spans_are_honoured_or_refused_and_bounded(ask, engine):
         return ask("/v1/completions", {"prompt": [300 + at % 9 for at in range(length)], "vllm_xargs": read})
 
     assert "at most 512 items" in spanned([0, 1] * 257)
-    if "ar" in engine.config.scheme.modes:
+    if "diffusion" not in engine.config.scheme.modes:
+        assert "lfm2-diffusion convert" in spanned([0, 2])
+    elif "ar" in engine.config.scheme.modes:
         assert spanned([0, 256, 256, 512])[1] != spanned([])[1]
         assert "has 300 tokens; the limit is 256" in spanned([100, 300, 0, 200])
     elif engine.config.scheme.lookahead == "block":
@@ -166,7 +171,5 @@ def test_a_response_takes_a_chat_completions_options(ask):
         "chat_template_kwargs": {"enable_thinking": True},
     }
     chat, response = (ask(route, fields | TASKS["text"])[0] for route in ("/v1/chat/completions", "/v1/responses"))
-    assert response.prediction_ids and (response.prediction_ids, response.prompt_ids) == (
-        chat.prediction_ids,
-        chat.prompt_ids,
-    )
+    assert response.denoising.prediction_ids == chat.denoising.prediction_ids != ()
+    assert response.prompt.ids == chat.prompt.ids
