@@ -1,17 +1,21 @@
 /** Builds requests: a first one from the settings, and the follow-ups to a run. */
 /** @import { Run } from "./run.js" */
+import { denoises } from "./server.js";
 
 /** A greedy model would only repeat itself, so further tries sample at these temperatures. */
 export const TRIES = [0.7, 1.1, 1.5];
 /** A gap may take twice the tokens that it replaces, and these. */
 const SPARE_TOKENS = 4;
 
+/** @param {Ask} ask @param {Model} model */
+const canvasMode = (ask, model) => (denoises(model) ? "diffusion" : ask.mode);
+
 /** A task finds its own length. @param {Ask} ask @param {Task} task @param {Model} model @returns {Ask} */
 export function withTask(ask, task, model) {
 	if (!Object.values(task).some(Boolean)) return ask;
 	const sized = { ...ask, ...task, max_tokens: undefined, steps: undefined };
 	if (!task.canvas && !task.template) return { ...sized, tolerance: undefined };
-	if (model.shapes || !task.template) return { ...sized, mode: "diffusion" };
+	if (model.shapes || !task.template) return { ...sized, mode: canvasMode(ask, model) };
 	// This model cannot find a gap's length, so each underscore after the second is a slot.
 	const parts = task.template.split(/ *(_{3,})/);
 	const canvas = parts.flatMap((part, index) => (index % 2 ? Array(part.length - 2).fill(null) : [part]));
@@ -67,7 +71,7 @@ export function goOn(run, model) {
 	return length > canvas.length ? onCanvas(run.ask, canvas, length, model) : undefined;
 }
 
-/** Those that a gap left unused hold the mask's id. @param {Run} run @param {Model} model */
+/** Those that a gap left unused hold `mask_id`. @param {Run} run @param {Model} model */
 function usedSlots({ latest, done, length }, { mask_id }) {
 	const slots = (latest.ids ?? []).flatMap((id, slot) => (id === mask_id ? [] : [slot]));
 	return done ? slots.slice(0, done.usage.completion_tokens) : slots.filter((slot) => slot < length);
@@ -84,5 +88,6 @@ function onCanvas(ask, canvas, length, model) {
 	const diffusing = ask.mode === "diffusion" && length && ask.steps && ask.max_tokens;
 	const scaled = diffusing && Math.ceil((length * Number(ask.steps)) / Number(ask.max_tokens));
 	const steps = scaled ? Math.min(scaled, model.limits.steps[1]) : undefined;
-	return { ...ask, mode: "diffusion", template: undefined, closed: undefined, canvas, max_tokens: length, steps };
+	const mode = canvasMode(ask, model);
+	return { ...ask, mode, template: undefined, closed: undefined, canvas, max_tokens: length, steps };
 }

@@ -6,7 +6,7 @@ import { askOf, readLink } from "./link.js";
 import { playRecording } from "./recording.js";
 import { taskOf } from "./run.js";
 import { openRun } from "./saved-run.js";
-import { look, model, Refusal, server } from "./server.js";
+import { denoises, look, model, Refusal, server } from "./server.js";
 import { buildSettings } from "./settings.js";
 import { notify } from "./status.js";
 import { forgetChat, keepChat } from "./storage.js";
@@ -49,6 +49,11 @@ function adopt(model) {
 		for (const turn of threads[name].turns) turn.draw();
 	}
 	byId("lengths").hidden = model.shapes;
+	for (const node of document.querySelectorAll("[data-denoises]"))
+		node.toggleAttribute("hidden", node.getAttribute("data-denoises") !== String(denoises(model)));
+	// A visitor may paste this into a shell.
+	const name = /^\w[\w./+-]*$/.test(model.model) ? model.model : "MODEL";
+	byId("convert").textContent = `lfm2-diffusion convert ${name} OUT`;
 }
 
 /** True if it has begun. @param {Required<Draft>} typed */

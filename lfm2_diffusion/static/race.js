@@ -20,6 +20,7 @@ function entries(ask, { modes, limits }) {
 		? { mode: "ar" }
 		: { mode: "diffusion", order: "left_to_right", threshold: 1, steps };
 	const checked = ask.tolerance ? ", and checks them later" : "";
+	const drafts = modes.includes("diffusion") ? "with the same masks" : "from the text so far";
 	/** @type {[string, string, Ask][]} */
 	const all = [
 		[
@@ -28,7 +29,7 @@ function entries(ask, { modes, limits }) {
 			{ ...ask, mode: "diffusion", order: "confidence" },
 		],
 		["Left to right", "Writes one token a pass, in order", { ...ask, ...leftToRight }],
-		["Speculation", "Drafts with the same masks, but writes in order", { ...ask, mode: "speculative" }],
+		["Speculation", `Drafts ${drafts}, but writes in order`, { ...ask, mode: "speculative" }],
 	];
 	return all.filter(([, , { mode }]) => modes.includes(mode ?? ""));
 }

@@ -2,7 +2,7 @@
 /** @import { Run } from "./run.js" */
 import { TRIES } from "./asks.js";
 import { button, count, element, note } from "./dom.js";
-import { model } from "./server.js";
+import { denoises, model } from "./server.js";
 import { warningOf } from "./settings.js";
 
 /** What there is to see while it plays. @param {Run} run */
@@ -34,7 +34,8 @@ export function remarksOn(run, edits, isFirst) {
 		const warning = warningOf(ask, model);
 		if (warning && !run.hasGaps) notes.push(note(warning.join(": ")));
 		if (model.lookahead === "block" && !run.hasGaps && ask.canvas?.includes(null)) {
-			remark(`To the right of a mask, this model sees only the rest of its block of ${ask.block_size}.`);
+			const seen = denoises(model) ? `only the rest of its block of ${ask.block_size}` : "nothing";
+			remark(`To the right of a mask, this model sees ${seen}.`);
 		}
 	}
 	if (ask.temperature) remark(`Sampled at temperature ${ask.temperature} with seed ${ask.seed}.`);

@@ -126,12 +126,21 @@ export async function* exchange(route, build, stop, say) {
 	}
 }
 
+/** If not, it only writes from the left. @param {Model} model */
+export const denoises = ({ modes }) => modes.includes("diffusion");
+
+/** Without what only a denoiser can honour, which an edit or a link may ask for. @param {Ask} ask @param {Model} model */
+function fromTheLeft({ mode = "", steps, block_size, threshold, tolerance, order, ...rest }, { modes, defaults }) {
+	return { ...rest, mode: modes.includes(mode) ? mode : defaults.mode };
+}
+
 /** Streams an answer into `run`. @param {Run} run @param {(model: Model) => Ask} build @param {AbortSignal} signal */
 export async function generate(run, build, signal) {
 	signal.addEventListener("abort", () => run.ended || run.add(STOPPED));
 	/** @param {Model} model */
 	const body = (model) => {
-		run.ask = build(model);
+		const ask = build(model);
+		run.ask = denoises(model) ? ask : fromTheLeft(ask, model);
 		return { ...run.ask, details: true, delta: true };
 	};
 	for await (const line of exchange("api/generate", body, signal, (status) => run.wait(status))) {

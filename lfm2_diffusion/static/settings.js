@@ -1,5 +1,6 @@
 /** The settings sheet. Its ranges, defaults and modes are the server's. */
 import { byId, choice, clamp, element } from "./dom.js";
+import { denoises } from "./server.js";
 
 /** Label, increment and help. @type {Record<Ranged, [string, number, string]>} */
 const SLIDERS = {
@@ -39,6 +40,7 @@ export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 },
 /** Fills the sheet, and the composer's choice of mode. @param {Model} model */
 export function buildSettings(model) {
 	const { steps_per_token, ...defaults } = model.defaults;
+	const paced = denoises(model);
 	settings = { ...defaults };
 	let stepsPerToken = steps_per_token;
 	/** @type {(() => void)[]} */ const painters = [];
@@ -88,7 +90,7 @@ export function buildSettings(model) {
 			input.max = String(clamp(useful, settings[name], high));
 			input.value = value.textContent = String(settings[name]);
 		});
-		return Object.assign(field([label, value], input, help), { hidden: low === high });
+		return Object.assign(field([label, value], input, help), { hidden: low === high || (name === "steps" && !paced) });
 	});
 
 	const warning = element("p", { className: "warning", role: "status" });
@@ -102,7 +104,7 @@ export function buildSettings(model) {
 		preset.set(name);
 		const risk = warningOf(settings, model);
 		warning.textContent = risk?.join(": ") ?? "";
-		byId("preset").textContent = risk?.[0].toLowerCase() ?? name ?? "custom";
+		byId("preset").textContent = paced ? (risk?.[0].toLowerCase() ?? name ?? "custom") : "";
 		byId("preset").classList.toggle("warning", Boolean(warning.textContent));
 	});
 
@@ -127,11 +129,15 @@ export function buildSettings(model) {
 	};
 	const caches = { block: "On", none: "Off" };
 	const fields = [
-		field(["Preset"], preset.node, "Careful takes no risk for speed. Fast does less work for each word."),
 		...sliders,
 		field(["Seed"], element("div", {}, seed, seedFault), "With a temperature, one seed always gives one answer."),
-		options("order", "Order", orders, "Which slots of a block are revealed first."),
 	];
+	if (paced) {
+		fields.unshift(
+			field(["Preset"], preset.node, "Careful takes no risk for speed. Fast does less work for each word."),
+		);
+		fields.push(options("order", "Order", orders, "Which slots of a block are revealed first."));
+	}
 	if (model.approximate_cache) {
 		fields.push(options("cache", "Cache", caches, "Off recomputes everything each pass: exact, and slower."));
 	}

@@ -34,7 +34,8 @@ export function showStatus(state) {
 	byId("loading").hidden = "model" in state;
 	if ("model" in state) {
 		if (state.warning) notify(state.warning);
-		byId("model").textContent = `${state.model} · ${state.backend} · ${count(state.threads, "thread")}`;
+		const way = state.modes.includes("diffusion") ? "" : " · writes from the left";
+		byId("model").textContent = `${state.model}${way} · ${state.backend} · ${count(state.threads, "thread")}`;
 		return;
 	}
 	const text = `${STAGES[state.stage] ?? STAGES.starting} ${state.error ?? ""}`.trim();

@@ -11,7 +11,7 @@ OUTDATED = "was not written after the turns now shown"
 
 def choose_another(visitor):
     visitor.slot(1).click()
-    visitor.config.locator(".alternative:enabled").first.click()
+    visitor.card.locator(".alternative:enabled").first.click()
 
 
 @pytest.mark.parametrize(

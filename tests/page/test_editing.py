@@ -18,13 +18,13 @@ def test_hovering_tells_when_how_sure_and_what_else(visitor):
     slot = min(range(done["usage"]["completion_tokens"]), key=frames[-1]["confidence"].__getitem__)
     reveal = reveal_of(slot, frames)
     visitor.slot(slot).hover()
-    expect(visitor.config).to_contain_text(f"{reveal['confidence'][slot]:.0%} sure")
-    expect(visitor.config).to_contain_text(f"Revealed at step {reveal['step']}")
-    assert {"red", "green", "blue"} == set(visitor.config.locator(".alternative span").all_text_contents()[:3])
+    expect(visitor.card).to_contain_text(f"{reveal['confidence'][slot]:.0%} sure")
+    expect(visitor.card).to_contain_text(f"Revealed at step {reveal['step']}")
+    assert {"red", "green", "blue"} == set(visitor.card.locator(".alternative span").all_text_contents()[:3])
 
     visitor.slider.press("Home")
     visitor.slot(slot).click()
-    expect(visitor.config).to_contain_text("No guess at step 0")
+    expect(visitor.card).to_contain_text("No guess at step 0")
 
 
 def test_a_revised_token_has_the_card_of_the_step_on_show(visitor):
@@ -35,11 +35,11 @@ def test_a_revised_token_has_the_card_of_the_step_on_show(visitor):
     visitor.open_run(dump([first | {"tokens": [None]}, draft, revised, done]))
     assert visitor.answer() == "Light"
     visitor.slot(0).hover()
-    expect(visitor.config).to_contain_text("80% sureRevealed at step 2")
+    expect(visitor.card).to_contain_text("80% sureRevealed at step 2")
     visitor.slider.press("ArrowLeft")
     visitor.slot(0).click()
-    expect(visitor.config).to_contain_text("30% sureRevealed at step 1")
-    expect(visitor.config.locator(".alternative span")).to_have_text(["Ray", "…Ray"])
+    expect(visitor.card).to_contain_text("30% sureRevealed at step 1")
+    expect(visitor.card.locator(".alternative span")).to_have_text(["Ray", "…Ray"])
 
 
 def test_a_tapped_alternative_goes_back_to_its_step_and_rewrites_the_rest(visit):
@@ -57,7 +57,7 @@ def test_a_tapped_alternative_goes_back_to_its_step_and_rewrites_the_rest(visit)
     [slot] = reveal["revealed"]
     rank, other = next((rank, a) for rank, a in enumerate(reveal["alternatives"][str(slot)]) if rank and a["token"])
     visitor.slot(slot).tap()
-    visitor.config.locator(".alternative").nth(rank).tap()
+    visitor.card.locator(".alternative").nth(rank).tap()
     expect(visitor.turn.locator(".actions")).to_have_text("2/2")
 
     known = {index: id for index, id in enumerate(before["ids"][:length]) if id is not None}
@@ -82,7 +82,7 @@ def test_a_selection_becomes_a_gap_and_words_that_come_back_are_called_sure(visi
 
     # The slots that the gap did not use are no part of the next edit.
     visitor.slot(0).click()
-    visitor.config.locator(".alternative:enabled, .button").last.click()
+    visitor.card.locator(".alternative:enabled, .button").last.click()
     visitor.version(3)
     assert visitor.request()["canvas"][1:] == ids[1:]
 
@@ -99,7 +99,7 @@ def test_other_words_stand_out_and_are_brought_into_sight(visit, causal_server):
     token.click()
     held = []
     page.route("**/api/generate", lambda route: held.append(route), times=1)
-    edited.config.get_by_role("button", name="Re-mask").click()
+    edited.card.get_by_role("button", name="Re-mask").click()
     eventually(lambda: page.evaluate("exchanges.length") == 4 and held)
     visitor.canvas.scroll_into_view_if_needed()
     expect(edited.turn).not_to_be_in_viewport()
@@ -123,7 +123,7 @@ def test_a_drawn_token_is_among_its_alternatives_and_raw_ones_are_named(visitor)
     visitor.answer()
     visitor.slot(0).click()
     names = ["(end of answer) 30%", "(part of a character) 30%", "<b> 30%", "Rare 2%"]
-    expect(visitor.config.locator(".alternative")).to_have_text(names)
+    expect(visitor.card.locator(".alternative")).to_have_text(names)
 
 
 def test_a_character_split_over_slots_is_masked_whole(visitor):
@@ -131,7 +131,7 @@ def test_a_character_split_over_slots_is_masked_whole(visitor):
     tokens = visitor.reply()[-2]["tokens"]
     fox = next(slot for slot, token in enumerate(tokens) if "🦊" in token)
     visitor.slot(fox).click()
-    visitor.config.get_by_role("button", name="Re-mask").click()
+    visitor.card.get_by_role("button", name="Re-mask").click()
     expect(visitor.turn.locator(".actions")).to_have_text("2/2")
     assert visitor.request()["canvas"][:2] == [{"min_tokens": 2, "max_tokens": 12}, *visitor.reply(0)[-2]["ids"][4:5]]
 
@@ -144,10 +144,10 @@ def test_the_keyboard_alone_asks_inspects_selects_and_remasks(visitor):
             break
         keyboard.press("Shift+Tab")
     keyboard.press("ArrowRight")
-    expect(visitor.config.locator("strong")).to_have_text(visitor.slot(1).text_content())
+    expect(visitor.card.locator("strong")).to_have_text(visitor.slot(1).text_content())
     expect(visitor.page.locator("#announcer")).to_contain_text("Revealed at step")
     keyboard.press("Escape")
-    expect(visitor.config).to_be_hidden()
+    expect(visitor.card).to_be_hidden()
 
     keyboard.press("Shift+ArrowRight")
     expect(visitor.button("Re-mask 2 tokens")).to_be_visible()
@@ -179,7 +179,7 @@ def test_a_model_that_sees_only_its_block_says_so(visit, causal_server):
     visitor.answer()
     expect(visitor.turn).not_to_contain_text("sees only")
     visitor.canvas.locator(".token:not(:empty)").first.click()
-    visitor.config.locator(".alternative:enabled").first.click()
+    visitor.card.locator(".alternative:enabled").first.click()
     expect(visitor.turn).to_contain_text("sees only the rest of its block")
 
 
@@ -192,7 +192,7 @@ def test_in_a_verified_run_an_alternative_keeps_the_text_before_it(visit, causal
         frame["revealed"][-1] for frame in frames[1:] if None in frame["ids"][: max(frame["revealed"], default=0)]
     )
     visitor.slot(slot).click()
-    visitor.config.locator(".alternative:enabled").first.click()
+    visitor.card.locator(".alternative:enabled").first.click()
     visitor.version(2)
     *before, chosen = visitor.request()["canvas"]
     assert before == frames[-1]["ids"][:slot] and chosen != frames[-1]["ids"][slot]

@@ -120,8 +120,8 @@ def test_markup_in_a_run_stays_text(visitor):
     assert visitor.answer() == MARKUP
     expect(visitor.turn).to_contain_text(f"Written by {MARKUP}")
     visitor.slot(0).click()
-    expect(visitor.config.locator(".alternative span")).to_have_text(MARKUP)
-    expect(visitor.config.locator(".alternative")).to_be_disabled()
+    expect(visitor.card.locator(".alternative span")).to_have_text(MARKUP)
+    expect(visitor.card.locator(".alternative")).to_be_disabled()
 
     visitor.page.keyboard.press("Escape")
     visitor.pick("Markdown")
@@ -143,7 +143,7 @@ def test_a_correction_shows_what_it_replaced_from_its_step_on(visitor):
     assert visitor.answer() == "A year"
     expect(visitor.canvas.locator(".corrected")).to_have_attribute("data-was", MARKUP)
     visitor.slot(1).click()
-    expect(visitor.config).to_contain_text(f"Corrected from “{MARKUP}” at step 2")
+    expect(visitor.card).to_contain_text(f"Corrected from “{MARKUP}” at step 2")
     visitor.page.keyboard.press("Escape")
     visitor.slider.press("ArrowLeft")
     expect(visitor.slot(1)).to_have_text(MARKUP)

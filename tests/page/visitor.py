@@ -37,7 +37,7 @@ class Visitor:
         self.turn = page.locator(".turn:visible").last
         self.canvas = self.turn.locator(".canvas")
         self.slider = self.turn.get_by_role("slider", name="Step")
-        self.config = self.turn.get_by_role("group", name="Token")
+        self.card = self.turn.get_by_role("group", name="Token")
         self.notices = page.locator("#notices")
 
     def button(self, name):
@@ -53,7 +53,7 @@ class Visitor:
         """The same visitor, at an earlier turn."""
         other = copy(self)
         other.turn = self.page.locator(".turn:visible").nth(index)
-        other.canvas, other.config = other.turn.locator(".canvas"), other.turn.get_by_role("group", name="Token")
+        other.canvas, other.card = other.turn.locator(".canvas"), other.turn.get_by_role("group", name="Token")
         return other
 
     def press(self, name):
