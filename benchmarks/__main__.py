@@ -12,7 +12,7 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import batching, denoising, footprint, levers, modes, passes, serving, shapes
+from benchmarks import batching, denoising, fidelity, footprint, levers, modes, passes, serving, shapes
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -27,6 +27,7 @@ MEASURES = {
     "start": (footprint.measure_start, footprint.start_table),
     "prompts": (footprint.measure_prompts, footprint.prompts_table),
     "modes": (modes.measure, modes.table),
+    "fidelity": (fidelity.measure, fidelity.table),
     "denoising": (denoising.measure, denoising.table),
     "levers": (levers.measure, levers.table),
     "throughput": (batching.measure_throughput, batching.throughput_table),
@@ -69,7 +70,7 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("model", help="an LFM2 folder; from `modes` on, `smol`")
+    parser.add_argument("model", help="an LFM2 folder; from `start` on, a causal model such as `smol`")
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
     parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
@@ -77,7 +78,8 @@ def _parser() -> argparse.ArgumentParser:
         "--settings", nargs="+", choices=denoising.SETTINGS, default=["default"], help="for `denoising`"
     )
     parser.add_argument("--spec-bench", type=Path, help="likewise: its question.jsonl, in place of our own questions")
-    parser.add_argument("--llama-server", type=Path, help="the program, as a peer in `modes`, `throughput`, `forms`")
+    peer_in = "`start`, `modes`, `fidelity`, `throughput` and `forms`"
+    parser.add_argument("--llama-server", type=Path, help=f"the program, as a peer in {peer_in}")
     parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
     parser.add_argument("--threads", type=int, default=2)

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from benchmarks import llama_cpp
 from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.network import Network
@@ -30,14 +31,31 @@ def measure_start(subject: Subject) -> Figures:
             started = time.perf_counter()
             with subject.serving(cache_dir=empty) as server:
                 seconds = time.perf_counter() - started
-                peak = _bytes(server, "VmHWM")
+                peak = _bytes(processes := _processes(server), "VmHWM")
                 ask(server, request)
-                return {"seconds": seconds, "peak_bytes": peak, "serving_bytes": _bytes(server, "VmRSS")}
+                return {"seconds": seconds, "peak_bytes": peak, "serving_bytes": _bytes(processes, "VmRSS")}
 
         first, later = start(), [start() for _ in range(subject.long_rounds)]
-    second = {name: statistics.median(one[name] for one in later) for name in first}
+    figures = {"first": first, "second": _median(later)}
+    if subject.llama_server:
+        figures[llama_cpp.NAME] = _median([_start_peer(subject, request) for _ in range(subject.long_rounds)])
     importing = {"seconds": partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True)}
-    return {"first": first, "second": second, "`import torch` alone": medians(importing, subject.long_rounds)}
+    return figures | {"`import torch` alone": medians(importing, subject.long_rounds)}
+
+
+def _start_peer(subject: Subject, request: Request) -> Figures:
+    """From a GGUF that is already written."""
+    serving, plan = subject.llama_cpp_serving(clients=1), subject.engine.plan(request)
+    started = time.perf_counter()
+    with serving as server:
+        seconds, processes = time.perf_counter() - started, [Path(f"/proc/{server.pid}")]
+        peak = _bytes(processes, "VmHWM")
+        llama_cpp.ask(server.url, plan.prompt.ids, len(plan.canvas))
+        return {"seconds": seconds, "peak_bytes": peak, "serving_bytes": _bytes(processes, "VmRSS")}
+
+
+def _median(starts: list[Figures]) -> Figures:
+    return {name: statistics.median(one[name] for one in starts) for name in starts[0]}
 
 
 def start_table(figures: Figures) -> list[list[str]]:
@@ -49,7 +67,7 @@ def start_table(figures: Figures) -> list[list[str]]:
 
 
 def measure_prompts(subject: Subject) -> Figures:
-    """One block: a pass over everything, then seven over 16 rows."""
+    """One block: a pass over everything, then seven over 16 rows. Without diffusion, 16 tokens in `ar`."""
     requests = {tokens: subject.request(tokens, max_tokens=16) for tokens in PROMPTS}
     server = subject.server
     peaks = {}
@@ -57,7 +75,7 @@ def measure_prompts(subject: Subject) -> Figures:
         for process in _processes(server):
             (process / "clear_refs").write_text("5")  # resets the peak
         _ask_anew(server, request)
-        peaks[tokens] = _bytes(server, "VmHWM")
+        peaks[tokens] = _bytes(_processes(server), "VmHWM")
     calls = {tokens: partial(_ask_anew, server, request) for tokens, request in requests.items()}
     seconds = medians(calls, subject.long_rounds)
     counts = [arithmetic_of(subject, request) for request in requests.values()]
@@ -104,6 +122,6 @@ def _processes(server: Server) -> list[Path]:
     return [Path(f"/proc/{pid}") for pid in (master, *children)]
 
 
-def _bytes(server: Server, field: str) -> int:
-    statuses = "".join((process / "status").read_text() for process in _processes(server))
+def _bytes(processes: list[Path], field: str) -> int:
+    statuses = "".join((process / "status").read_text() for process in processes)
     return 1024 * sum(map(int, re.findall(rf"{field}:\s*(\d+) kB", statuses)))

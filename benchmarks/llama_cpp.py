@@ -6,21 +6,31 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import requests
 from safetensors.torch import load_file
 
+from lfm2_diffusion.models.files import weight_files
 from tests.serving import eventually
 
 NAME = "llama.cpp"
 POSITIONS = 1024  # for each client
 
 
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+
 def write_gguf(folder: Path, out: Path) -> None:
-    """From SmolLM2's folder."""
+    """From the folder of a SmolLM2, or of another Llama with plain rotary and a byte-level tokenizer."""
     import gguf  # only in benchmarks/requirements.txt
 
     config, tokenizer = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer"))
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if config["model_type"] != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise ValueError("Only a Llama with plain rotary can be written for llama.cpp here.")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_block_count(config["num_hidden_layers"])
@@ -29,22 +39,25 @@ def write_gguf(folder: Path, out: Path) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads["q_proj"])
     writer.add_head_count_kv(heads["k_proj"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(rope.get("rope_theta") or config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
-    vocab_size = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    control, kinds = {token["id"] for token in tokenizer["added_tokens"]}, gguf.TokenType
+    control, kinds = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}, gguf.TokenType
+    spellings = {token: spelling for spelling, token in tokenizer["model"]["vocab"].items()} | control
+    vocab = [spellings.get(token, f"<unused{token}>") for token in range(config["vocab_size"])]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(vocab_size)
-    writer.add_token_types([kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocab_size))])
-    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_token_list(vocab)
+    writer.add_token_types([kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocab))])
+    writer.add_token_merges(
+        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+    )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    for name, tensor in (item for file in weight_files(folder) for item in load_file(folder / file).items()):
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring pairs, not halves
             tensor = tensor.view(count, 2, -1, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
         values, kind = tensor.float().numpy(), gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else None
@@ -57,8 +70,7 @@ def write_gguf(folder: Path, out: Path) -> None:
 
 
 @contextmanager
-def serve(program: Path, model: Path, threads: int, clients: int) -> Iterator[str]:
-    """Yields its URL."""
+def serve(program: Path, model: Path, threads: int, clients: int) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = {"-m": model, "-t": threads, "-np": clients, "-c": clients * POSITIONS, "--port": port, "--cache-ram": 0}
@@ -75,9 +87,19 @@ def serve(program: Path, model: Path, threads: int, clients: int) -> Iterator[st
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             eventually(is_ready)
-            yield url
+            yield Server(url, process.pid)
         finally:
             process.kill()
+
+
+def likeliest(url: str, ids: Sequence[int], count: int) -> dict[int, float]:
+    """The logprobs of the likeliest tokens after `ids`, in that order."""
+    body = {"prompt": list(ids), "n_predict": 1, "temperature": 0, "n_probs": count, "cache_prompt": True}
+    # A token that is only part of a character would be held back, with its list.
+    response = requests.post(f"{url}/completion", json=body | {"grammar": 'root ::= "a"'}, timeout=600)
+    response.raise_for_status()
+    [position] = response.json()["completion_probabilities"]
+    return {token["id"]: token["logprob"] for token in position["top_logprobs"]}
 
 
 def ask(url: str, prompt_ids: Sequence[int], max_tokens: int, **fields: object) -> dict[str, object]:

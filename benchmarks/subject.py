@@ -69,10 +69,18 @@ class Subject:
 
     def llama_cpp(self, clients: int) -> str:
         """The URL of a new server."""
+        return self.servers.enter_context(self.llama_cpp_serving(clients)).url
+
+    def llama_cpp_serving(self, clients: int) -> AbstractContextManager["llama_cpp.Server"]:
         assert self.llama_server
-        if not (model := self.work / "q8_0.gguf").exists():
-            llama_cpp.write_gguf(self.checkpoint.files[0].parent, model)
-        return self.servers.enter_context(llama_cpp.serve(self.llama_server, model, self.engine.threads, clients))
+        source = self.checkpoint.source
+        if source.merged_lora:
+            raise ValueError("llama.cpp would run this model without its LoRA: merge that first.")
+        name = re.sub(r"[^\w.-]+", "--", f"{source.origin}-{source.revision or 'local'}").strip("-")
+        if not (model := self.work / f"{name}.q8_0.gguf").exists():
+            llama_cpp.write_gguf(source.folder, partial := model.with_suffix(".partial"))
+            partial.replace(model)
+        return llama_cpp.serve(self.llama_server, model, self.engine.threads, clients)
 
     def serving(self, **changes: object) -> AbstractContextManager[Server]:
         return serve(**self.settings.model_dump(include={"model", "kernel", "threads", "cache_dir"}) | changes)
@@ -85,6 +93,8 @@ class Subject:
     def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
         """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""
         options = {"max_tokens": max_tokens, "steps": max_tokens // 2, "block_size": 16, "threshold": 1.0}
+        if "diffusion" not in self.engine.config.scheme.modes:  # then one token a pass
+            options = {"max_tokens": max_tokens, "mode": "ar"}
 
         def of(words: int) -> Request:
             return Request.model_validate({"prompt": "a" + " a" * words} | options)

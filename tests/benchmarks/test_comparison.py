@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import batching, chart, footprint, modes, passes, peers, prompts, serving, shapes
+from benchmarks import batching, chart, fidelity, footprint, modes, passes, peers, prompts, serving, shapes
 from benchmarks.__main__ import main, markdown
 from benchmarks.baseline import Baseline
 from benchmarks.floor import Arithmetic, Floor
@@ -21,6 +21,7 @@ from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.settings import Settings
+from tests import causal_checkpoints
 from tests.checkpoints import TOY
 from tests.passes import logits_of
 from tests.serving import eventually
@@ -184,3 +185,21 @@ def test_the_model_that_the_peers_convert_is_the_float_network(toy):
 
     assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert passes.errors_against_float(toy.checkpoint, {"exported": logits})["exported"] < 1e-4
+
+
+def test_a_model_without_diffusion_is_measured(tmp_path):
+    causal_checkpoints.write(tmp_path / "llama", "llama")
+    settings = Settings.read({"model": str(tmp_path / "llama"), "threads": 1})
+    subject = Subject(settings, tmp_path, rounds=1, prompts=1)
+    with subject.servers:
+        assert [row[-1] for row in modes.table(modes.measure(subject))[1:]] == ["1 of 1"] * 4
+        assert footprint.measure_prompts(subject)["tokens"] == [400, 4000]
+        assert fidelity.measure(subject)[fidelity.OURS]["mean_kl"] < 0.03
+
+
+def test_a_listing_agrees_with_its_own_logits_and_not_with_others():
+    logits = 4 * torch.randn(8, 500, generator=torch.Generator().manual_seed(0))
+    logprobs, ids = logits.log_softmax(-1).topk(fidelity.LISTED)
+    same, other = (fidelity.agreement(reference, ids, logprobs) for reference in (logits, logits.flip(1)))
+    assert (same["same_top_token"], same["mean_kl"]) == (1, pytest.approx(0, abs=1e-5))
+    assert other["same_top_token"] == 0 and other["mean_kl"] > 1
