@@ -4,9 +4,11 @@ import pytest
 
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.engine.job import Job
+from lfm2_diffusion.models.model import HEAD
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.unsupported import HARMLESS, NOT_IN_CHAT, NOT_IN_COMPLETIONS, NOT_IN_RESPONSES
 from tests import causal_checkpoints, open_checkpoints
+from tests.checkpoints import edit_tensors
 from tests.web.raw import user
 
 PROMPT = "Tell me of the sea."
@@ -79,6 +81,7 @@ def engine(request, causal_engine, tmp_path_factory):
         return causal_engine
     if request.param == "no denoiser":
         causal_checkpoints.write(folder := tmp_path_factory.mktemp("fields") / "qwen3", "qwen3")
+        edit_tensors(folder, lambda tensors: tensors | {HEAD: tensors[HEAD] / 4})  # its guesses are too sure
         return load(folder, threads=1)
     name = "mdlm" if request.param == "full attention" else "bd3lm"
     open_checkpoints.write(folder := tmp_path_factory.mktemp("fields") / name, name)
