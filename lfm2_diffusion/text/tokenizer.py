@@ -158,7 +158,7 @@ def _without_prefix(library: tokenizers.Tokenizer) -> tuple[tokenizers.Tokenizer
     """A copy that puts no space before a text, and whether the original does so only at the very start."""
     stored, schemes = json.loads(library.to_str()), set()
 
-    def mend(step: dict[str, Any] | None) -> None:
+    def mend(step: Any) -> None:
         match step:
             case {"type": "Sequence"}:
                 for inner in step.get("normalizers") or step.get("pretokenizers") or ():
