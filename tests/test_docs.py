@@ -31,7 +31,7 @@ CANNOT_RUN = (
     *("docker ", "systemctl ", "cp deploy/", "python deploy/", "hf "),  # these change the system or an account
     *("make ", "pip ", "python3 -m venv ", "npm ", "pytest", ".ci/run"),  # these install, or run the tests
     *("python -m benchmarks", "python benchmarks/", "benchmarks/"),  # these take minutes
-    "lfm2-diffusion serve --model ",  # this downloads a model
+    *("lfm2-diffusion serve --model ", "lfm2-diffusion convert "),  # these download a model
 )
 
 

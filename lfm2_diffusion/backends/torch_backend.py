@@ -24,8 +24,8 @@ class FloatProduct:
 
 
 def low_rank_of(network: Network, weights: Weights, dtype: torch.dtype, device: torch.device) -> LowRank:
-    adapted = filter(weights.adapts, network.linears)
-    return {linear: [factor.to(device, dtype) for factor in weights.low_rank(linear)] for linear in adapted}
+    with_lora = filter(weights.adapts, network.linears)
+    return {linear: [factor.to(device, dtype) for factor in weights.low_rank(linear)] for linear in with_lora}
 
 
 class TorchBackend:

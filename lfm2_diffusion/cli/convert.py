@@ -60,9 +60,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
         raise
     except OSError as error:
         raise LoadError(f"{error.filename or out} cannot be used: {error.strerror}.") from None
-    print(
-        f"Trained on {record.slots:,} slots of {record.chats:,} chats. The best held-out loss is {record.best_loss:.2f}."
-    )
+    print(f"Trained on {record.slots:,} slots of {record.chats:,} chats, to a held-out loss of {record.best_loss:.2f}.")
     print(evaluation.summary())
     print("\nA run in diffusion:", *still_pictures(evaluation.sample, SAMPLE_PICTURES), sep="\n  ")
     print(f"\nServe it with: lfm2-diffusion serve --model {shlex.quote(str(out))}")

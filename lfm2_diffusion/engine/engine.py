@@ -166,14 +166,14 @@ class Engine:
     def _step_unless(self, unread: Sized) -> None:
         """Another thread may have stepped while this one waited."""
         with self._turn:
-            answers = list(self.batcher.sequences)
+            sequences = list(self.batcher.sequences)
             try:
                 for moved, outcome in () if unread else self.batcher.step():
                     self._unread[moved].append(outcome)
             except BaseException:  # Ctrl-C can come between a pass and its record: then no open answer can be trusted
-                for answer in answers:
-                    self.batcher.close(answer, sound=False)
-                    self._unread[answer].append(RuntimeError("The step that this answer was in was interrupted."))
+                for sequence in sequences:
+                    self.batcher.close(sequence, sound=False)
+                    self._unread[sequence].append(RuntimeError("The step that this answer was in was interrupted."))
                 raise
 
     def describe(self) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import tee
-
-from pydantic import BaseModel
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
@@ -18,7 +17,8 @@ SHORT_ANSWER_TOKENS = 64
 TOP_TOKENS = 8
 
 
-class Chat(BaseModel):
+@dataclass(frozen=True, eq=False)
+class Chat:
     prompt: list[int]
     answer: list[int]  # with its end token, if that came
     has_ended: bool

@@ -21,7 +21,7 @@ from lfm2_diffusion.training.folder import Folder, Record
 from lfm2_diffusion.training.mask import find_mask
 from lfm2_diffusion.training.model_card import model_card
 from lfm2_diffusion.training.operations import FrozenNetwork, matrix_type
-from lfm2_diffusion.training.prompts import GivenPrompts, OwnPrompts
+from lfm2_diffusion.training.prompts import Asked, GivenPrompts, OwnPrompts, Prompts
 from lfm2_diffusion.training.resources import Resources
 from lfm2_diffusion.training.schedule import Clock, Status, Training
 from lfm2_diffusion.training.trainer import Trainer
@@ -49,31 +49,36 @@ class Converter:
 
     def convert(self) -> tuple[Record, Evaluation]:
         """The clock starts once the base has been fetched."""
-        folder, resources = Folder(self.out), Resources.of(self.settings.backend)
+        folder = Folder(self.out)
         folder.record()  # a folder that is not ours is refused before anything is fetched
-        loader = self._loader(self.settings.model, resources)
-        base = self._open_base(resources)
+        base = self._open_base()
         converted = self._conversion(base)
         with folder.locked():
-            record = self._record(folder, converted)
+            record, held_out = self._record(folder, converted), None
             clock = Clock(60 * self.minutes, record.seconds)
             if not record.is_finished or self.minutes > record.minutes:
                 record.is_finished, record.minutes = False, self.minutes
-                self._training(loader.named_engine(base), base, converted, folder, record, resources, clock).run()
+                held_out = self._train(base, converted, record, clock)
                 release_memory()
             if not record.slots:
                 raise LoadError("The time ran out before the first step of training: raise --minutes.")
-            loader = self._loader(str(self.out.absolute()), resources)
+            loader = self._loader(str(self.out.absolute()))
             engine = loader.named_engine(loader.model())
-            evaluation = evaluate(engine, [chat.prompt for chat in record.held_out], clock.deadline)
+            prompts = [asked.ids for asked in held_out or self._prompts(engine).held_out]
+            evaluation = evaluate(engine, prompts, clock.deadline)
             folder.save_card(model_card(record, evaluation))
         return record, evaluation
 
-    def _loader(self, model: str | None, resources: Resources) -> Loader:
-        changes = {"model": model, "mode": None, "max_answers": resources.max_answers}
+    @property
+    def _resources(self) -> Resources:
+        return Resources.of(self.settings.backend)
+
+    def _loader(self, model: str | None) -> Loader:
+        changes = {"model": model, "mode": None, "max_answers": self._resources.max_answers}
         return Loader(self.settings.model_copy(update=changes), self.report)
 
-    def _open_base(self, resources: Resources) -> Checkpoint:
+    def _open_base(self) -> Checkpoint:
+        resources = self._resources
         assert self.settings.model
         base = open_model(
             self.settings.model, lambda share: self.report(Progress("downloading", share)), "convert", resources.check
@@ -101,21 +106,17 @@ class Converter:
             found.check_same(asked, self.out)
         return found or asked
 
-    def _training(
-        self,
-        engine: Engine,
-        base: Checkpoint,
-        converted: Conversion,
-        folder: Folder,
-        record: Record,
-        resources: Resources,
-        clock: Clock,
-    ) -> Training:
-        engine, device = replace(engine, pool_bytes=resources.kv_bytes), resources.device
-        prompts = GivenPrompts(self.prompt_file.encode(engine)) if self.prompt_file else OwnPrompts(engine, self.system)
+    def _prompts(self, engine: Engine) -> Prompts:
+        return GivenPrompts(self.prompt_file.encode(engine)) if self.prompt_file else OwnPrompts(engine, self.system)
+
+    def _train(self, base: Checkpoint, converted: Conversion, record: Record, clock: Clock) -> Sequence[Asked]:
+        """Returns the prompts that it held out."""
+        folder, resources, device = Folder(self.out), self._resources, self._resources.device
+        engine = replace(self._loader(self.settings.model).named_engine(base), pool_bytes=resources.kv_bytes)
+        prompts = self._prompts(engine)
         start = Lora(self.out, base.network) if folder.has_adapter else base.weights.lora
         if not folder.has_adapter:
-            record.best_loss, record.steps = None, TRAINED_STEPS if start else 0
+            record.steps = TRAINED_STEPS if start else 0
         trainer = Trainer(
             FrozenNetwork(base, matrix_type(device), device),
             Adapter(base.network, start, device),
@@ -125,4 +126,5 @@ class Converter:
         folder.save_record(record)
         folder.save_card(model_card(record, None))
         round_tokens = resources.round_tokens(base.network)
-        return Training(engine, prompts, trainer, converted, folder, record, resources, round_tokens, clock, self.tell)
+        Training(engine, prompts, trainer, converted, folder, record, resources, round_tokens, clock, self.tell).run()
+        return prompts.held_out

@@ -15,13 +15,12 @@ from lfm2_diffusion.models import conversion, lora
 from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.training.adapter import Adapter
-from lfm2_diffusion.training.chats import Chat
 
 RECORD, CARD, LOCK, PARTIAL = "training.json", "README.md", ".convert.lock", ".convert.partial"
 
 
 class Record(BaseModel):
-    """How far training has come, as of the last time that the adapter was scored."""
+    """How far training has come, as of the last score. Folders are uploaded, so it holds none of the user's prompts."""
 
     format: Literal[1] = 1
     base: str
@@ -36,7 +35,6 @@ class Record(BaseModel):
     slots: int = 0
     steps: int = 0  # of the optimiser, with those that a base's own denoiser is taken to have had
     best_loss: float | None = None
-    held_out: list[Chat] = []
 
     def check_same(self, asked: "Record", folder: Path) -> None:
         for name in ("base", "revision", "system", "prompts"):

@@ -13,10 +13,8 @@ def find_mask(checkpoint: Checkpoint) -> int:
     """A control token that no chat has: the last one whose name says that it is spare, or else the last one."""
     config, source, tokenizer = checkpoint.config, checkpoint.source, checkpoint.tokenizer
     template, spellings = source.template(), source.tokenizer_config.spellings
-    needed = {
-        *REASONING_TAGS,
-        *(spelling for name, spelling in spellings.items() if name != "pad_token" or name in template),
-    }
+    named = (spelling for name, spelling in spellings.items() if name in ("bos_token", "eos_token") or name in template)
+    needed = {*REASONING_TAGS, *named}
     unused = [
         (bool(SPARE.search(spelling)), token)
         for spelling, token in tokenizer.control_ids.items()

@@ -30,7 +30,7 @@ class Asked(NamedTuple):
 
 
 class Prompts(Protocol):
-    def held_out(self) -> Sequence[Asked]: ...
+    held_out: Sequence[Asked]
 
     def stream(self, start: int) -> Iterator[Asked]:
         """Endless. `start` is how many earlier runs have used."""
@@ -42,10 +42,8 @@ class GivenPrompts:
         if len(distinct) < 2 * HELD_OUT:
             raise RequestError("", f"There are {len(distinct)} different prompts: give at least {2 * HELD_OUT}.")
         random.Random(0).shuffle(distinct)
-        self._held_out, self._rest = distinct[:HELD_OUT], distinct[HELD_OUT:]
-
-    def held_out(self) -> list[Asked]:
-        return [Asked(ids) for ids in self._held_out]
+        self.held_out: Sequence[Asked] = [Asked(ids) for ids in distinct[:HELD_OUT]]
+        self._rest = distinct[HELD_OUT:]
 
     def stream(self, start: int) -> Iterator[Asked]:
         for turn in count(start):
@@ -83,9 +81,7 @@ class OwnPrompts:
             engine.planner.chat.encode([("system", "Hi"), ("user", "Hi")], {})
         except RequestError:  # this template has no system turn
             self._lists["systems"] = [""]
-
-    def held_out(self) -> list[Asked]:
-        return self._write(random.Random("held out"), HELD_OUT)
+        self.held_out: Sequence[Asked] = self._write(random.Random("held out"), HELD_OUT)
 
     def stream(self, start: int) -> Iterator[Asked]:
         rng = random.Random(start)

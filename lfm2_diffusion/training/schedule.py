@@ -70,6 +70,7 @@ class Training:
         row_seconds = self._hold_out()
         self._stop = self.clock.allowed - min(REPORT_ROWS * row_seconds, REPORT_SHARE * self.clock.allowed)
         self._steps, token_seconds, most = 0, ROWS_PER_TOKEN * row_seconds, min(FIRST_ROUND_TOKENS, self.round_tokens)
+        self.record.best_loss = None  # another machine writes other held-out chats, so the best is scored again
         self._score()
         rng, asked = random.Random(self.record.chats), self.prompts.stream(self.record.chats)
         plans = (plan_answer(self.engine, one, rng) for one in asked)
@@ -82,10 +83,8 @@ class Training:
     def _hold_out(self) -> float:
         """Returns the seconds that a row of prefill takes."""
         rng = random.Random(0)
-        if not self.record.held_out:
-            plans = [plan_answer(self.engine, asked, rng, is_short=True) for asked in self.prompts.held_out()]
-            self.record.held_out = list(write_chats(self.engine, plans))
-        began, chats = self.clock.spent, self.record.held_out
+        plans = [plan_answer(self.engine, asked, rng, is_short=True) for asked in self.prompts.held_out]
+        chats, began = list(write_chats(self.engine, plans)), self.clock.spent
         self._held_out = [self.trainer.pieces(chat, HELD_OUT_ROWS, random.Random(0))[0] for chat in chats]
         return (self.clock.spent - began) / sum(len(chat.ids) for chat in chats)
 

@@ -63,7 +63,7 @@ class Trainer:
 
     def steps(self, pieces: Sequence[Piece], rng: random.Random) -> Iterator[Step]:
         known_ids = torch.zeros(len(self.network.lm_head), dtype=torch.bool)
-        for chat in {id(piece.chat): piece.chat for piece in pieces}.values():
+        for chat in {piece.chat for piece in pieces}:
             known_ids[chat.answer + [token for best in chat.likeliest for token, _ in best]] = True
         shuffled, count = rng.sample(pieces, len(pieces)), math.ceil(len(pieces) / PIECES)
         return (Step(shuffled[first::count], known_ids.to(self.network.device)) for first in range(count))

@@ -9,16 +9,19 @@ from transformers import AutoModelForCausalLM
 
 from lfm2_diffusion import load
 from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.training import trainer as trainer_module
 from lfm2_diffusion.training.adapter import Adapter
 from lfm2_diffusion.training.chats import Chat, plan_answer, write_chats
 from lfm2_diffusion.training.folder import Folder
+from lfm2_diffusion.training.mask import find_mask
 from lfm2_diffusion.training.muon import DECAY, MOMENTUM, Muon
 from lfm2_diffusion.training.noise import LOOP_TOKENS, cut_blocks, pass_over
 from lfm2_diffusion.training.operations import FrozenNetwork
 from lfm2_diffusion.training.prompts import HELD_OUT, Asked, GivenPrompts, OwnPrompts
 from lfm2_diffusion.training.trainer import Trainer
+from tests import causal_checkpoints
 from tests.checkpoints import read
 from tests.passes import some_ids
 
@@ -121,7 +124,7 @@ def test_nothing_is_cut_from_a_loop():
 
 def test_chats_are_the_base_models_greedy_answers_to_its_own_prompts(base):
     engine = load(base, backend="float", threads=1)
-    asked = OwnPrompts(engine, "Be kind.").held_out()
+    asked = OwnPrompts(engine, "Be kind.").held_out
     texts = [engine.tokenizer.decode(one.ids) for one in asked]
     assert len(set(texts)) == HELD_OUT and sum("Be kind." in text for text in texts) > HELD_OUT / 2
     stock = AutoModelForCausalLM.from_pretrained(base)
@@ -135,6 +138,15 @@ def test_given_prompts_are_held_out_for_good_and_go_on_where_they_stopped():
     prompts = GivenPrompts([(token,) for token in range(20)] * 2)
     stream = prompts.stream(0)
     trained = [next(stream) for _ in range(24)]
-    assert {one.ids for one in trained} | {one.ids for one in prompts.held_out()} == {(token,) for token in range(20)}
-    assert not {one.ids for one in trained} & {one.ids for one in prompts.held_out()}
+    assert {one.ids for one in trained} | {one.ids for one in prompts.held_out} == {(token,) for token in range(20)}
+    assert not {one.ids for one in trained} & {one.ids for one in prompts.held_out}
     assert trained[12] == Asked(trained[0].ids, 0.7) and next(prompts.stream(5)) == trained[5]
+
+
+def test_a_tokenizer_with_no_spare_token_gives_its_unknown_one_as_the_mask(tmp_path):
+    causal_checkpoints.write(tmp_path, "llama")
+    causal_checkpoints.write_sentencepiece(tmp_path, "first", unk_token="<unk>")
+    assert find_mask(read(tmp_path)) == 0
+    (tmp_path / "chat_template.jinja").write_text("{{ unk_token }}{{ messages[-1].content }}")
+    with pytest.raises(LoadError, match="no unused special token"):
+        find_mask(read(tmp_path))
