@@ -41,7 +41,7 @@ class TorchBackend:
         device: str = "cpu",
     ) -> None:
         self.traits = Traits(
-            ridge_rows=5.0, bytes_per_position=network.cached_per_position * dtype.itemsize, device=device
+            ridge_rows=8.0, bytes_per_position=network.cached_per_position * dtype.itemsize, device=device
         )
         self._network = network
         self._dtype, self._device = dtype, torch.device(device)

@@ -105,7 +105,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
     def training(self, status: "Status") -> None:
         self.n = min(status.seconds / 60, self._minutes)
-        self.set_description_str("Training", refresh=False)
+        self.set_description_str(status.stage, refresh=False)
         self.set_postfix_str(f"{status.slots:,} slots")
         if score := status.score:
             line = f"{status.seconds / 60:5.1f} min {status.slots:>10,} slots   held-out loss {score.loss:.3f}"

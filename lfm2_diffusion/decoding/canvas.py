@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from lfm2_diffusion.backends.passes import Penalties, SampledToken, Sampling
+from lfm2_diffusion.decoding.load import Load
 from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.structured.grammar import Matcher
 
@@ -12,6 +13,7 @@ from lfm2_diffusion.structured.grammar import Matcher
 class Canvas:
     matcher = Matcher()  # at the first mask
     frontier: int | None = None  # under a grammar, that slot
+    load = Load()  # of the other sequences in its batch
 
     def __init__(self, params: DecodeParams) -> None:
         self.params = params

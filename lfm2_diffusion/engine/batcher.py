@@ -2,11 +2,13 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, Result
 from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.load import Load
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.sequence import DecodeState
 from lfm2_diffusion.engine.kv_cache import KVCacheManager, KVSlot, common_prompt
@@ -28,6 +30,7 @@ class Sequence:
     shared: int  # how much of it
 
     pass_: Pass | None = None  # what is left of the waiting one
+    load: Load = field(default_factory=Load)  # what it brings to the next batch
     credit: float = 0.0  # earned while waiting
     num_computed_tokens: int = 0  # how far into its text it has come
     cached_tokens: int = 0
@@ -89,8 +92,11 @@ class Batcher:
         batch = self._schedule([(sequence, sequence.pass_) for sequence in self.running if sequence.pass_])
         results = self._run(batch) if batch else []
         seconds = time.perf_counter() - began
+        # Each sees what those before it have just chosen, or all would take the same spare rows.
+        load = reduce(Load.plus, (sequence.load for sequence in self.running), Load())
         for (sequence, pass_), result in zip(batch, results, strict=True):
             sequence.seconds += seconds
+            others = sequence.state.canvas.load = load.plus(sequence.load, -1)
             try:
                 if isinstance(result, Exception):
                     raise result
@@ -98,6 +104,7 @@ class Batcher:
                     outcomes.append(self._frame(sequence))
             except Exception as error:
                 outcomes.append(self._fail(sequence, error))
+            load = others.plus(sequence.load)
         return outcomes
 
     def _prepare(self, sequence: Sequence) -> bool:
@@ -178,10 +185,13 @@ class Batcher:
         sequence.kv_slot.record(pass_)
         sequence.num_computed_tokens = max(sequence.num_computed_tokens, pass_.start + pass_.prefix_rows)
         if pass_ is not sequence.pass_:
-            sequence.pass_ = sequence.pass_.tail(len(pass_.ids))
+            sequence.pass_, sequence.load = sequence.pass_.tail(len(pass_.ids)), Load(prefill_rows=len(pass_.ids))
             return False
         sequence.pass_, sequence.passes = None, sequence.passes + 1
-        sequence.state.record(result)
+        state = sequence.state
+        state.record(result)
+        if pass_.outputs:
+            sequence.load = Load(len(state.waiting.ids), len(state.canvas.revealed)) if state.waiting else Load()
         return True
 
     def _frame(self, sequence: Sequence) -> Outcome:

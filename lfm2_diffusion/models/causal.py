@@ -10,7 +10,7 @@ from pydantic import BaseModel, PositiveInt, model_validator
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.models import conversion, llama, llama_tokenizer, qwen_tokenizer
+from lfm2_diffusion.models import conversion, drafts_file, llama, llama_tokenizer, qwen_tokenizer
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.files import read_config
@@ -83,7 +83,7 @@ def read(kind: type[llama.LlamaConfig], source: Source) -> Checkpoint:
     )
     layers = llama.network(hf_config, "model.", "lm_head.weight", vocab_size)
     config = _with_thoughts(config, thought) if (thought := _empty_thought(chat, tokenizer)) else config
-    config = _with_denoiser(config, converted) if converted else config
+    config = _with_denoiser(config, converted, source.conversion) if converted and source.conversion else config
     return Checkpoint.of(source, config, tokenizer, chat, layers, source.conversion)
 
 
@@ -121,13 +121,14 @@ def _with_thoughts(config: ModelConfig, empty_thought: list[int]) -> ModelConfig
     )
 
 
-def _with_denoiser(config: ModelConfig, converted: Conversion) -> ModelConfig:
+def _with_denoiser(config: ModelConfig, converted: Conversion, folder: Path) -> ModelConfig:
     suppress_tokens = tuple(sorted({converted.mask_id, *converted.suppress_tokens}))
     if suppress_tokens[-1] >= config.vocab_size or converted.mask_id in config.eos_token_ids:
         raise LoadError(f"The ids in {conversion.FILE} do not suit the tokenizer of {converted.base}: check its base.")
+    denoiser = Denoiser(converted.mask_id, converted.logit_shift, use_lora=True)
     return replace(
         config,
-        scheme=Causal(Denoiser(converted.mask_id, converted.logit_shift, use_lora=True)),
+        scheme=Causal(denoiser, drafts_file.read(folder, config.vocab_size)),
         blank_id=converted.mask_id,
         suppress_tokens=suppress_tokens,
         order="confidence",

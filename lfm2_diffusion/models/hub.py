@@ -26,6 +26,7 @@ USUAL_FILES = [
     *CONFIGS,
     "adapter_model.safetensors",
     "diffusion_config.json",
+    "drafts.safetensors",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -10,20 +10,23 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress, Report
 from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models import drafts_file
 from lfm2_diffusion.models.conversion import FORMAT, Conversion
 from lfm2_diffusion.models.lora import Lora
 from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.training.adapter import Adapter
+from lfm2_diffusion.training.counting import Counter
+from lfm2_diffusion.training.drafts import fit_drafts
 from lfm2_diffusion.training.evaluate import Evaluation, evaluate
 from lfm2_diffusion.training.folder import Folder, Record
 from lfm2_diffusion.training.mask import find_mask
 from lfm2_diffusion.training.model_card import model_card
 from lfm2_diffusion.training.operations import FrozenNetwork, matrix_type
-from lfm2_diffusion.training.prompts import Asked, GivenPrompts, OwnPrompts, Prompts
+from lfm2_diffusion.training.prompts import GivenPrompts, OwnPrompts, Prompts
 from lfm2_diffusion.training.resources import Resources
-from lfm2_diffusion.training.schedule import Clock, Status, Training
+from lfm2_diffusion.training.schedule import DRAFTS_SHARE, Clock, Status, Training
 from lfm2_diffusion.training.trainer import Trainer
 
 TRAINED_STEPS = 5000  # so that a denoiser which is trained further gets a low rate
@@ -54,18 +57,19 @@ class Converter:
         base = self._open_base()
         converted = self._conversion(base)
         with folder.locked():
-            record, held_out = self._record(folder, converted), None
-            clock = Clock(60 * self.minutes, record.seconds)
+            record = self._record(folder, converted)
+            clock, counter = Clock(60 * self.minutes, record.seconds), self._counter(base)
             if not record.is_finished or self.minutes > record.minutes:
                 record.is_finished, record.minutes = False, self.minutes
-                held_out = self._train(base, converted, record, clock)
+                self._train(base, converted, record, clock, counter)
                 release_memory()
             if not record.slots:
                 raise LoadError("The time ran out before the first step of training: raise --minutes.")
-            loader = self._loader(str(self.out.absolute()))
-            engine = loader.named_engine(loader.model())
-            prompts = [asked.ids for asked in held_out or self._prompts(engine).held_out]
-            evaluation = evaluate(engine, prompts, clock.deadline)
+            if not record.is_finished:
+                self._fit_drafts(counter, record, clock)
+            engine = self._serve()
+            held_out = [asked.ids for asked in self._prompts(engine).held_out]
+            evaluation = evaluate(engine, held_out, clock.deadline)
             folder.save_card(model_card(record, evaluation))
         return record, evaluation
 
@@ -109,8 +113,30 @@ class Converter:
     def _prompts(self, engine: Engine) -> Prompts:
         return GivenPrompts(self.prompt_file.encode(engine)) if self.prompt_file else OwnPrompts(engine, self.system)
 
-    def _train(self, base: Checkpoint, converted: Conversion, record: Record, clock: Clock) -> Sequence[Asked]:
-        """Returns the prompts that it held out."""
+    def _counter(self, base: Checkpoint) -> Counter:
+        """It goes on from the counts of an earlier run, or of a base that denoises already."""
+        folders = filter(None, (self.out, base.source.conversion))
+        earlier = next(filter(None, (drafts_file.read(folder, base.config.vocab_size) for folder in folders)), None)
+        return Counter(earlier.evidence.counts if earlier else None)
+
+    def _serve(self) -> Engine:
+        loader = self._loader(str(self.out.absolute()))
+        return loader.named_engine(loader.model())
+
+    def _fit_drafts(self, counter: Counter, record: Record, clock: Clock) -> None:
+        folder, engine = Folder(self.out), replace(self._serve(), pool_bytes=self._resources.kv_bytes)
+        given, began = self._prompts(engine) if self.prompt_file else None, clock.spent
+
+        def share_spent() -> float:
+            self.tell(Status(spent := clock.spent, record.slots, stage="Fitting drafts"))
+            return (spent - began) / (DRAFTS_SHARE * clock.allowed)
+
+        if statistics := fit_drafts(engine, given, counter, record.chats, share_spent):
+            folder.save_drafts(statistics)
+        record.is_finished, record.seconds = True, clock.spent
+        folder.save_record(record)
+
+    def _train(self, base: Checkpoint, converted: Conversion, record: Record, clock: Clock, counter: Counter) -> None:
         folder, resources, device = Folder(self.out), self._resources, self._resources.device
         engine = replace(self._loader(self.settings.model).named_engine(base), pool_bytes=resources.kv_bytes)
         prompts = self._prompts(engine)
@@ -126,5 +152,6 @@ class Converter:
         folder.save_record(record)
         folder.save_card(model_card(record, None))
         round_tokens = resources.round_tokens(base.network)
-        Training(engine, prompts, trainer, converted, folder, record, resources, round_tokens, clock, self.tell).run()
-        return prompts.held_out
+        count = (lambda _: None) if self.prompt_file else counter.add
+        parts = (engine, prompts, trainer, converted, folder, record, resources, round_tokens, clock, self.tell, count)
+        Training(*parts).run()

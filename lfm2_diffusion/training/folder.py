@@ -10,8 +10,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from safetensors.torch import save
 
+from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models import conversion, lora
+from lfm2_diffusion.models import conversion, drafts_file, lora
 from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.training.adapter import Adapter
@@ -84,6 +85,9 @@ class Folder:
             self._write(conversion.FILE, f"{converted.model_dump_json(indent=2)}\n".encode())
             peft_config = adapter.peft_config(converted.base, converted.revision)
             self._write(lora.CONFIG, f"{json.dumps(peft_config, indent=2)}\n".encode())
+
+    def save_drafts(self, statistics: DraftStatistics) -> None:
+        self._write(drafts_file.FILE, drafts_file.to_bytes(statistics))
 
     def save_card(self, text: str) -> None:
         """A card that the user has written stays."""

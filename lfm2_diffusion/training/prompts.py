@@ -88,6 +88,12 @@ class OwnPrompts:
         while True:
             yield from self._write(rng, AT_ONCE)
 
+    def about(self, text: str, rng: random.Random) -> Asked:
+        """A task on `text`."""
+        parts = rng.sample([self._pick("about", rng), text], 2)
+        system = (Message(role="system", content=self._system),) if self._system else ()
+        return self._encoded(system, "\n\n".join(parts))
+
     def _write(self, rng: random.Random, number: int) -> list[Asked]:
         openings = [self._opening(rng) for _ in range(number)]
         frames = self._engine.finish_all([self._plan(opening, rng) for opening in openings])
@@ -118,5 +124,8 @@ class OwnPrompts:
     def _asked(self, opening: _Opening, frame: Frame | Exception) -> Asked:
         if isinstance(frame, Exception):
             raise frame
-        turn = Message(role="user", content=opening.completed_by(frame.text))
-        return Asked(self._engine.plan(Request(messages=(*opening.system, turn), max_tokens=1)).prompt.ids)
+        return self._encoded(opening.system, opening.completed_by(frame.text))
+
+    def _encoded(self, system: tuple[Message, ...], text: str) -> Asked:
+        request = Request(messages=(*system, Message(role="user", content=text)), max_tokens=1)
+        return Asked(self._engine.plan(request).prompt.ids)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.models.conversion import Conversion
-from lfm2_diffusion.training.chats import plan_answer, write_chats
+from lfm2_diffusion.training.chats import Chat, plan_answer, write_chats
 from lfm2_diffusion.training.folder import Folder, Record
 from lfm2_diffusion.training.prompts import Prompts
 from lfm2_diffusion.training.resources import Resources
@@ -24,6 +24,7 @@ HELD_OUT_ROWS = 48  # of each held-out chat
 FIRST_ROUND_TOKENS = 1024  # rounds begin small, until their cost is known
 ROWS_PER_TOKEN = 4.5  # what a token of a round costs at first guess, in prefilled rows
 REPORT_ROWS, REPORT_SHARE = 6000, 0.2  # what calibrating and timing the result cost likewise; at most
+DRAFTS_SHARE = 0.08  # of the time, for fitting the drafts
 
 
 class Status(NamedTuple):
@@ -31,6 +32,7 @@ class Status(NamedTuple):
     slots: int
     score: Score | None = None  # only when it is new
     is_best: bool = False
+    stage: str = "Training"
 
 
 @dataclass
@@ -64,11 +66,13 @@ class Training:
     round_tokens: int
     clock: Clock
     tell: Callable[[Status], None]
+    count: Callable[[Chat], None]
 
     def run(self) -> None:
-        """Leaves a little of the time for the report."""
+        """Leaves a little of the time for the drafts and the report."""
         row_seconds = self._hold_out()
-        self._stop = self.clock.allowed - min(REPORT_ROWS * row_seconds, REPORT_SHARE * self.clock.allowed)
+        for_report = min(REPORT_ROWS * row_seconds, REPORT_SHARE * self.clock.allowed)
+        self._stop = (1 - DRAFTS_SHARE) * self.clock.allowed - for_report
         self._steps, token_seconds, most = 0, ROWS_PER_TOKEN * row_seconds, min(FIRST_ROUND_TOKENS, self.round_tokens)
         self.record.best_loss = None  # another machine writes other held-out chats, so the best is scored again
         self._score()
@@ -77,7 +81,6 @@ class Training:
         while (began := self.clock.spent) < self._stop:
             tokens = self._round(plans, min(most, (self._stop - began) / token_seconds), rng)
             token_seconds, most = (self.clock.spent - began) / tokens, min(2 * most, self.round_tokens)
-        self.record.is_finished = True
         self._score()
 
     def _hold_out(self) -> float:
@@ -101,6 +104,7 @@ class Training:
 
         for chat in write_chats(self.engine, wanted()):
             pieces += self.trainer.pieces(chat, self.resources.step_rows // PIECES, rng)
+            self.count(chat)
             written, self.record.chats = written + len(chat.ids), self.record.chats + 1
             self.tell(Status(self.clock.spent, self.record.slots))
             if self.clock.spent >= self._stop:

@@ -104,7 +104,7 @@ class NativeBackend:
         self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), suppress_tokens)
         self.traits = Traits(
             ridge_rows=self._program.ridge_rows(),
-            attention_cost=network.attention_share * self._program.float_cost(),
+            attention_cost=network.attention_share * self._program.int16_cost(),
             exact_rows=True,
             bytes_per_position=self._program.bytes_per_position(),
             cache_step=_native.KEY_BLOCK,

@@ -12,6 +12,7 @@ from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes import reading
 from lfm2_diffusion.decoding.schemes.scheme import Scheme, TypicalChat, many_of, with_masks
+from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics
 from lfm2_diffusion.decoding.speculative.verify import SpeculativeDecoder
 from lfm2_diffusion.settings import Mode
 
@@ -23,6 +24,7 @@ class Causal(Scheme):
     spare_positions = 32
 
     denoiser: Denoiser | None = None
+    draft_statistics: DraftStatistics | None = None
 
     @property
     def modes(self) -> tuple[Mode, ...]:
@@ -38,7 +40,7 @@ class Causal(Scheme):
             case "ar":
                 return autoregressive.write(canvas)
             case "speculative":
-                return SpeculativeDecoder(canvas, self.drafter, traits.ridge_rows).write()
+                return SpeculativeDecoder(canvas, self.drafter, self.draft_statistics, traits).write()
         assert self.denoiser
         return blocks.denoise(canvas, self.denoiser)
 

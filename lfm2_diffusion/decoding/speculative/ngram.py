@@ -11,7 +11,7 @@ Matches: TypeAlias = dict[int, int]
 
 GAP = -1  # no token: parts of the source do not run into each other
 MAX_MATCHES = 32  # so that a repetitive text costs no more than another
-# That a match goes on, by its length, as measured on smol's answers.
+# That a match goes on, by its length, as measured on smol's answers. Fitted drafts do not use these.
 ACCEPT_PROBS = (0.0, 0.1, 0.35, 0.55, 0.7, 0.7, 0.75, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
 PREDICTION_TRUST = 8  # a prediction begins as if so many tokens had matched
 
@@ -44,12 +44,21 @@ class NgramProposer:
         self._add(token)
         self._length += 1
 
-    def propose(self, path: Sequence[int]) -> Proposal:
+    def propose(self, path: Sequence[int], least: float = 0.0) -> Proposal:
         """The token that follows the longest match."""
         for place, length in self._matches_after(tuple(path)).items():
             if (token := self._at(place)) != GAP:
                 return {token: ACCEPT_PROBS[min(length, len(ACCEPT_PROBS) - 1)]}
         return {}
+
+    def followers(self, path: Sequence[int]) -> dict[int, tuple[int, int]]:
+        """By token, the longest match that it follows and the number of those. The longest come first."""
+        found: dict[int, tuple[int, int]] = {}
+        for place, length in self._matches_after(tuple(path)).items():
+            if (token := self._at(place)) != GAP:
+                longest, number = found.get(token, (length, 0))
+                found[token] = longest, number + 1
+        return found
 
     def _matches_after(self, path: tuple[int, ...]) -> Matches:
         if path not in self._matches:

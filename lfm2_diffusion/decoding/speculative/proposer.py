@@ -13,8 +13,8 @@ class Proposer(Protocol):
     def append(self, token: int) -> None:
         """Is told each token of the answer, in order, once that is settled."""
 
-    def propose(self, path: Sequence[int]) -> Proposal:
-        """For the slot that follows the settled tokens and the drafts in `path`."""
+    def propose(self, path: Sequence[int], least: float = 0.0) -> Proposal:
+        """For the slot that follows the settled tokens and the drafts in `path`. What is under `least` gets no row."""
 
 
 def combined(proposals: Iterable[Proposal]) -> Proposal:

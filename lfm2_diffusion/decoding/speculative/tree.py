@@ -1,22 +1,25 @@
-"""One pass that verifies drafts and makes the next ones (TiDAR, arXiv 2511.08923), and how many rows are worth it.
+"""One pass that verifies drafts and makes the next ones (TiDAR, arXiv 2511.08923).
 
     trunk      the  big  red          the last settled token, then the likeliest drafts: causal rows
     branches    |    |    '-- _ _     masks that guess what follows, in case acceptance ends here
-                |    '-- blue _       a second draft for a slot, and its masks
+                |    '-- blue sky _   a side: another draft for a slot, what follows it, and masks
                 '-- _ _ _
 
-A branch sees the trunk up to where it leaves it, and itself. The trunk sees no branch.
+A branch sees the trunk up to where it leaves it, and itself. The trunk sees no branch. A row can skip only one range of
+the KV cache, so a side does not fork, and only its last draft has masks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.denoiser import Denoiser
 
-# A pass costs its rows and a fixed part, which is so many times the kernel's ridge: arithmetic and reading overlap.
-FIXED_COST = 2.5
+MAX_DRAFTS = 24  # in a row
+SIDE_ACCEPT_PROB = 0.4  # what a side's next draft is expected to have. Asking the proposers takes time too.
+
+Path = tuple[int, ...]
 
 
 class Draft(NamedTuple):
@@ -33,9 +36,8 @@ class Branches(NamedTuple):
 class Node:
     """A causal row, and the masks behind it."""
 
-    draft: Draft | None  # None for the last settled token
-    depth: int  # its output is for the slot so many past the first open one
-    ends: float  # the probability that acceptance ends here
+    path: Path  # the drafts up to its own. Its output is for the slot after them.
+    reach: float  # the probability that it is accepted
     children: dict[int, "Node"] = field(default_factory=dict)  # by id
     masks: Sequence[int] = ()
     guesses: int = 0  # the last so many masks guess the slots after that of its own output
@@ -43,58 +45,48 @@ class Node:
     output: int = 0  # this and the next: where they are among the pass's outputs
     guess_outputs: range = range(0)
 
+    def add(self, draft: Draft) -> "Node":
+        child = self.children[draft.id] = Node((*self.path, draft.id), self.reach * draft.accept_prob)
+        return child
+
 
 @dataclass
 class Tree:
     trunk: list[Node]
-    sides: list[Node]
-    rows: int
-    promise: float  # tokens: of this pass, and those that its guesses add to the next
+    sides: list[list[Node]]
 
     @classmethod
-    def best(
-        cls, drafts: Sequence[Sequence[Draft]], branches: Branches | None, ridge_rows: float, slots: int, room: int
+    def at_price(
+        cls, price: float, drafts_after: Callable[[Path, float], Sequence[Draft]], branches: Branches | None, slots: int
     ) -> "Tree":
-        """For so many open `slots`, in a KV cache with `room` for so many rows. `drafts` are by slot."""
+        """Every row that promises so many tokens, for so many open `slots`.
 
-        def at_price(price: float) -> Tree:
-            tree = cls([Node(None, 0, 1.0)], [], 1, 1.0)
-            tree._add_drafts(drafts[: slots - 1], price)
-            if branches:
-                tree._add_branches(branches, slots, price)
-            return tree
+        `drafts_after` gives those with at least some probability, the likeliest first.
+        """
 
-        price = 1 / (fixed := FIXED_COST * ridge_rows)
-        # A row is worth its cost if it promises as many tokens as the pass gives for that cost.
-        for _ in range(2):
-            tree = at_price(price)
-            price = tree.promise / (fixed + tree.rows)
-        while (tree := at_price(price)).rows > room:
-            price *= 1.5
+        def worth_adding(node: Node) -> Sequence[Draft]:
+            has_room = len(node.path) < min(slots - 1, MAX_DRAFTS) and node.reach >= price
+            return drafts_after(node.path, price / node.reach) if has_room else ()
+
+        tree = cls([Node((), 1.0)], [])
+        while drafts := worth_adding(parent := tree.trunk[-1]):
+            tree.trunk.append(parent.add(drafts[0]))
+            tree.sides += [[parent.add(draft)] for draft in drafts[1:]]
+        for side in tree.sides:
+            while side[-1].reach * SIDE_ACCEPT_PROB >= price and (drafts := worth_adding(side[-1])):
+                side.append(side[-1].add(drafts[0]))
+        if branches:
+            for node in (*tree.trunk, *(side[-1] for side in tree.sides)):
+                _add_masks(node, branches, slots, price)
         return tree
 
-    def _add_drafts(self, drafts: Sequence[Sequence[Draft]], price: float) -> None:
-        reach = 1.0
-        for depth, for_slot in enumerate(drafts, 1):
-            parent = self.trunk[-1]
-            for rank, draft in enumerate(for_slot):
-                if (promise := min(reach * draft.accept_prob, parent.ends)) >= price:
-                    node = parent.children[draft.id] = Node(draft, depth, promise)
-                    (self.sides if rank else self.trunk).append(node)
-                    parent.ends -= promise
-                    self.rows, self.promise = self.rows + 1, self.promise + promise
-            if self.trunk[-1] is parent:
-                return
-            reach = self.trunk[-1].ends
+    @property
+    def drafted(self) -> list[Node]:
+        return [*self.trunk[1:], *(node for side in self.sides for node in side)]
 
-    def _add_branches(self, branches: Branches, slots: int, price: float) -> None:
-        for node in self.trunk + self.sides:
-            # A guess for the last slot is no gain: the pass that reaches it fills it anyway.
-            gains = branches.gains[: max(slots - node.depth - 2, 0)]
-            worth = [node.ends * gain for gain in gains if node.ends * gain >= price]
-            if sum(worth) >= price * len(masks := branches.drafter.branch(len(worth))):
-                node.masks, node.guesses = masks, len(worth)
-                self.rows, self.promise = self.rows + len(masks), self.promise + sum(worth)
+    @property
+    def rows(self) -> int:
+        return sum(1 + len(node.masks) for node in (self.trunk[0], *self.drafted))
 
     def lay_out(self, stem: Pass) -> tuple[Pass, list[int]]:
         """`stem` ends in the last settled token. Returns it with the tree's other rows, and by output, the slot (from
@@ -113,24 +105,34 @@ class Tree:
             use_lora.append(mask)
 
         def add_node(node: Node, skip: tuple[int, int]) -> None:
-            assert node.draft
             node.output = len(outputs)
-            add_row(node.draft.id, len(ids) + 1, skip, node.depth, mask=False)
+            add_row(node.path[-1], len(ids) + 1, skip, len(node.path), mask=False)
 
         def add_masks(node: Node, skip: tuple[int, int]) -> None:
             node.guess_outputs = range(len(outputs), len(outputs) + node.guesses)
             seen = len(ids) + len(node.masks)
             for guess, token in enumerate(node.masks, node.guesses - len(node.masks)):
-                add_row(token, seen, skip, node.depth + 1 + guess if guess >= 0 else None, mask=True)
+                add_row(token, seen, skip, len(node.path) + 1 + guess if guess >= 0 else None, mask=True)
 
         for node in self.trunk[1:]:
             add_node(node, (0, 0))
         trunk_rows = len(ids)
         for node in self.trunk:
-            add_masks(node, (stem.stop + node.depth, stem.start + len(ids)))
-        for node in self.sides:
-            skip = (stem.stop + node.depth - 1, stem.start + len(ids))
-            add_node(node, skip)
-            add_masks(node, skip)
+            add_masks(node, (stem.stop + len(node.path), stem.start + len(ids)))
+        for side in self.sides:
+            skip = (stem.stop + len(side[0].path) - 1, stem.start + len(ids))
+            for node in side:
+                add_node(node, skip)
+            add_masks(side[-1], skip)
 
         return Pass(ids, stem.start, kv_end, outputs, None, use_lora, kv_skip, trunk_rows), slots
+
+
+def _add_masks(node: Node, branches: Branches, slots: int, price: float) -> None:
+    ends_here = node.reach - sum(child.reach for child in node.children.values())
+    # A guess for the last slot is no gain: the pass that reaches it fills it anyway.
+    gains = branches.gains[: max(slots - len(node.path) - 2, 0)]
+    # A guess takes a row of the next pass too, as a draft.
+    worth = [net for gain in gains if (net := ends_here * (gain - price)) >= price]
+    if worth and sum(worth) >= price * len(masks := branches.drafter.branch(len(worth))):
+        node.masks, node.guesses = masks, len(worth)

@@ -140,7 +140,7 @@ PYBIND11_MODULE(_native, module) {
       .def("copy_cache", &Program::copy_cache, py::call_guard<py::gil_scoped_release>())
       .def("vocab_size", &Program::vocab_size)
       .def("ridge_rows", [](const Program& program) { return program.kernels().ridge_rows; })
-      .def("float_cost", [](const Program& program) { return program.kernels().float_cost; })
+      .def("int16_cost", [](const Program& program) { return program.kernels().int16_cost; })
       .def("bytes_per_position", &Program::bytes_per_position)
       .def("run", &run, py::call_guard<py::gil_scoped_release>());
 }

@@ -6,7 +6,7 @@ namespace lfm2 {
 namespace {
 
 // Longer than Python takes between two passes of one answer.
-constexpr auto kPatience = std::chrono::milliseconds(1);
+constexpr auto kPatience = std::chrono::milliseconds(3);
 constexpr int kSpinsPerYield = 256;
 
 void relax() {

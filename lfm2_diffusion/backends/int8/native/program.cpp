@@ -144,10 +144,11 @@ void Program::copy_cache(const Cache& source, Cache& target, int length) const {
     float* to = target.states.data() + step.cached_before * target.positions;
     if (const auto* spec = std::get_if<Attention>(&step.operation)) {
       for (int head = 0; head < spec->kv_heads; ++head) {
-        std::copy_n(from + spec->keys_at(head, source.positions), size_t(round_up(length, kKeyBlock)) * spec->head_dim,
-                    to + spec->keys_at(head, target.positions));
-        std::copy_n(from + spec->values_at(head, source.positions), size_t(length) * spec->padded_dim(),
-                    to + spec->values_at(head, target.positions));
+        const auto sources = spec->parts(head, source.positions), targets = spec->parts(head, target.positions);
+        for (size_t part = 0; part < sources.size(); ++part) {
+          const size_t words = size_t(round_up(length, kKeyBlock)) * sources[part].per_position;
+          std::memcpy(to + targets[part].start, from + sources[part].start, words * sizeof *from);
+        }
       }
     } else if (const auto* conv = std::get_if<ShortConv>(&step.operation)) {
       std::copy_n(from, length * conv->cached_per_position(), to);

@@ -101,7 +101,7 @@ class Program {
   struct Step {
     int from, to;
     std::variant<Linear, Attention, ShortConv, Narrow> operation;
-    size_t cached_before = 0;  // floats a position, in earlier steps
+    size_t cached_before = 0;  // words a position, in earlier steps
   };
 
   void record(Step step, int from_width, int to_width, size_t cached = 0);

@@ -1,6 +1,7 @@
 // What the kernels work on, and the table through which a program calls them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -9,10 +10,9 @@
 
 namespace lfm2 {
 
-constexpr int kPanel = 32;      // outputs whose weights are stored together
-constexpr int kGroup = 64;      // inputs that are rotated together
-constexpr int kKeyBlock = 64;   // cached keys that are stored together
-constexpr int kMaxQueries = 6;  // that attention works on together
+constexpr int kPanel = 32;     // outputs whose weights are stored together
+constexpr int kGroup = 64;     // inputs that are rotated together
+constexpr int kKeyBlock = 64;  // cached keys that are stored together
 
 // Rows of floats. Each is padded to whole groups, so a kernel may write whole vectors past `width`.
 struct Rows {
@@ -61,17 +61,31 @@ struct Product {
   bool add;
 };
 
-// Keys are cached as [kv_heads][positions / kKeyBlock][head_dim][kKeyBlock], then values as
-// [kv_heads][positions][padded_dim].
+// Part of a KV cache, in 32-bit words. Whole blocks of positions lie one after another in it.
+struct CachePart {
+  size_t start;
+  int per_position;
+};
+
 struct Attention {
   int heads, kv_heads, head_dim;
   std::vector<float> query_weight, key_weight;  // empty where heads are not normalised
   float norm_eps;
 
   int padded_dim() const { return round_up(head_dim, kGroup); }
-  size_t cached_per_position() const { return size_t(kv_heads) * (head_dim + padded_dim()); }
-  size_t keys_at(int head, size_t positions) const { return head * positions * head_dim; }
-  size_t values_at(int head, size_t positions) const { return positions * (kv_heads * head_dim + head * padded_dim()); }
+  size_t cached_per_position() const { return size_t(kv_heads) * (head_dim / 2 + padded_dim() / 2 + 2); }
+
+  // A key head's keys, as int16 [positions / kKeyBlock][head_dim / 2][kKeyBlock][2]; its values, as int16
+  // [positions / 2][padded_dim][2]; and the scales of each, as float [positions].
+  std::array<CachePart, 4> parts(int head, size_t positions) const {
+    std::array<CachePart, 4> parts{{{0, head_dim / 2}, {0, padded_dim() / 2}, {0, 1}, {0, 1}}};
+    size_t start = head * positions * (head_dim / 2 + padded_dim() / 2 + 2);
+    for (CachePart& part : parts) {
+      part.start = start;
+      start += positions * part.per_position;
+    }
+    return parts;
+  }
 };
 
 // B * X is cached as [positions][channels].
@@ -159,7 +173,7 @@ struct Workspace {
 struct Kernels {
   const char* name;
   float ridge_rows;  // a pass of this many rows spends as long on arithmetic as on reading the weights
-  float float_cost;  // of a float32 multiply-add, in int8 ones
+  float int16_cost;  // of a multiply-add in attention, with its share of the softmax, in int8 ones
   void (*linear)(const Product&, const Rows& x, int rows, const Rows& y, Workspace&);
   void (*attention)(const Attention&, const Rows& qkv, const Spans&, const Rows& y, Workspace&);
   void (*short_conv)(const ShortConv&, const Rows& bcx, const Spans&, const Rows& y, Workspace&);

@@ -18,7 +18,7 @@ constexpr bool kMixedSigns = false;
 
 }  // namespace
 
-extern const Kernels kNeon = {"neon", 5, 4, linear, attention, short_conv, sample};
+extern const Kernels kNeon = {"neon", 7, 4, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

@@ -18,7 +18,7 @@ constexpr bool kMixedSigns = true;
 
 }  // namespace
 
-extern const Kernels kNeonI8mm = {"neon_i8mm", 6, 4, linear, attention, short_conv, sample};
+extern const Kernels kNeonI8mm = {"neon_i8mm", 8, 4, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

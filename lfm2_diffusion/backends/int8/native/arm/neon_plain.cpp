@@ -18,6 +18,6 @@ void add_products(Ints& sums, Ints weights, Ints x) {
 
 }  // namespace
 
-extern const Kernels kNeonPlain = {"neon_plain", 2, 1, linear, attention, short_conv, sample};
+extern const Kernels kNeonPlain = {"neon_plain", 3, 1, linear, attention, short_conv, sample};
 
 }  // namespace lfm2

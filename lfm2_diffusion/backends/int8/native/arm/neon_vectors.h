@@ -4,7 +4,7 @@ using Floats = float32x4_t;
 using Ints = int32x4_t;
 constexpr int kLanes = 4;
 constexpr int kTileRows = 10;           // 20 sums in 32 registers, for a quarter of a panel
-constexpr int kTileVectors = 4;         // columns of attention's tile
+constexpr int kTileVectors = 2;         // columns of attention's tile
 constexpr int kBlockBytes = 256 << 10;  // quantised rows that stay in L2 while the weights stream past
 constexpr bool kPairsSaturate = false;
 
@@ -45,13 +45,28 @@ Floats swap_lanes(Floats v) {
 
 Ints splat_int(int32_t value) { return vdupq_n_s32(value); }
 Ints load_ints(const void* from) { return vreinterpretq_s32_u8(vld1q_u8(static_cast<const uint8_t*>(from))); }
-void store_ints(int32_t* to, Ints v) { vst1q_s32(to, v); }
+void store_ints(void* to, Ints v) { vst1q_u8(static_cast<uint8_t*>(to), vreinterpretq_u8_s32(v)); }
+Ints add_ints(Ints a, Ints b) { return vaddq_s32(a, b); }
 Floats to_floats(Ints v) { return vcvtq_f32_s32(v); }
+void store_shorts(void* to, Floats v) {
+  const int16x4_t shorts = vqmovn_s32(vcvtnq_s32_f32(v));
+  std::memcpy(to, &shorts, sizeof shorts);
+}
 void store_quantized(int8_t* to, Floats v) {
   const int16x4_t shorts = vqmovn_s32(vcvtnq_s32_f32(v));
   const int8x8_t bytes = vqmovn_s16(vcombine_s16(shorts, shorts));
   std::memcpy(to, &bytes, kLanes);
 }
+
+// No instruction adds a pair of 16-bit products, so each has a sum of its own until the end.
+struct PairSums {
+  Ints low, high;
+};
+PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
+  const int16x8_t left = vreinterpretq_s16_s32(a), right = vreinterpretq_s16_s32(b);
+  return {vmlal_s16(sums.low, vget_low_s16(left), vget_low_s16(right)), vmlal_high_s16(sums.high, left, right)};
+}
+Ints total_of(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
 
 // Into the first lane alone, which takes no vector unit, as copying to all four would.
 Ints load_four(const int8_t* bytes) {

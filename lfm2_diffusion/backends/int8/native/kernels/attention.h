@@ -1,36 +1,60 @@
-// Grouped-query attention in float32 over the KV cache.
+// Grouped-query attention over a KV cache of 16-bit integers, with a scale for each position of each head.
+//
+// Both products multiply pairs of such integers, which x86 does at twice the rate of floats. No sum can leave 32 bits:
+// a query and a key are scaled to the length kKeyLength, and a query's weights to a total of kWeightTotal.
 
+constexpr float kKeyLength = 32767, kValuePeak = 8000, kWeightPeak = 32767, kWeightTotal = 1 << 18;
+constexpr float kLog2e = 1.44269504f, kTiny = 1e-30f;
 constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kTileQueries = 6, kPieceQueries = 4 * kTileQueries;  // the tiles of a piece share what is in L1
+constexpr int kValuePairs = 64;                                    // of positions, that are multiplied at a time
 
-// Strided floats.
+// Rows of 32-bit words. A word is a float, a sum, or a pair of 16-bit integers.
 struct View {
   float* data;
   size_t stride;
   float* operator[](int row) const { return data + row * stride; }
-  View from_column(int column) const { return {data + column, stride}; }
+  View from(int row, int column) const { return {data + row * stride + column, stride}; }
 };
 
-// out[row][column] = the sum over i < depth of a[row][i] * b[i][column], for kTileColumns columns.
-template <int kRows = kMaxQueries>
-void multiply_floats(int rows, View a, View b, int depth, View out) {
+// Gives `finish` each vector of sums over i < depth of a[row][i] * b[i][column], for kTileColumns columns.
+template <int kRows = kTileQueries, typename Finish>
+void multiply_pairs(int rows, View a, View b, int depth, ptrdiff_t ahead, const Finish& finish) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_floats<kRows - 1>(rows, a, b, depth, out);
+    if (rows < kRows) return multiply_pairs<kRows - 1>(rows, a, b, depth, ahead, finish);
   }
-  Floats sums[kRows][kTileVectors];
+  PairSums sums[kRows][kTileVectors];
   LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] = splat(0);
+    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] = PairSums{};
   }
   for (int i = 0; i < depth; ++i) {
-    Floats columns[kTileVectors];
-    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = load(b[i] + v * kLanes);
+    Ints columns[kTileVectors];
+    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = load_ints(b[i] + v * kLanes);
+    LFM2_UNROLL for (int at = 0; at < kTileColumns; at += kCacheLine / 4) __builtin_prefetch(b[i] + ahead + at, 0, 2);
     LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats factor = splat(a[row][i]);
-      LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] = fma(factor, columns[v], sums[row][v]);
+      int32_t pair;
+      std::memcpy(&pair, a[row] + i, sizeof pair);
+      const Ints factor = splat_int(pair);
+      LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        sums[row][v] = add_pair_products(sums[row][v], columns[v], factor);
+      }
     }
   }
   LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+    LFM2_UNROLL for (int v = 0; v < kTileVectors; ++v) finish(row, v * kLanes, total_of(sums[row][v]));
   }
+}
+
+// Rounds `count` floats times `factor` to 16-bit integers, in their own place. `values` must hold whole vectors.
+void round_to_shorts(float* values, int count, float factor) {
+  for (int at = 0; at < count; at += kLanes) store_shorts(values + at / 2, load(values + at) * splat(factor));
+}
+
+// Rounds a query or a key, and returns its scale.
+float round_head(float* head, int dim) {
+  const float factor = kKeyLength / std::sqrt(float(dim)) * inverse_rms(head, dim, kTiny);
+  round_to_shorts(head, dim, factor);
+  return 1 / factor;
 }
 
 // One query or key head: normalised if it has a norm weight, rotated by `angles`, and multiplied by `factor`.
@@ -51,107 +75,180 @@ void place_head(const Attention& spec, const float* head, const std::vector<floa
   }
 }
 
-// Turns the scores that a row sees into unnormalised softmax weights, and zeroes the rest up to `count`. Returns the
-// weights' sum. A skip is closed up meanwhile, so that the sum has the bits that it would have without one.
-float scores_to_weights(float* scores, int kv_end, Skip skip, int count) {
+// 2^x for x <= 0, to 4e-6 of itself, which is finer than the weights are rounded. It is never below 2^-60.
+Floats rough_exp2(Floats x) {
+  const Floats clamped = max(splat(-60), x), n = round(clamped), r = clamped - n;
+  Floats series = splat(0.00957010f);
+  LFM2_UNROLL for (const float term : {0.05591786f, 0.24024744f, 0.69312180f, 0.99999928f}) {
+    series = fma(series, r, splat(term));
+  }
+  return times_power_of_two(series, n);
+}
+
+// Turns a query's scores into 16-bit weights for the values, with zeros for what it does not see, up to `count`.
+// Returns the scale of the weighted sum. A skip is closed up meanwhile, so that the float sums have the bits that they
+// would have without one. `spare` is room for a row of scores.
+float scores_to_weights(float* scores, float to_log2, const float* value_scales, int kv_end, Skip skip, int count,
+                        float* spare) {
   const int visible = kv_end - skip.size();
-  if (skip.size()) std::copy(scores + skip.stop, scores + kv_end, scores + skip.start);
+  if (skip.size()) {
+    std::copy(scores + skip.stop, scores + kv_end, scores + skip.start);
+    std::copy(value_scales + skip.stop, value_scales + kv_end, std::copy_n(value_scales, skip.start, spare));
+    value_scales = spare;
+  }
   pad_with_minus_infinity(scores, visible);
   const Floats most = splat(max_of(scores, visible));
-  Floats sum = splat(0);
-  for (int at = 0; at < visible; at += kLanes) {
-    const Floats weights = exp(load(scores + at) - most);
-    store(scores + at, weights);
-    sum += weights;
-  }
+  Floats shares = splat(0), weights = splat(0), peaks = splat(kTiny);
+  const auto weigh = [&](int at, Floats scales) {
+    const Floats share = rough_exp2((load(scores + at) - most) * splat(to_log2)), weight = share * scales;
+    store(scores + at, weight);
+    shares += share;
+    weights += weight;
+    peaks = max(peaks, weight);
+  };
+  const int whole = visible / kLanes * kLanes;
+  for (int at = 0; at < whole; at += kLanes) weigh(at, load(value_scales + at));
+  if (whole < visible) weigh(whole, load_first(value_scales + whole, visible - whole));
   if (skip.size()) std::copy_backward(scores + skip.start, scores + visible, scores + kv_end);
   std::fill(scores + skip.start, scores + skip.stop, 0.0f);
-  std::fill(scores + kv_end, scores + count, 0.0f);
-  return sum_of(sum);
+  std::fill(scores + kv_end, scores + round_up(count, kLanes), 0.0f);
+
+  // Rounding adds at most a half to a weight, and at most doubles it.
+  const float total = std::max(kWeightTotal - visible / 2, kWeightTotal / 2);
+  const float factor = std::min(kWeightPeak / max_of(peaks), total / sum_of(weights));
+  round_to_shorts(scores, count, factor);
+  return 1 / (factor * sum_of(shares));
 }
 
 const float* angles_of(const Attention& spec, const Span& span, int row) {
   return span.state.rotary + size_t(span.start + row - span.kv_skip[row].size()) * (spec.head_dim + 1);
 }
 
-// [head_dim][kKeyBlock], from the column of `place`.
-View keys_of(const Attention& spec, State state, int head, int place) {
-  const int column = place % kKeyBlock;
-  return {state.data + spec.keys_at(head, state.positions) + size_t(place - column) * spec.head_dim + column,
-          kKeyBlock};
-}
+// One key head's part of a layer's KV cache.
+struct CachedHead {
+  float *keys, *key_scales, *value_scales;
+  View values;  // [positions / 2][padded_dim]
+  int dim;
 
-View values_of(const Attention& spec, State state, int head) {
-  return {state.data + spec.values_at(head, state.positions), size_t(spec.padded_dim())};
-}
+  CachedHead(const Attention& spec, State state, int head) : dim(spec.head_dim) {
+    const auto [of_keys, of_values, of_key_scales, of_value_scales] = spec.parts(head, state.positions);
+    keys = state.data + of_keys.start;
+    values = {state.data + of_values.start, size_t(spec.padded_dim())};
+    key_scales = state.data + of_key_scales.start;
+    value_scales = state.data + of_value_scales.start;
+  }
 
-// Writes one key head of a span's rows to its KV cache. `key` is room for one head.
-void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int head, float* key) {
+  // [dim / 2][kKeyBlock], from the column of `place`.
+  View keys_from(int place) const {
+    const int column = place % kKeyBlock;
+    return {keys + size_t(place - column) * dim / 2 + column, kKeyBlock};
+  }
+};
+
+// Writes one key head of a span's rows to its KV cache. `room` holds one head.
+void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int head, float* room) {
   const int dim = spec.head_dim;
+  const CachedHead cached(spec, span.state, head);
   for (int row = 0; row < span.count; ++row) {
-    const float* projected = qkv[span.first + row] + (spec.heads + head) * dim;
-    place_head(spec, projected, spec.key_weight, angles_of(spec, span, row), 1, key);
-    const View column = keys_of(spec, span.state, head, span.start + row);
-    for (int i = 0; i < dim; ++i) *column[i] = key[i];
-    std::copy_n(projected + spec.kv_heads * dim, dim, values_of(spec, span.state, head)[span.start + row]);
+    const int place = span.start + row;
+    const float *key = qkv[span.first + row] + (spec.heads + head) * dim, *value = key + spec.kv_heads * dim;
+    place_head(spec, key, spec.key_weight, angles_of(spec, span, row), 1, room);
+    cached.key_scales[place] = round_head(room, dim);
+    const View column = cached.keys_from(place);
+    for (int i = 0; i < dim / 2; ++i) std::memcpy(column[i], room + i, 4);
+
+    Floats peaks = splat(1e-12f);
+    for (int at = 0; at < dim; at += kLanes) {
+      const Floats v = load_first(value + at, dim - at);
+      store(room + at, v);
+      peaks = max(peaks, max(v, -v));
+    }
+    cached.value_scales[place] = max_of(peaks) / kValuePeak;
+    round_to_shorts(room, dim, 1 / cached.value_scales[place]);
+    char* halves = reinterpret_cast<char*>(cached.values[place / 2]) + place % 2 * 2;
+    for (int i = 0; i < dim; ++i) std::memcpy(halves + 4 * i, reinterpret_cast<const char*>(room) + 2 * i, 2);
   }
 }
 
 // Some of a key head's queries, which are numbered row after row. Together they read its keys and values once.
 void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, View heads, View scores) {
   const Span& span = *piece.span;
+  const CachedHead cached(spec, span.state, piece.head);
   const int dim = spec.head_dim, group = spec.heads / spec.kv_heads;
   const auto row_of = [&](int query) { return (piece.first + query) / group; };
   const auto column_of = [&](int query) { return (piece.head * group + (piece.first + query) % group) * dim; };
 
   int seen = 0;
+  float scales[kPieceQueries];
   for (int query = 0; query < piece.count; ++query) {
     const int row = row_of(query);
     const float *angles = angles_of(spec, span, row), factor = angles[dim] / std::sqrt(float(dim));
     place_head(spec, qkv[span.first + row] + column_of(query), spec.query_weight, angles, factor, heads[query]);
+    scales[query] = round_head(heads[query], dim) * kLog2e;
     seen = std::max(seen, span.kv_end[row]);
   }
   for (int at = 0; at < seen; at += kTileColumns) {
-    multiply_floats(piece.count, heads, keys_of(spec, span.state, piece.head, at), dim, scores.from_column(at));
+    const View keys = cached.keys_from(at);
+    const bool is_last = at / kKeyBlock == (seen - 1) / kKeyBlock;
+    const ptrdiff_t ahead = is_last ? cached.values[0] - cached.keys_from(at - at % kKeyBlock)[0] : kKeyBlock * dim / 2;
+    for (int first = 0; first < piece.count; first += kTileQueries) {
+      const View out = scores.from(first, at);
+      multiply_pairs(piece.count - first, heads.from(first, 0), keys, dim / 2, ahead,
+                     [out, key_scales = cached.key_scales + at](int query, int column, Ints sums) {
+                       store(out[query] + column, to_floats(sums) * load(key_scales + column));
+                     });
+    }
   }
-  float totals[kMaxQueries];
   for (int query = 0; query < piece.count; ++query) {
-    totals[query] = scores_to_weights(scores[query], span.kv_end[row_of(query)], span.kv_skip[row_of(query)], seen);
+    const int row = row_of(query);
+    scales[query] = scores_to_weights(scores[query], scales[query], cached.value_scales, span.kv_end[row],
+                                      span.kv_skip[row], seen, scores[kPieceQueries]);
+    std::fill_n(heads[query], spec.padded_dim(), 0.0f);
   }
-  const View values = values_of(spec, span.state, piece.head);
-  for (int at = 0; at < dim; at += kTileColumns) {
-    multiply_floats(piece.count, scores, values.from_column(at), seen, heads.from_column(at));
+  for (int pair = 0, pairs = ceil_div(seen, 2); pair < pairs; pair += kValuePairs) {
+    for (int at = 0; at < dim; at += kTileColumns) {
+      for (int first = 0; first < piece.count; first += kTileQueries) {
+        multiply_pairs(piece.count - first, scores.from(first, pair), cached.values.from(pair, at),
+                       std::min(kValuePairs, pairs - pair), kKeyBlock / 2 * cached.values.stride,
+                       [out = heads.from(first, at)](int query, int column, Ints sums) {
+                         store_ints(out[query] + column, add_ints(load_ints(out[query] + column), sums));
+                       });
+      }
+    }
   }
   for (int query = 0; query < piece.count; ++query) {
     float* out = y[span.first + row_of(query)] + column_of(query);
     for (int at = 0; at < dim; at += kLanes) {
-      store_first(out + at, dim - at, load(heads[query] + at) / splat(totals[query]));
+      store_first(out + at, dim - at, to_floats(load_ints(heads[query] + at)) * splat(scales[query]));
     }
   }
 }
 
 void attention(const Attention& spec, const Rows& qkv, const Spans& spans, const Rows& y, Workspace& work) {
+  const int rows = spans.back().first + spans.back().count;
+  // Small enough that each thread gets several.
+  const int tiles = rows * spec.heads / (4 * work.pool.threads() * kTileQueries);
+  const int most_queries = std::clamp(tiles * kTileQueries, kTileQueries, kPieceQueries);
   int most_seen = 0;
   work.pieces.clear();
   for (const Span& span : spans) {
     most_seen =
         std::accumulate(span.kv_end, span.kv_end + span.count, most_seen, [](int a, int b) { return std::max(a, b); });
-    const int queries = span.count * spec.heads / spec.kv_heads, tiles = ceil_div(queries, kMaxQueries);
+    const int queries = span.count * spec.heads / spec.kv_heads;
     for (int head = 0; head < spec.kv_heads; ++head) {
-      for (int tile = 0; tile < tiles; ++tile) {
-        const int first = part_start(queries, tiles, tile);
-        work.pieces.push_back({&span, head, first, part_start(queries, tiles, tile + 1) - first});
+      for (int first = 0; first < queries; first += most_queries) {
+        work.pieces.push_back({&span, head, first, std::min(most_queries, queries - first)});
       }
     }
   }
   const size_t padded_dim = spec.padded_dim(), score_stride = round_up(most_seen, kKeyBlock) + kLanes;
-  work.scratch.resize(work.pool.threads(), kMaxQueries * (padded_dim + score_stride));
+  work.scratch.resize(work.pool.threads(), kPieceQueries * (padded_dim + score_stride) + score_stride);
 
   work.pool.for_each(spans.size() * spec.kv_heads, [&](int item, int thread) {
     cache_head(spec, qkv, spans[item / spec.kv_heads], item % spec.kv_heads, work.scratch[thread]);
   });
   work.pool.for_each(work.pieces.size(), [&](int item, int thread) {
     const View heads{work.scratch[thread], padded_dim};
-    attend(spec, qkv, work.pieces[item], y, heads, {heads[kMaxQueries], score_stride});
+    attend(spec, qkv, work.pieces[item], y, heads, {heads[kPieceQueries], score_stride});
   });
 }

@@ -100,7 +100,11 @@ struct Block {
   const QuantizedRow* rows;
 };
 
-Block quantize_block(const Matrix& matrix, const Rows& x, int first, int count, Workspace& work) {
+// Meanwhile each row fetches its part of the LoRA's `down`, which is too small for its product to hide that.
+Block quantize_block(const Product& product, const Rows& x, int first, int count, Workspace& work) {
+  const Matrix& matrix = product.matrix;
+  const Matrix* down = product.adapter ? &product.adapter->down : nullptr;
+  const int down_lines = down ? down->panels * down->panel_bytes() / kCacheLine : 0;
   const int groups = matrix.depth / kGroup;
   const size_t group_stride = size_t(count | 1) * kGroup;  // odd, so that groups fall in different cache sets
   const size_t most_spills = matrix.depth / 2 + 8;         // in a row, and a cache line more, for the same reason
@@ -108,6 +112,9 @@ Block quantize_block(const Matrix& matrix, const Rows& x, int first, int count, 
   work.spills.reserve(count * most_spills);
   work.rows.reserve(count);
   work.pool.for_each(count, [&](int row, int thread) {
+    for (int line = part_start(down_lines, count, row); line < part_start(down_lines, count, row + 1); ++line) {
+      __builtin_prefetch(down->weights + line * kCacheLine, 0, 2);
+    }
     int8_t* bytes = work.quantized.data() + row * kGroup;
     const float* floats = x[first + row];
     const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps);
@@ -175,7 +182,7 @@ void linear(const Product& product, const Rows& x, int rows, const Rows& y, Work
   const int blocks = ceil_div(rows, std::max(kBlockBytes / matrix.depth, kTileRows));
   for (int index = 0; index < blocks; ++index) {
     const int first = part_start(rows, blocks, index);
-    const Block block = quantize_block(matrix, x, first, part_start(rows, blocks, index + 1) - first, work);
+    const Block block = quantize_block(product, x, first, part_start(rows, blocks, index + 1) - first, work);
     if (adapter) multiply_block({adapter->down, nullptr, nullptr, &matrix, false}, block, work.ranks, work);
     const Matrix* next = index + 1 == blocks ? product.next : nullptr;
     multiply_block({matrix, adapter, product.use_lora, next, product.add}, block, y, work);

@@ -20,9 +20,13 @@ float max_of(Floats v) {
 
 // `values` must hold whole vectors.
 float max_of(const float* values, int count) {
-  Floats most = splat(-kInfinity);
-  for (int at = 0; at < count; at += kLanes) most = max(most, load(values + at));
-  return max_of(most);
+  Floats even = splat(-kInfinity), odd = even;  // two, as each maximum waits for the one before
+  int at = 0;
+  for (; at + kLanes < count; at += 2 * kLanes) {
+    even = max(even, load(values + at));
+    odd = max(odd, load(values + at + kLanes));
+  }
+  return max_of(max(at < count ? max(even, load(values + at)) : even, odd));
 }
 
 // Fills up the last vector of `values` with what neither a maximum nor a softmax will notice.

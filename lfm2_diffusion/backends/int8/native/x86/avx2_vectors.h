@@ -2,6 +2,7 @@
 
 using Floats = __m256;
 using Ints = __m256i;
+using PairSums = Ints;
 constexpr int kLanes = 8;
 constexpr int kTileRows = 5;            // 10 sums in 16 registers, for half a panel
 constexpr int kTileVectors = 2;         // columns of attention's tile
@@ -45,8 +46,14 @@ Floats swap_lanes(Floats v) {
 
 Ints splat_int(int32_t value) { return _mm256_set1_epi32(value); }
 Ints load_ints(const void* from) { return _mm256_loadu_si256(static_cast<const Ints*>(from)); }
-void store_ints(int32_t* to, Ints v) { _mm256_storeu_si256(reinterpret_cast<Ints*>(to), v); }
+void store_ints(void* to, Ints v) { _mm256_storeu_si256(static_cast<Ints*>(to), v); }
+Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 Floats to_floats(Ints v) { return _mm256_cvtepi32_ps(v); }
+void store_shorts(void* to, Floats v) {
+  const __m256i ints = _mm256_cvtps_epi32(v);
+  _mm_storeu_si128(static_cast<__m128i*>(to),
+                   _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1)));
+}
 void store_quantized(int8_t* to, Floats v) {
   const __m256i ints = _mm256_cvtps_epi32(v);
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));

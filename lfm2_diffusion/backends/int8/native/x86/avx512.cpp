@@ -16,13 +16,18 @@ void add_products(Ints& sums, Ints weights, Ints x) {
   asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(fours));
 }
 
+PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
+  asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(_mm512_madd_epi16(a, b)));
+  return sums;
+}
+
 #include "bytes.h"
 // Last, as it is written over all of the above.
 #include "../kernels/all.h"
 
 }  // namespace
 
-extern const Kernels kAvx512 = {"avx512", 5.5, 2, linear, attention, short_conv, sample};
+extern const Kernels kAvx512 = {"avx512", 7, 2, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

@@ -2,6 +2,7 @@
 
 using Floats = __m512;
 using Ints = __m512i;
+using PairSums = Ints;
 constexpr int kLanes = 16;
 constexpr int kTileRows = 12;           // 24 sums in 32 registers
 constexpr int kTileVectors = 4;         // columns of attention's tile
@@ -39,8 +40,12 @@ Floats swap_lanes(Floats v) {
 
 Ints splat_int(int32_t value) { return _mm512_set1_epi32(value); }
 Ints load_ints(const void* from) { return _mm512_loadu_si512(from); }
-void store_ints(int32_t* to, Ints v) { _mm512_storeu_si512(to, v); }
+void store_ints(void* to, Ints v) { _mm512_storeu_si512(to, v); }
+Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
 Floats to_floats(Ints v) { return _mm512_cvtepi32_ps(v); }
+void store_shorts(void* to, Floats v) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)));
+}
 void store_quantized(int8_t* to, Floats v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v)));
 }

@@ -19,13 +19,18 @@ void add_products(Ints& sums, Ints weights, Ints x) {
   asm("%{" LFM2_VNNI_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
 }
 
+PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
+  asm("%{" LFM2_VNNI_ENCODING "%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+
 #include "bytes.h"
 // Last, as it is written over all of the above.
 #include "../kernels/all.h"
 
 }  // namespace
 
-extern const Kernels kAvxVnni = {"avx_vnni", 8, 4, linear, attention, short_conv, sample};
+extern const Kernels kAvxVnni = {"avx_vnni", 11, 3, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

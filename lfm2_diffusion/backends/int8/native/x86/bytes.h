@@ -2,6 +2,8 @@
 
 Ints load_weights(const uint8_t* from) { return load_ints(from); }
 
+Ints total_of(PairSums sums) { return sums; }
+
 Ints load_four(const int8_t* bytes) {
   int32_t word;
   std::memcpy(&word, bytes, sizeof word);
