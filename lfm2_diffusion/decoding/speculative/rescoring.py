@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,7 +114,7 @@ class FeatureReader:
 
         # Most are 0, so each source writes only those of its own tokens.
         of_tokens, wanted = np.zeros((TOKEN_FEATURES, len(columns)), np.float32), np.fromiter(columns, np.intp)
-        cells = of_tokens.data
+        cells: Any = of_tokens.data  # quicker than numpy item by item
         for row, logprobs in enumerate((before, here, after)):
             for token in logprobs.keys() & columns.keys():
                 cells[row, columns[token]] = _scaled(logprobs[token])
