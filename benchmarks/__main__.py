@@ -30,7 +30,6 @@ MEASURES = {
     "fidelity": (fidelity.measure, fidelity.table),
     "denoising": (denoising.measure, denoising.table),
     "levers": (levers.measure, levers.table),
-    "throughput": (batching.measure_throughput, batching.throughput_table),
     "fairness": (batching.measure_fairness, batching.fairness_table),
     "reuse": (batching.measure_reuse, batching.reuse_table),
     "company": (batching.measure_company, batching.company_table),
@@ -47,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(subprocess.call([sys.executable, "-m", "benchmarks", *argv], env=environ | ONLY_AVX2))
 
     flags = {"model": arguments.model, "threads": arguments.threads, "kernel": "avx2" if arguments.avx2 else None}
-    given = {name: getattr(arguments, name) for name in ("work", "rounds", "prompts", "llama_server", "spec_bench")}
+    given = {name: getattr(arguments, name) for name in ("work", "rounds", "prompts", "llama_server", "data")}
     subject = Subject(Settings.read(flags), **given)
     print(subject, end="\n\n")
     arguments.work.mkdir(parents=True, exist_ok=True)
@@ -77,8 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--settings", nargs="+", choices=denoising.SETTINGS, default=["default"], help="for `denoising`"
     )
-    parser.add_argument("--spec-bench", type=Path, help="likewise: its question.jsonl, in place of our own questions")
-    peer_in = "`start`, `modes`, `fidelity`, `throughput` and `forms`"
+    parser.add_argument("--data", type=Path, help="the folder of the public sets, in place of our own questions")
+    peer_in = "`start`, `modes`, `fidelity` and `forms`"
     parser.add_argument("--llama-server", type=Path, help=f"the program, as a peer in {peer_in}")
     parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")

@@ -1,58 +1,17 @@
-"""Several clients at once on a trained model: throughput, fairness, reuse, and that company changes no answer."""
+"""Several clients at once on a trained model: fairness, reuse, and that company changes no answer."""
 
 import secrets
 import statistics
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
-from benchmarks import llama_cpp, prompts
-from benchmarks.modes import Contender, ours, peer
+from benchmarks import prompts
+from benchmarks.modes import CLIENTS, ours
 from benchmarks.subject import Subject
-from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.engine.timing import Figures, medians
+from lfm2_diffusion.engine.timing import Figures
 
-CLIENTS = 8
-PLACES = ("a harbour", "a desert", "an orchard", "a library", "a glacier", "a market", "a railway", "an island")
-STORIES = [f"Write a long story about {place}." for place in PLACES]
-SHORT = "What is the capital of Japan?"
+STORY, SHORT = "Write a long story about a harbour.", "What is the capital of Japan?"
 LONG_PROMPT_TOKENS = 4000
-BARE_PASSES, BARE_POSITION = 32, 96  # about the middle of a story
-ONE, MANY, BARE = "1 client", f"{CLIENTS} clients", f"Bare passes of {CLIENTS} rows"
-PROMPTS = f"{MANY}, once their prompts are read"
-
-
-def measure_throughput(subject: Subject) -> Figures:
-    """Tokens a second, prompts included."""
-    backend, tokens = subject.engine.backend, {}
-    row = Pass([500], BARE_POSITION, [BARE_POSITION + 1], [0])
-    batch = [(backend.new_cache(BARE_POSITION + 1), row) for _ in range(CLIENTS)]
-
-    def together(name: str, contender: Contender, stories: Sequence[str]) -> None:
-        with ThreadPoolExecutor(len(stories)) as pool:
-            tokens[name] = sum(answer["tokens"] for answer in pool.map(contender, stories))
-
-    def bare() -> None:
-        tokens[BARE] = sum(len(backend.run(batch)) for _ in range(BARE_PASSES))
-
-    plain = partial(ours, subject, mode="ar")
-    crowds = {ONE: (plain, STORIES[:1]), MANY: (plain, STORIES)}
-    crowds[f"{MANY}, `speculative`"] = (partial(ours, subject, mode="speculative"), STORIES)
-    if subject.llama_server:
-        crowds[f"{MANY}, {llama_cpp.NAME}"] = (partial(peer, subject, subject.llama_cpp(CLIENTS)), STORIES)
-    for contender, _ in crowds.values():
-        contender(SHORT)
-    calls = {name: partial(together, name, *crowd) for name, crowd in crowds.items()} | {BARE: bare}
-    calls[PROMPTS] = partial(together, PROMPTS, partial(plain, max_tokens=1), STORIES)
-    seconds = medians(calls, subject.long_rounds)
-    tokens[PROMPTS], seconds[PROMPTS] = tokens[MANY] - tokens[PROMPTS], seconds[MANY] - seconds[PROMPTS]
-    return {name: tokens[name] / seconds[name] for name in calls}
-
-
-def throughput_table(rates: Figures) -> list[list[str]]:
-    rows = [[name, f"{rate:.1f}", f"{rates[MANY] / rate:.2f}x"] for name, rate in rates.items()]
-    return [["", "Tokens a second", f"{MANY} of `ar` against it"], *rows]
 
 
 def measure_fairness(subject: Subject) -> Figures:
@@ -61,7 +20,7 @@ def measure_fairness(subject: Subject) -> Figures:
     length = min(LONG_PROMPT_TOKENS, subject.engine.planner.max_model_len - 64)
     others = {
         "Nothing": None,
-        "A long answer": {"prompt": STORIES[0], "max_tokens": 1024, "mode": "ar"},
+        "A long answer": {"prompt": STORY, "max_tokens": 1024, "mode": "ar"},
         f"A prompt of {length:,} tokens": {"prompt": subject.request(length).prompt, "max_tokens": 8},
     }
 

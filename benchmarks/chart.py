@@ -1,52 +1,63 @@
-"""Draws the figures that `python -m benchmarks smol modes` left.
+"""Draws the figures that `python -m benchmarks smol modes fidelity` left.
 
-python -m benchmarks.chart build/benchmarks/modes.json docs/media/modes.svg
+python -m benchmarks.chart build/benchmarks docs/media/modes.svg
 """
 
 import argparse
 import json
 from pathlib import Path
 
-from benchmarks import llama_cpp
-from benchmarks.modes import rate
+from benchmarks import fidelity, llama_cpp
+from benchmarks.modes import CHAT, CLIENTS, EDITS, LONG, OURS, best_peer, rate
 from lfm2_diffusion.engine.timing import Figures
 
-COLOURS = {llama_cpp.NAME: "#b4b8bf", "ar": "#b9bef5", "speculative": "#414bcb"}
-LABELS = {llama_cpp.NAME: "llama.cpp, Q8_0", "ar": "left to right (ar)"}
+PANELS = (CHAT, LONG, EDITS, f"{CLIENTS} clients")
+COLOURS, PEER_COLOUR = {"ar": "#b9bef5", "speculative": "#414bcb"}, "#b4b8bf"
+
+
+def contender_label(name: str, accuracy: Figures) -> str:
+    owner, weights = ("lfm2-diffusion", fidelity.OURS) if name in OURS else (llama_cpp.NAME, name.split()[0])
+    return f"{owner}, {name}  (KL {accuracy[weights]['mean_kl']:.2g})"
 
 
 def rate_labels(by_name: Figures) -> list[str]:
-    """Each contender's tokens a second, and their ratio to the first's."""
-    rates = [rate(*answers) for answers in by_name.values()]
-    return [f"{value:.0f}  ({value / rates[0]:.1f}x)" for value in rates]
+    """Each contender's tokens a second, and for `speculative` their ratio to the best llama.cpp's."""
+    rates, best = {name: rate(*answers) for name, answers in by_name.items()}, best_peer(by_name)
+    return [
+        f"{value:.0f}" + (f" ({value / best:.1f}x)" if best and name == "speculative" else "")
+        for name, value in rates.items()
+    ]
 
 
-def draw(figures: Figures, path: Path) -> None:
+def draw(speeds: Figures, accuracy: Figures, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    kinds = figures["answers"]
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
-    panels = figure.subplots(1, len(kinds), sharex=True, sharey=True, squeeze=False)[0]
+    kinds = {kind: speeds["answers"][kind] for kind in PANELS if kind in speeds["answers"]}
+    names = list(kinds[CHAT])
+    figure = Figure(figsize=(10.5, 2.9), layout="constrained")
+    panels = figure.subplots(1, len(kinds), sharey=True, squeeze=False)[0]
     for axes, (kind, by_name) in zip(panels, kinds.items(), strict=True):
         rates = [rate(*answers) for answers in by_name.values()]
-        bars = axes.barh([LABELS.get(name, name) for name in by_name], rates, color=list(map(COLOURS.get, by_name)))
-        axes.bar_label(bars, rate_labels(by_name), padding=3)
-        axes.set(title=f"{kind} ({len(by_name['ar'])})", xlabel="Tokens a second, prompt included", xticks=[])
-        axes.margins(x=0.3)
+        colours = [COLOURS.get(name, PEER_COLOUR) for name in by_name]
+        axes.bar_label(axes.barh([*map(names.index, by_name)], rates, color=colours), rate_labels(by_name), padding=3)
+        axes.set_title(kind, loc="left", fontsize=11)
+        axes.set(xticks=[], xlim=(0, 1.75 * max(rates)))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].set_yticks(range(len(names)), [contender_label(name, accuracy) for name in names])
     panels[0].invert_yaxis()
-    figure.suptitle(figures["subject"], fontsize=8.5)
+    figure.supxlabel(f"Tokens a second, prompt included. {speeds['subject']}", fontsize=8.5)
     with matplotlib.rc_context({"svg.hashsalt": "same ids every time"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path)
+    parser.add_argument("work", type=Path)
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    draw(json.loads(arguments.figures.read_bytes()), arguments.picture)
+    speeds, accuracy = (json.loads((arguments.work / f"{name}.json").read_bytes()) for name in ("modes", "fidelity"))
+    draw(speeds, accuracy, arguments.picture)
 
 
 if __name__ == "__main__":

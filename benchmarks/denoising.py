@@ -47,9 +47,8 @@ def measure(subject: Subject, settings: Iterable[str]) -> Figures:
         usual = {"mode": "diffusion", "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
         return watch(engine.generate(Request.model_validate(usual | fields | {"prompt": prompt})))
 
-    asked = (prompts.spec_bench(subject.spec_bench) if subject.spec_bench else prompts.open_questions())[
-        : subject.prompts
-    ]
+    asked = prompts.short_prompts(subject.data) if subject.data else prompts.open_questions()
+    asked = prompts.spread(asked, subject.prompts or prompts.COUNT)
     figures = race({name: partial(answer, SETTINGS[name]) for name in ("ar", *settings)}, asked)
     exact = subject.checkpoint.unquantized(gpu=False)
     for answers in figures.values():

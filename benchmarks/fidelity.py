@@ -1,4 +1,4 @@
-"""Our int8 and llama.cpp's Q8_0 against float32, at the same causal positions of the held-out chats."""
+"""Our int8 and llama.cpp's Q8_0 and Q4_0 against float32, at the same causal positions of the held-out chats."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ Listing = tuple[Tensor, Tensor]  # ids and logprobs [positions, LISTED], the lik
 def measure(subject: Subject) -> Figures:
     contenders: dict[str, Callable[[Pass], Listing]] = {OURS: partial(_ours, subject)}
     if subject.llama_server:
-        contenders[llama_cpp.NAME] = partial(_peer, subject.llama_cpp(clients=1))
+        contenders |= {one: partial(_peer, subject.llama_cpp(llama_cpp.Setting(one))) for one in llama_cpp.WEIGHTS}
     passes = [sample(subject.checkpoint, chat)[0] for chat in read_chats().held_out[: subject.prompts]]
     reference = torch.cat(float_logits(subject.checkpoint, [[pass_] for pass_ in passes]))
     figures = {}

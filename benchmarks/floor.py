@@ -17,7 +17,7 @@ class Arithmetic:
     """Counts the multiply-adds that a pass needs, as operations over a number of rows."""
 
     def __init__(self, network: Network, pass_: Pass) -> None:
-        self.int8 = self.float32 = 0
+        self.int8 = self.int16 = 0
         self._pass = pass_
         network.forward(self, len(pass_.ids))
 
@@ -31,7 +31,7 @@ class Arithmetic:
         return self.norm_linear(x, linear)
 
     def attention(self, qkv: int, attention: Attention) -> int:
-        self.float32 += 2 * sum(self._pass.kv_end) * attention.heads * attention.head_dim
+        self.int16 += 2 * sum(self._pass.kv_end) * attention.heads * attention.head_dim
         return qkv
 
     def short_conv(self, bcx: int, conv: ShortConv) -> int:

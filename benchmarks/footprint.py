@@ -19,7 +19,7 @@ from lfm2_diffusion.tasks.request import Request
 from tests.serving import Server
 
 PROMPTS = (400, 4000)
-FLOAT_COST = 4  # a vector holds four times as many int8 as float32
+INT16_COST = 2  # a vector holds twice as many int8
 
 
 def measure_start(subject: Subject) -> Figures:
@@ -45,7 +45,7 @@ def measure_start(subject: Subject) -> Figures:
 
 def _start_peer(subject: Subject, request: Request) -> Figures:
     """From a GGUF that is already written."""
-    serving, plan = subject.llama_cpp_serving(clients=1), subject.engine.plan(request)
+    serving, plan = subject.llama_cpp_serving(llama_cpp.Setting()), subject.engine.plan(request)
     started = time.perf_counter()
     with serving as server:
         seconds, processes = time.perf_counter() - started, [Path(f"/proc/{server.pid}")]
@@ -82,7 +82,7 @@ def measure_prompts(subject: Subject) -> Figures:
     return {
         "tokens": list(PROMPTS),
         "seconds": list(seconds.values()),
-        "arithmetic": [sum(one.int8 + FLOAT_COST * one.float32 for one in passes) for passes in counts],
+        "arithmetic": [sum(one.int8 + INT16_COST * one.int16 for one in passes) for passes in counts],
         "peak_bytes": list(peaks.values()),
         "needed_bytes": [tokens * _bytes_per_position(subject.checkpoint.network) for tokens in PROMPTS],
     }
@@ -112,7 +112,7 @@ def prompts_table(figures: Figures) -> list[list[str]]:
 
 def _bytes_per_position(network: Network) -> int:
     rows = max(2 * layer.down.outputs + layer.in_proj.outputs + layer.down.inputs for layer in network.layers)
-    return 4 * (network.cached_per_position + rows)
+    return 2 * network.cached_per_position + 4 * rows
 
 
 def _processes(server: Server) -> list[Path]:

@@ -1,34 +1,38 @@
 """What each source of drafts brings to speculation."""
 
 import secrets
+from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 from benchmarks import prompts
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
+from lfm2_diffusion.decoding.schemes.causal import Causal
+from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.tasks.request import Request
 
-# By name: the request's fields, and whether drafts are looked up. A block of one has no room for a mask.
-LEVERS: dict[str, tuple[dict[str, object], bool]] = {
-    "`ar`": ({"mode": "ar"}, False),
-    "Lookup alone": ({"mode": "speculative", "block_size": 1}, True),
-    "Guesses alone": ({"mode": "speculative"}, False),
-    "Lookup and guesses: `speculative`": ({"mode": "speculative"}, True),
-}
-
 
 def measure(subject: Subject) -> Figures:
-    def answer(fields: dict[str, object], looks_up: bool, prompt: str) -> Figures:
-        usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
-        with patch.object(NgramProposer, "propose", NgramProposer.propose if looks_up else lambda *_: {}):
-            last = subject.engine.answer(Request.model_validate(usual | fields))
+    def answer(engine: Engine, mode: str, prompt: str) -> Figures:
+        fields = {"prompt": prompt, "mode": mode, "max_tokens": prompts.MAX_TOKENS, "cache_salt": secrets.token_hex()}
+        last = engine.answer(Request.model_validate(fields))
         return {"tokens": last.completion_tokens, "passes": last.step}
 
-    asked = prompts.open_questions()[: subject.prompts]
-    return race({name: partial(answer, *lever) for name, lever in LEVERS.items()}, asked)
+    engine, whole = subject.engine, subject.engine.config.scheme
+    assert isinstance(whole, Causal)
+    schemes = {
+        "Lookup alone": Causal(),
+        "Lookup and counts": Causal(None, whole.draft_statistics),
+        "Lookup and masks": Causal(whole.denoiser),
+        "All three: `speculative`": whole,
+    }
+    contenders = {"`ar`": partial(answer, engine, "ar")}
+    for name, scheme in schemes.items():
+        planner = replace(engine.planner, config=replace(engine.config, scheme=scheme))
+        contenders[name] = partial(answer, replace(engine, planner=planner), "speculative")
+    asked = prompts.chats(subject.data) if subject.data else prompts.open_questions()
+    return race(contenders, prompts.spread(asked, subject.prompts or prompts.COUNT))
 
 
 def table(figures: Figures) -> list[list[str]]:

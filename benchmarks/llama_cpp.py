@@ -1,4 +1,4 @@
-"""llama.cpp's server on the same weights, as Q8_0. `build_llama_cpp.sh` builds it for this CPU."""
+"""llama.cpp's server on the same weights. `build_llama_cpp.sh` builds it for this CPU."""
 
 import json
 import socket
@@ -15,7 +15,18 @@ from lfm2_diffusion.models.files import weight_files
 from tests.serving import eventually
 
 NAME = "llama.cpp"
-POSITIONS = 1024  # for each client
+POSITIONS = 2048  # for each client
+WEIGHTS = ("Q8_0", "Q4_0")
+NGRAM_DRAFTS = {"--spec-type": "ngram-simple", "--spec-ngram-simple-size-n": 3, "--spec-ngram-simple-size-m": 8}
+
+
+class Setting(NamedTuple):
+    weights: str = "Q8_0"
+    drafts: bool = False
+    clients: int = 1
+
+    def __str__(self) -> str:
+        return self.weights + " with n-grams" * self.drafts
 
 
 class Server(NamedTuple):
@@ -23,8 +34,11 @@ class Server(NamedTuple):
     pid: int
 
 
-def write_gguf(folder: Path, out: Path) -> None:
-    """From the folder of a SmolLM2, or of another Llama with plain rotary and a byte-level tokenizer."""
+def write_gguf(folder: Path, out: Path, weights: str) -> None:
+    """From the folder of a SmolLM2, or of another Llama with plain rotary and a byte-level tokenizer.
+
+    The embedding, which is also the head, stays Q8_0.
+    """
     import gguf  # only in benchmarks/requirements.txt
 
     config, tokenizer = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "tokenizer"))
@@ -60,7 +74,8 @@ def write_gguf(folder: Path, out: Path) -> None:
     for name, tensor in (item for file in weight_files(folder) for item in load_file(folder / file).items()):
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring pairs, not halves
             tensor = tensor.view(count, 2, -1, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
-        values, kind = tensor.float().numpy(), gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else None
+        kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else weights] if tensor.ndim == 2 else None
+        values = tensor.float().numpy()
         stored = gguf.quantize(values, kind) if kind else values
         writer.add_tensor(names.get_name(name, (".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
@@ -70,10 +85,11 @@ def write_gguf(folder: Path, out: Path) -> None:
 
 
 @contextmanager
-def serve(program: Path, model: Path, threads: int, clients: int) -> Iterator[Server]:
+def serve(program: Path, model: Path, threads: int, setting: Setting) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = {"-m": model, "-t": threads, "-np": clients, "-c": clients * POSITIONS, "--port": port, "--cache-ram": 0}
+    options = {"-m": model, "-t": threads, "--port": port, "--cache-ram": 0}
+    options |= {"-np": setting.clients, "-c": setting.clients * POSITIONS} | (NGRAM_DRAFTS if setting.drafts else {})
     command = [str(program), "--host", "127.0.0.1", *(str(word) for option in options.items() for word in option)]
     url = f"http://127.0.0.1:{port}"
 
@@ -108,5 +124,6 @@ def ask(url: str, prompt_ids: Sequence[int], max_tokens: int, **fields: object) 
     response = requests.post(f"{url}/completion", json=body | fields, timeout=600)
     response.raise_for_status()
     reply = response.json()
-    passes = reply["tokens_predicted"]
-    return {"tokens": passes - (reply["stop_type"] == "eos"), "passes": passes, "text": reply["content"].strip()}
+    written, accepted = reply["tokens_predicted"], reply["timings"].get("draft_n_accepted", 0)
+    tokens = written - (reply["stop_type"] == "eos")
+    return {"tokens": tokens, "passes": written - accepted, "text": reply["content"].strip()}

@@ -1,14 +1,23 @@
-"""A trained model with and without speculation, beside llama.cpp: through their servers, one request at a time."""
+"""A trained model with and without speculation, beside llama.cpp: through their servers, alone and in a crowd."""
 
+import random
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from benchmarks import llama_cpp, prompts
 from benchmarks.serving import last_line
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures, medians
 from lfm2_diffusion.tasks.request import Request
+
+OURS = ("ar", "speculative")
+CLIENTS = 8
+CROWDS = (2, 4, CLIENTS)
+ANSWERS_A_CLIENT = 2
+CHAT, LONG, EDITS = "Chat", "Prompts of 500 words", "Edits"
 
 Contender = Callable[[str], Figures]  # from a prompt to the answer's `tokens`, `passes` and `text`
 
@@ -25,24 +34,49 @@ def peer(subject: Subject, url: str, prompt: str) -> Figures:
 
 
 def measure(subject: Subject) -> Figures:
-    contenders: dict[str, Contender] = {}
-    if subject.llama_server:
-        contenders[llama_cpp.NAME] = partial(peer, subject, subject.llama_cpp(clients=1))
-    contenders |= {mode: partial(ours, subject, mode=mode) for mode in ("ar", "speculative")}
-    kinds = {"Open questions": prompts.open_questions(), "Edits": prompts.edits()}
-    answers = {kind: race(contenders, asked[: subject.prompts]) for kind, asked in kinds.items()}
+    """The costlier kinds get a quarter as many prompts as chat. Only the largest crowd has llama.cpp in it."""
+
+    def contenders(*settings: llama_cpp.Setting) -> dict[str, Contender]:
+        urls = {str(one): subject.llama_cpp(one) for one in settings if subject.llama_server}
+        of_peer = {name: partial(peer, subject, url) for name, url in urls.items()}
+        return {**of_peer, **{mode: partial(ours, subject, mode=mode) for mode in OURS}}
+
+    chats = prompts.chats(subject.data) if subject.data else prompts.open_questions()
+    count = min(subject.prompts or len(chats), len(chats))
+    kinds = {CHAT: prompts.spread(chats, count)}
+    if subject.data:
+        kinds[LONG] = prompts.spread(prompts.long_prompts(subject.data), -(-count // 4))
+    kinds[EDITS] = prompts.spread(prompts.edits(), -(-count // 4))
+    alone = contenders(*(llama_cpp.Setting(one, drafts) for one in llama_cpp.WEIGHTS for drafts in (False, True)))
+    answers = {kind: race(alone, asked) for kind, asked in kinds.items()}
+
+    for clients in CROWDS:
+        settings = [llama_cpp.Setting(one, clients=clients) for one in llama_cpp.WEIGHTS if clients == CLIENTS]
+        crowds = {name: partial(together, one, clients) for name, one in contenders(*settings).items()}
+        asked = [random.Random(turn).sample(chats, ANSWERS_A_CLIENT * clients) for turn in range(subject.long_rounds)]
+        answers[f"{clients} clients"] = race(crowds, asked, warm_up=["Say hello."])
     return {"subject": str(subject), "answers": answers}
 
 
-def race(contenders: Mapping[str, Contender], asked: Sequence[str]) -> dict[str, list[Figures]]:
+def together(contender: Contender, clients: int, asked: Sequence[str]) -> Figures:
+    """Each client takes the next prompt once it has its answer."""
+    with ThreadPoolExecutor(clients) as pool:
+        answers = list(pool.map(contender, asked))
+    texts = [answer["text"] for answer in answers]
+    return {"tokens": total(answers, "tokens"), "passes": total(answers, "passes"), "text": texts}
+
+
+def race(
+    contenders: Mapping[str, Callable[[Any], Figures]], asked: Sequence[object], warm_up: object = "Say hello."
+) -> dict[str, list[Figures]]:
     """By contender, each prompt's answer with its `seconds`. They take turns on each prompt."""
     answers: dict[str, list[Figures]] = {name: [] for name in contenders}
 
-    def answer(name: str, prompt: str) -> None:
+    def answer(name: str, prompt: object) -> None:
         answers[name].append(contenders[name](prompt))
 
     for contender in contenders.values():
-        contender("Say hello.")
+        contender(warm_up)
     for turn, prompt in enumerate(asked):
         for name, seconds in medians({name: partial(answer, name, prompt) for name in contenders}, 1, turn).items():
             answers[name][-1]["seconds"] = seconds
@@ -57,16 +91,20 @@ def rate(*answers: Figures) -> float:
     return total(answers, "tokens") / total(answers, "seconds")
 
 
+def best_peer(by_name: Figures) -> float | None:
+    return max((rate(*answers) for name, answers in by_name.items() if name not in OURS), default=None)
+
+
 def table(figures: Figures) -> list[list[str]]:
-    speeds = ["Tokens a second", "Against `ar`", "Worst prompt", "Against llama.cpp"]
-    rows = [["Prompts", "Mode", "Tokens", "Tokens a pass", *speeds, "Text of `ar`"]]
+    speeds = ["Tokens a second", "Against `ar`", "At worst", "Against the best llama.cpp"]
+    rows = [["Prompts", "Contender", "Tokens", "Tokens a pass", *speeds, "Text of `ar`"]]
     for kind, by_name in figures["answers"].items():
-        plain, other = by_name["ar"], by_name.get(llama_cpp.NAME)
+        plain, best = by_name["ar"], best_peer(by_name)
         for name, answers in by_name.items():
             pairs, tokens = list(zip(answers, plain, strict=True)), total(answers, "tokens")
             worst = min((rate(one) / rate(base) for one, base in pairs if base["tokens"]), default=1.0)
             row = [kind, name, str(tokens), f"{tokens / total(answers, 'passes'):.2f}", f"{rate(*answers):.1f}"]
             row += [f"{rate(*answers) / rate(*plain):.2f}x", f"{worst:.2f}x"]
-            row += [f"{rate(*answers) / rate(*other):.2f}x" if other else ""]
+            row += [f"{rate(*answers) / best:.2f}x" if best else ""]
             rows.append([*row, f"{sum(one['text'] == base['text'] for one, base in pairs)} of {len(pairs)}"])
     return rows

@@ -7,6 +7,7 @@ CASES = Path(__file__).with_name("cases")
 COUNT = 50
 MAX_TOKENS = 128
 SHORT_CHARACTERS = 400
+LONG_WORDS = range(400, 600)
 INSTRUCTIONS = (
     "Fix the spelling mistakes in this text. Reply with the corrected text only.",
     "Repeat this text with its grammar and spelling corrected.",
@@ -17,17 +18,34 @@ def open_questions() -> list[str]:
     return _lines(CASES / "questions.txt")[:COUNT]
 
 
-def spec_bench(path: Path) -> list[str]:
-    """Short first turns of Spec-Bench's `question.jsonl`, spread evenly over the file and so over its categories."""
-    firsts = (json.loads(line)["turns"][0] for line in _lines(path))
-    short = [prompt for prompt in firsts if len(prompt) <= SHORT_CHARACTERS]
-    return [short[place] for place in sorted({turn * len(short) // COUNT for turn in range(COUNT)})]
+def short_prompts(data: Path) -> list[str]:
+    """Of all Spec-Bench's categories."""
+    return [first for first, *_ in _spec_bench(data) if len(first) <= SHORT_CHARACTERS]
+
+
+def chats(data: Path) -> list[str]:
+    """The first turns of Spec-Bench's conversations, which are MT-Bench's."""
+    return [first for first, *later in _spec_bench(data) if later]
+
+
+def long_prompts(data: Path) -> list[str]:
+    """Spec-Bench's articles to summarise, and its questions about passages."""
+    return [first for first, *_ in _spec_bench(data) if len(first.split()) in LONG_WORDS]
+
+
+def spread(asked: list[str], most: int) -> list[str]:
+    """So many, from all over: Spec-Bench is sorted by category."""
+    return [asked[place] for place in sorted({turn * len(asked) // most for turn in range(most)})]
 
 
 def edits() -> list[str]:
     """Most of each answer stands in its prompt."""
     texts = _lines(CASES / "misspelt.txt")
     return [f"{instruction}\n\n{text}" for text in texts for instruction in INSTRUCTIONS]
+
+
+def _spec_bench(data: Path) -> list[list[str]]:
+    return [json.loads(line)["turns"] for line in _lines(data / "spec_bench" / "question.jsonl")]
 
 
 def _lines(path: Path) -> list[str]:

@@ -43,7 +43,7 @@ def measure_forms(subject: Subject) -> Figures:
 
     contenders = {mode: partial(shaped, mode) for mode in ("ar", "speculative")}
     if subject.llama_server:
-        contenders[llama_cpp.NAME] = partial(peer, subject.llama_cpp(clients=1))
+        contenders[llama_cpp.NAME] = partial(peer, subject.llama_cpp(llama_cpp.Setting()))
     figures = race(contenders, list(wanted)[: subject.prompts])
     for answers in figures.values():
         for answer, fields in zip(answers, wanted.values(), strict=False):

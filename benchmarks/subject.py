@@ -25,7 +25,7 @@ class Subject:
     rounds: int
     prompts: int | None = None  # of each kind; by default all
     llama_server: Path | None = None
-    spec_bench: Path | None = None
+    data: Path | None = None  # the folder of the public sets
     servers: ExitStack = field(default_factory=ExitStack)  # closing it stops them
 
     @property
@@ -67,20 +67,20 @@ class Subject:
         random_checkpoint.write(folder, random_checkpoint.released_config("lfm2-350m") | sizes | layers | vocab_size)
         return self.servers.enter_context(self.serving(model=folder, cache_dir=folder / "int8"))
 
-    def llama_cpp(self, clients: int) -> str:
+    def llama_cpp(self, setting: "llama_cpp.Setting") -> str:
         """The URL of a new server."""
-        return self.servers.enter_context(self.llama_cpp_serving(clients)).url
+        return self.servers.enter_context(self.llama_cpp_serving(setting)).url
 
-    def llama_cpp_serving(self, clients: int) -> AbstractContextManager["llama_cpp.Server"]:
+    def llama_cpp_serving(self, setting: "llama_cpp.Setting") -> AbstractContextManager["llama_cpp.Server"]:
         assert self.llama_server
         source = self.checkpoint.source
         if source.merged_lora:
             raise ValueError("llama.cpp would run this model without its LoRA: merge that first.")
         name = re.sub(r"[^\w.-]+", "--", f"{source.origin}-{source.revision or 'local'}").strip("-")
-        if not (model := self.work / f"{name}.q8_0.gguf").exists():
-            llama_cpp.write_gguf(source.folder, partial := model.with_suffix(".partial"))
+        if not (model := self.work / f"{name}.{setting.weights}.gguf").exists():
+            llama_cpp.write_gguf(source.folder, partial := model.with_suffix(".partial"), setting.weights)
             partial.replace(model)
-        return llama_cpp.serve(self.llama_server, model, self.engine.threads, clients)
+        return llama_cpp.serve(self.llama_server, model, self.engine.threads, setting)
 
     def serving(self, **changes: object) -> AbstractContextManager[Server]:
         return serve(**self.settings.model_dump(include={"model", "kernel", "threads", "cache_dir"}) | changes)

@@ -101,16 +101,9 @@ def mixed_passes():
     ]
 
 
-@pytest.mark.parametrize(
-    ("mixer", "width"),
-    [
-        (ShortConv("taps", 75), 225),
-        (Attention(4, 2, 64, Norm("query", 1e-5), Norm("key", 1e-5)), 512),
-        (Attention(7, 1, 6), 54),
-        (Attention(2, 2, 130), 780),
-    ],
-)
-def test_the_float_operations_equal_the_float_backend(kernel, mixer, width):
+def mixed(kernel, mixer, table, passes):
+    """The mixer alone, on rows of `table`. Without a kernel, by the float backend."""
+
     def forward(operations, rows):
         mix = operations.attention if isinstance(mixer, Attention) else operations.short_conv
         return operations.narrow(rows, mix(rows, mixer), 0)[1]
@@ -119,10 +112,50 @@ def test_the_float_operations_equal_the_float_backend(kernel, mixer, width):
     rotary = Rotary(tuple(0.8**pair for pair in range(pairs)), 1.1, 0.1, 8)
     tensors = random_tensors({"taps": (75, 1, 3), "query": (64,), "key": (64,)})
     graph = network_of(forward, rotary, mixers=[mixer], linears=[], vectors=tensors)
-    table = torch.randn(600, width, generator=torch.Generator().manual_seed(0))
-    weights = weights_of(tensors | {"x": table})
-    found = run(int8_backend(graph, weights, (), Int8Weights({}, {}), kernel, 2), *mixed_passes())
-    torch.testing.assert_close(found, run(TorchBackend(graph, weights, ()), *mixed_passes()), atol=2e-5, rtol=1e-5)
+    parts = (graph, weights_of(tensors | {"x": table}), ())
+    return run(int8_backend(*parts, Int8Weights({}, {}), kernel, 2) if kernel else TorchBackend(*parts), *passes)
+
+
+def random_rows(width):
+    return torch.randn(600, width, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_short_convolution_equals_the_float_backends(kernel):
+    found, expected = (mixed(one, ShortConv("taps", 75), random_rows(225), mixed_passes()) for one in (kernel, None))
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [Attention(4, 2, 64, Norm("query", 1e-5), Norm("key", 1e-5)), Attention(7, 1, 6), Attention(2, 2, 130)],
+)
+def test_attention_is_closer_to_float32_than_with_keys_and_values_in_float16(kernel, attention):
+    queries, cached = attention.heads * attention.head_dim, 2 * attention.kv_heads * attention.head_dim
+    table = random_rows(queries + cached)
+    halved = torch.cat([table[:, :queries], table[:, queries:].half().float()], dim=1)
+    expected = mixed(None, attention, table, mixed_passes())
+    ours, float16 = (
+        mixed(*one, mixed_passes()) - expected for one in ((kernel, attention, table), (None, attention, halved))
+    )
+    assert ours.abs().max() < float16.abs().max() and ours.norm() < float16.norm()
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1, 1e12])
+@pytest.mark.parametrize("length", [9, 5000])
+def test_attention_that_is_spread_evenly_over_equal_values_gives_them_back(kernel, length, size):
+    """Here the 32-bit sums are largest, and every weight is rounded the same way."""
+    table = torch.cat([torch.zeros(600, 128), torch.full((600, 64), -float(size))], dim=1)
+    pass_ = replace(causal(some_ids(length)), outputs=[0, length // 2, length - 1])
+    found = mixed(kernel, Attention(1, 1, 64), table, [pass_])
+    torch.testing.assert_close(found, table[:3, 128:], atol=1e-20, rtol=0.5 * length / 2**18 + 1e-4)
+
+
+def test_a_key_far_larger_than_the_rest_does_not_blur_them(kernel):
+    """As a text's first token has. Every position has scales of its own."""
+    table, passes = random_rows(192), [causal([0, *some_ids(200)])]
+    table[0, 64:] *= torch.tensor([300.0, 0.001]).repeat_interleave(64)
+    found, expected = (mixed(one, Attention(1, 1, 64), table, passes) for one in (kernel, None))
+    assert relative_error(found, expected) < 0.01
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -130,7 +130,6 @@ def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, m
         "modes",
         "denoising",
         "levers",
-        "throughput",
         "fairness",
         "reuse",
         "company",
@@ -143,8 +142,10 @@ def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, m
     figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
 
     assert capsys.readouterr().out.count("|---") == len(names)
-    texts = {name: [one["text"] for one in answers] for name, answers in figures["modes"]["answers"]["Edits"].items()}
-    assert texts["ar"] == texts["speculative"] and len(texts["ar"]) == 2
+    texts = {
+        name: [one["text"] for one in answers] for name, answers in figures["modes"]["answers"]["8 clients"].items()
+    }
+    assert texts["ar"] == texts["speculative"] and len(texts["ar"][0]) == 16
     assert (
         sum(one["ahead"] + one["early"] + one["taken_back"] + one["slips"] for one in figures["denoising"]["ar"]) == 0
     )
@@ -164,7 +165,8 @@ def answers(*seconds, tokens_a_pass=1):
     return [{"tokens": n, "passes": n // tokens_a_pass, "seconds": time, "text": str(time)} for n, time in counts]
 
 
-RACED = {"llama.cpp": answers(0.5, 1.5), "ar": answers(0.1, 0.9), "speculative": answers(0.125, 0.375, tokens_a_pass=2)}
+RACED = {"Q8_0": answers(1, 3), "Q4_0": answers(0.5, 1.5)}
+RACED |= {"ar": answers(0.1, 0.9), "speculative": answers(0.125, 0.375, tokens_a_pass=2)}
 
 
 def test_the_modes_table_weighs_prompts_by_their_tokens():
@@ -172,8 +174,20 @@ def test_the_modes_table_weighs_prompts_by_their_tokens():
     assert "| Edits | speculative | 100 | 2.00 | 200.0 | 2.00x | 0.80x | 4.00x | 0 of 2 |" in shown
 
 
-def test_the_chart_has_every_rate():
-    assert chart.rate_labels(RACED) == ["50  (1.0x)", "100  (2.0x)", "200  (4.0x)"]
+def test_the_chart_has_every_rate_and_compares_with_the_best_peer():
+    assert chart.rate_labels(RACED) == ["25", "50", "100", "200 (4.0x)"]
+    accuracy = {fidelity.OURS: {"mean_kl": 0.00161}, "Q4_0": {"mean_kl": 0.123}}
+    assert chart.contender_label("Q4_0 with n-grams", accuracy) == "llama.cpp, Q4_0 with n-grams  (KL 0.12)"
+    assert chart.contender_label("ar", accuracy) == "lfm2-diffusion, ar  (KL 0.0016)"
+
+
+def test_spec_bench_is_sorted_into_kinds(tmp_path):
+    rows = [["Hi", "And?"], ["Short"], ["word " * 500], ["word " * 900]]
+    (tmp_path / "spec_bench").mkdir()
+    (tmp_path / "spec_bench/question.jsonl").write_text("".join(json.dumps({"turns": one}) + "\n" for one in rows))
+    kinds = [kind(tmp_path) for kind in (prompts.chats, prompts.short_prompts, prompts.long_prompts)]
+    assert kinds == [["Hi"], ["Hi", "Short"], ["word " * 500]]
+    assert (prompts.spread([*"abcdef"], 3), prompts.spread([*"ab"], 3)) == ([*"ace"], [*"ab"])
 
 
 def test_the_model_that_the_peers_convert_is_the_float_network(toy):
@@ -187,12 +201,13 @@ def test_the_model_that_the_peers_convert_is_the_float_network(toy):
     assert passes.errors_against_float(toy.checkpoint, {"exported": logits})["exported"] < 1e-4
 
 
-def test_a_model_without_diffusion_is_measured(tmp_path):
+def test_a_model_without_diffusion_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_TOKENS", 16)
     causal_checkpoints.write(tmp_path / "llama", "llama")
     settings = Settings.read({"model": str(tmp_path / "llama"), "threads": 1})
     subject = Subject(settings, tmp_path, rounds=1, prompts=1)
     with subject.servers:
-        assert [row[-1] for row in modes.table(modes.measure(subject))[1:]] == ["1 of 1"] * 4
+        assert [row[-1] for row in modes.table(modes.measure(subject))[1:]] == ["1 of 1"] * 10
         assert footprint.measure_prompts(subject)["tokens"] == [400, 4000]
         assert fidelity.measure(subject)[fidelity.OURS]["mean_kl"] < 0.03
 

@@ -5,6 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
+from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.load import Load
+from lfm2_diffusion.decoding.speculative.budget import RowBudget
 from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, NgramProposer
 from lfm2_diffusion.decoding.speculative.proposer import combined
 from tests.decoding.scripted import play, views
@@ -58,12 +61,12 @@ def test_a_draft_is_kept_up_to_its_first_mistake(write, kept):
     assert list(frames[-1].ids) == WORDS[:64]
 
 
-def test_a_second_choice_is_kept_too_and_then_run_in_its_place(write):
+def test_a_second_choice_and_what_follows_it_are_kept_too_and_then_run_in_their_place(write):
     guesses = [WORDS[0], {WRONG: 20.0, WORDS[1]: 19.5}, *WORDS[2:]]
     frames, passes = write(WORDS, guesses=guesses)
-    assert passes[1].ids[1] == WRONG and WORDS[1] in passes[1].ids[passes[1].prefix_rows :]
-    assert settled(frames)[:2] == [1, 2]
-    assert (passes[2].start, passes[2].ids[:2]) == (passes[1].start + 1, WORDS[1:3])
+    assert passes[1].ids[1] == WRONG and {*WORDS[1:3]} <= {*passes[1].ids[passes[1].prefix_rows :]}
+    assert settled(frames)[:2] == [1, 3]
+    assert (passes[2].start, passes[2].ids[:3]) == (passes[1].start + 1, WORDS[1:4])
 
 
 @pytest.mark.parametrize("length", range(1, 8))
@@ -107,6 +110,16 @@ def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
     _, passes = write(WORDS, guesses=[{WRONG: 0.1}] * 64, ridge_rows=3.5)
     assert {pass_.prefix_rows for pass_ in passes[1:]} == {1}
     assert sum(len(pass_.ids) == 1 for pass_ in passes) > len(passes) / 2
+
+
+def test_a_row_costs_more_in_company_after_a_long_text_and_once_drafts_have_failed():
+    budget = RowBudget(Traits(ridge_rows=14, bytes_per_position=1, attention_cost=1e-4))
+    alone, four, crowd = (budget.price(Load(rows, rows), 0) for rows in (0, 3, 63))
+    assert alone < four < crowd and alone < 0.15 and crowd > 0.9
+    assert budget.price(Load(), 4000) > alone < budget.price(Load(prefill_rows=64), 0)
+    for _ in range(10):
+        budget.record(8, promised=2.0, accepted=0)
+    assert budget.price(Load(), 0) > 3 * alone
 
 
 def test_text_that_stands_in_the_prompt_is_drafted_without_a_mask(write):

@@ -207,6 +207,19 @@ def test_an_answer_larger_than_the_default_pool_runs_alone_and_is_not_kept(causa
     assert engine.batcher.kv_cache.bytes == 0
 
 
+def test_a_lone_answer_drafts_widely_and_a_crowd_hardly_at_all(causal_engine):
+    def usual_rows(answers):
+        engine = fresh(causal_engine, max_answers=answers)
+        engine.backend.traits = replace(engine.backend.traits, ridge_rows=14)
+        engine = replace(engine)  # a new batcher, which reads the traits
+        fields = {"mode": "speculative", "max_tokens": 24, "logit_bias": {450: 100}}  # so that every draft is right
+        plans = [plan_of(engine, (500 + answer,), temperature=0, **fields) for answer in range(answers)]
+        assert {frame.ids for frame in write(engine, *plans)} == {(450,) * 24}
+        return len(engine.backend.batches[2][0].ids)
+
+    assert usual_rows(1) > usual_rows(4) > usual_rows(32)
+
+
 def test_a_limit_that_was_set_refuses_what_could_never_fit(causal_folder, monkeypatch):
     monkeypatch.setenv("LFM2_POOL_MEGABYTES", "1")
     engine = load(causal_folder, threads=1)
@@ -216,7 +229,7 @@ def test_a_limit_that_was_set_refuses_what_could_never_fit(causal_folder, monkey
     assert write(engine, largest)[0].finish_reason
     assert 0.7 * 2**20 < engine.batcher.kv_cache.bytes <= 2**20
 
-    monkeypatch.setattr("lfm2_diffusion.engine.loading.SHORT_PROMPT_TOKENS", 1000)
+    monkeypatch.setattr("lfm2_diffusion.engine.loading.SHORT_PROMPT_TOKENS", 2000)
     with pytest.raises(LoadError, match="set LFM2_POOL_MEGABYTES to 3 or more"):
         load(causal_folder, threads=1)
 

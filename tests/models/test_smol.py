@@ -104,7 +104,7 @@ def ids_of(last):
     return [token for token in last.ids[: last.completion_tokens + 1] if token is not None]
 
 
-@pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(3.5, 1.3), (14, 1.5)], ids=["as_on_avx2", "as_with_vnni"])
+@pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(5, 1.4), (17, 1.7)], ids=["as_on_avx2", "as_with_vnni"])
 def test_speculation_takes_fewer_passes(engine, monkeypatch, ridge_rows, tokens_a_pass):
     """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
     monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, ridge_rows=ridge_rows))

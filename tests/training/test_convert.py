@@ -15,12 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.training import resources, trainer
+from lfm2_diffusion.training import counting, resources, trainer
 from tests.causal_checkpoints import UNUSED
 from tests.checkpoints import TOY
 from tests.serving import eventually, serve
 
-FILES = {"README.md", "adapter_config.json", "adapter_model.safetensors", "diffusion_config.json", "training.json"}
+FILES = {"README.md", "adapter_config.json", "adapter_model.safetensors"}
+FILES |= {"diffusion_config.json", "drafts.safetensors", "training.json"}
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
@@ -125,7 +126,7 @@ def test_after_an_interruption_the_folder_is_served_and_the_command_goes_on(llam
     assert contents(out).keys() == FILES
 
 
-def test_the_users_prompts_are_read_as_batch_reads_them(llama, tmp_path, monkeypatch):
+def test_the_users_prompts_are_read_as_batch_reads_them_and_never_counted(llama, tmp_path, monkeypatch):
     questions = [f"Is {number},000 a lot?" for number in range(20)]
     (tmp_path / "in.csv").write_text("\ufeffid;text\r\n" + "".join(f"{one[3:5]};{one}\r\n" for one in questions))
     asked, finish_all = set(), Engine.finish_all
@@ -134,10 +135,14 @@ def test_the_users_prompts_are_read_as_batch_reads_them(llama, tmp_path, monkeyp
         return finish_all(engine, (asked.add(engine.tokenizer.decode(plan.prompt.ids)) or plan for plan in plans))
 
     monkeypatch.setattr(Engine, "finish_all", recording)
+    counted, add = [], counting.Counter.add
+    monkeypatch.setattr(counting.Counter, "add", lambda self, chat: counted.append(chat) or add(self, chat))
     flags = ["--prompts", tmp_path / "in.csv", "--column", "text", "--system", "Be kind."]
     assert convert(llama, tmp_path / "out", *flags, minutes=0.2) == 0
-    assert asked == {f"system\n\nBe kind.user\n\n{one}assistant\n\n" for one in questions}
+    given = {f"system\n\nBe kind.user\n\n{one}assistant\n\n" for one in questions}
+    assert {text for text in asked if "a lot?" in text} == given
     engine = load(tmp_path / "out", threads=1)
+    assert counted and not any("a lot?" in engine.tokenizer.decode(chat.prompt) for chat in counted)
     assert "Be kind." in engine.tokenizer.decode(engine.plan(Request(prompt="Hi")).prompt.ids)
 
 
