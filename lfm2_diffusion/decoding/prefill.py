@@ -31,13 +31,6 @@ class Prefill:
         [sample] = yield from sampled(replace(stem, sampling=self._canvas.sampling([slot])))
         return sample
 
-    def score(self, ids: Sequence[int]) -> Passes[list[SampledToken]]:
-        """How likely each of `ids` is, if the answer begins with them."""
-        slots = range(len(ids))
-        sampling = replace(self._canvas.sampling(slots).after_drafts([ids[:slot] for slot in slots]), scored_ids=ids)
-        stem = yield from self.lead_up_to(0)
-        return (yield from sampled(_continued(stem, ids[:-1], len(ids), sampling)))
-
     def score_prompt(self) -> Passes[list[SampledToken]]:
         """How likely each token of the prompt is after those before it."""
         ids, params, samples = self._canvas.params.prompt.ids, self._canvas.params.sampling, []

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling, Traits
-from lfm2_diffusion.decoding import autoregressive, blocks
+from lfm2_diffusion.decoding import autoregressive, blocks, scoring
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, Passes
 from lfm2_diffusion.decoding.denoiser import Denoiser
@@ -51,11 +51,10 @@ class Causal(Scheme):
         rows = range(self.denoiser.row_of(canvas.offset), canvas.offset + len(canvas.ids))
         yield from reading.read(canvas, self.denoiser, pinned, rows)
 
-    def score(self, canvas: Canvas, answers: Sequence[Sequence[int]]) -> Passes[list[list[SampledToken]]]:
-        prefill, scored = Prefill(canvas), []
-        for ids in answers:
-            scored.append((yield from prefill.score(ids)))
-        return scored
+    def score(
+        self, canvas: Canvas, answers: Sequence[Sequence[int]], leads: Sequence[Sequence[int]] = ()
+    ) -> Passes[list[list[SampledToken]]]:
+        return scoring.score_branches(canvas, answers, leads or [()] * len(answers))
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
         ids = chat.prompt + chat.answer

@@ -56,8 +56,10 @@ class Scheme(ABC):
         """Gives every slot the model's distribution there. `pinned` slots stay as they are until the last pass."""
         raise NotImplementedError
 
-    def score(self, canvas: Canvas, answers: Sequence[Sequence[int]]) -> Passes[list[list[SampledToken]]]:
-        """How likely each token of each answer is."""
+    def score(
+        self, canvas: Canvas, answers: Sequence[Sequence[int]], leads: Sequence[Sequence[int]] = ()
+    ) -> Passes[list[list[SampledToken]]]:
+        """How likely each token of each answer is. An answer's lead goes before it, and is not scored."""
         raise NotImplementedError
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
