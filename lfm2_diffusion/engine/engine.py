@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -15,6 +15,8 @@ from lfm2_diffusion.engine.batcher import Batcher, Sequence
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.classify import Classification, Classified
+from lfm2_diffusion.tasks.extract.fields import Extracted
+from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class _Run:
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """What `load` returns. Only `generate`, `answer`, `answer_all` and `classify` are public."""
+    """What `load` returns. Only `generate`, `answer`, `answer_all`, `classify` and `extract` are public."""
 
     planner: Planner
     backend: Backend
@@ -101,10 +103,26 @@ class Engine:
             raise TypeError("answer_all takes several requests. For one, use answer.")
         return map(_frame_of, self.finish_all(map(self._try_plan, map(_as_request, requests))))
 
-    def classify(self, question: str, labels: Iterable[str], texts: Iterable[str]) -> list[Classified]:
-        """For each text, its `label` and the `scores` of all. Raises `ValueError`."""
-        asked = Classification.model_validate({"question": question, "labels": labels, "texts": texts})
-        return asked.results([*map(_frame_of, self.finish_all(asked.plans(self.planner)))])
+    def classify(
+        self, question: str, labels: Iterable[str], texts: Iterable[str], examples: Iterable[Mapping[str, str]] = ()
+    ) -> list[Classified]:
+        """For each text, its `label` and all `scores`. An example has `text` and `label`. Raises `ValueError`."""
+        fields = {"question": question, "labels": labels, "texts": texts, "examples": examples}
+        asked = Classification.model_validate(fields)
+        return [asked.result(_frame_of(last)) for last in self.finish_all(asked.plans(self.planner))]
+
+    def extract(
+        self,
+        fields: Iterable[str | Mapping[str, Any]] | Mapping[str, Any],
+        texts: Iterable[str],
+        examples: Iterable[Mapping[str, Any]] = (),
+    ) -> list[Extracted]:
+        """For each text, its `values`, `spans` and `confidence`. An example has `text` and `values`.
+
+        Raises `ValueError`.
+        """
+        asked = Extraction.model_validate({"fields": fields, "texts": texts, "examples": examples})
+        return [asked.result(_frame_of(last)) for last in self.finish_all(asked.plans(self.planner))]
 
     def _try_plan(self, request: Request) -> Plan | RequestError:
         try:

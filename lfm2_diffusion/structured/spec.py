@@ -14,7 +14,7 @@ from lfm2_diffusion.structured.outline import outline
 MAX_GRAMMAR_CHARACTERS = 32768
 # The parser's limits miss the work of intersecting regexes, which is the product of their sizes.
 MAX_INTERSECTION = 250_000
-MAX_LABELS, MAX_LABEL_CHARACTERS = 64, 256
+MAX_LABELS, MAX_LABEL_CHARACTERS = 256, 256
 UNMET_SWITCHES = {
     "disable_additional_properties": "put additionalProperties: false in the schema",
     "whitespace_pattern": "JSON has one space after each comma and colon",

@@ -1,24 +1,22 @@
-"""Labels for several texts, corrected for the model's bias towards a label (arXiv 2102.09690)."""
+"""Labels for several texts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Annotated, cast
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import Field
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from lfm2_diffusion.decoding.frame import Frame, Likelihoods
+from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.structured.spec import GrammarSpec, Labels
-from lfm2_diffusion.tasks.dispatch import lay_out_structured
+from lfm2_diffusion.structured.spec import Labels
+from lfm2_diffusion.tasks import choice, labelling
+from lfm2_diffusion.tasks.labelling import MAX_EXAMPLES, LabelledText, Text
+from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import MAX_SALT_LENGTH, Request
-
-MAX_TEXTS = 64
-NO_TEXT = "N/A"  # what the model makes of this is its bias
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.tasks.scoring import Baseline
+from lfm2_diffusion.tasks.texts import MAX_TEXTS, AboutTexts, blaming
 
 
 class Classified(TypedDict):
@@ -26,32 +24,42 @@ class Classified(TypedDict):
     scores: dict[str, float]
 
 
-class Classification(BaseModel):
+class Classification(AboutTexts):
     """The body of `POST /api/classify`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     question: Text = Field(description="What is asked of each text.")
     labels: Labels
     texts: tuple[Text, ...] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-    cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
+    examples: tuple[LabelledText, ...] = Field(
+        default=(), max_length=MAX_EXAMPLES, fail_fast=True, description="Texts with their right labels."
+    )
 
-    def plans(self, planner: Planner) -> list[Plan]:
-        """The first finds the bias. Raises `RequestError`."""
-        lay_out, plans = partial(lay_out_structured, spec=GrammarSpec("labels", labels=self.labels)), []
-        for place, text in enumerate((NO_TEXT, *self.texts)):
-            request = Request(prompt=f"{self.question}\n\n{text}", cache_salt=self.cache_salt)
-            try:
-                plans.append(planner.plan(request, lay_out=lay_out))
-            except RequestError as error:
-                if error.field == "labels":
-                    raise
-                field, where = ("texts", f"texts.{place - 1}") if place else ("question", "question")
-                raise RequestError(field, f"{where}: {error}") from None
-        return plans
+    def planner_of_texts(self, planner: Planner) -> Callable[[str], Plan]:
+        check_examples(self.examples, self.labels)
+        labels, baseline = sorted(self.labels), Baseline()
 
-    def results(self, last_frames: Sequence[Frame]) -> list[Classified]:
-        """From those of `plans`. No text's result depends on another."""
-        bias, *found = (cast(Likelihoods, frame.result) for frame in last_frames)
-        corrected = (Likelihoods({label: one[label] - bias[label] for label in self.labels}).shares() for one in found)
-        return [Classified(label=max(sorted(scores), key=scores.__getitem__), scores=scores) for scores in corrected]
+        def lay_out(planning: Planning, examples: Sequence[LabelledText]) -> Layout:
+            planning.need_grammars("labels")
+            [message] = planning.encoder.messages(planning.request)
+            wording = labelling.of_text(self.question, message.content, labels, examples)
+            return choice.lay_out_worded(planning, "labels", labels, wording, examples, baseline)
+
+        def plan_for(text: str, examples: Sequence[LabelledText] = self.examples) -> Plan:
+            request = Request(prompt=text, cache_salt=self.cache_salt)
+            return planner.plan(request, lay_out=partial(lay_out, examples=examples))
+
+        with blaming("question"):
+            plan_for("?", ())
+        with blaming("examples"):
+            plan_for("?")
+        return plan_for
+
+    def result(self, last_frame: Frame) -> Classified:
+        shares = last_frame.scores or {}
+        return Classified(label=max(shares, key=shares.__getitem__), scores={one: shares[one] for one in self.labels})
+
+
+def check_examples(examples: Iterable[LabelledText], labels: Sequence[str]) -> None:
+    for place, example in enumerate(examples):
+        if example.label not in labels:
+            raise RequestError("examples", f"examples.{place}.label: {example.label!r} is not one of the labels.")

@@ -1,5 +1,6 @@
 """Which task a request's own fields ask for. A route with a task of its own hands that to the planner instead."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lfm2_diffusion.errors import RequestError
@@ -7,6 +8,7 @@ from lfm2_diffusion.structured.spec import GrammarSpec
 from lfm2_diffusion.tasks import choice, gaps, generate, infill
 from lfm2_diffusion.tasks.checks import check_ids, cleaned, refuse_huge
 from lfm2_diffusion.tasks.gaps import Gap, Item
+from lfm2_diffusion.tasks.labelling import LabelledText
 from lfm2_diffusion.tasks.layout import Layout, Planning
 
 # None of these can be honoured beside structured output.
@@ -22,14 +24,16 @@ def lay_out_request(planning: Planning) -> Layout:
     return lay_out_canvas(planning)
 
 
-def lay_out_structured(planning: Planning, spec: GrammarSpec) -> Layout:
+def lay_out_structured(planning: Planning, spec: GrammarSpec, examples: Sequence[LabelledText] = ()) -> Layout:
     given = {name: getattr(planning.request, name) for name in RIVALS}
     given |= {"suffix": planning.prompt.suffix, "stop_token_ids": planning.stop_token_ids}
     rivals = [other.field for other in planning.request.grammar_specs() if other != spec]
     for rival in rivals + [name for name, value in given.items() if value]:
         raise RequestError(rival, f"Give {spec.field} or {rival}, not both.")
     planning.need_grammars(spec.field)
-    return _direct((choice.lay_out if spec.labels else generate.lay_out_grammar)(planning, spec))
+    return (
+        choice.lay_out(planning, spec, examples) if spec.labels else _direct(generate.lay_out_grammar(planning, spec))
+    )
 
 
 def lay_out_canvas(planning: Planning) -> Layout:

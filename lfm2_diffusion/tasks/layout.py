@@ -9,7 +9,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.structured.spec import GrammarSpec
-from lfm2_diffusion.tasks.prompt import Chat, Framing, Raw
+from lfm2_diffusion.tasks.prompt import Chat, Framing, PromptEncoder, Raw
 from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 from lfm2_diffusion.text.tokenizer import Tokenizer
@@ -25,6 +25,8 @@ class Layout:
     closed: bool = False  # it is a whole answer, and the model is shown so
     elastic: bool = False  # its length is only room, which yields to a long prompt
     longest: int | None = None  # the most tokens that follow the prompt in a pass, if not one for each slot
+    longest_prompt: int = 0  # the tokens of any other prompt that the task runs
+    scored_rows: int = 0  # of all the answers that it scores at once: they share a pass as far as there is room
     needs_diffusion: bool = False  # on a model that has it
     settings: Mapping[str, object] = field(default_factory=dict)  # that frame 0 must tell besides the usual ones
 
@@ -44,6 +46,7 @@ class Planning:
 
     config: ModelConfig
     tokenizer: Tokenizer
+    encoder: PromptEncoder
     max_prompt_tokens: int
     compile: Callable[[Sequence[GrammarSpec]], list[Grammar]]  # all the grammars of a layout, in one call
 
@@ -54,6 +57,10 @@ class Planning:
     @property
     def padding_ids(self) -> frozenset[int]:
         return self.stop_ids.intersection(self.config.padding_ids).difference(self.stop_token_ids)
+
+    def prompt_ids(self, framing: Framing) -> tuple[int, ...]:
+        """Of the prompt in another framing than the layout's."""
+        return self.encoder.encode(self.prompt, self.request, framing, closed=False).ids
 
     def need_grammars(self, field: str) -> None:
         if self.config.scheme.noise_is_tokens:

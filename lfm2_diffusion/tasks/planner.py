@@ -6,6 +6,8 @@ from functools import cached_property
 
 from lfm2_diffusion.decoding.params import DenoisingParams, EncodedPrompt, SpecialIds
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.schemes.masked import TRAILING_MASKS
+from lfm2_diffusion.decoding.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.settings import Mode
@@ -49,10 +51,10 @@ class Planner:
 
         The prompts of one request share a dict as `compiled`, so that each grammar is compiled once.
         """
-        config, encoder = self.config, PromptEncoder(self.config, self.tokenizer, self.chat, self.max_prompt_tokens)
+        config = self.config
         planning = self._planning(request, prompt or Chat(), stop_token_ids, {} if compiled is None else compiled)
         layout = lay_out(planning)
-        encoded = encoder.encode(planning.prompt, request, layout.framing, layout.closed)
+        encoded = planning.encoder.encode(planning.prompt, request, layout.framing, layout.closed)
         if layout.elastic:
             layout = replace(layout, slots=layout.slots[: max(self.max_model_len - len(encoded.ids), 1)])
         denoising = denoising_params(planning, layout, pick_mode(planning, layout, self.default_mode, shows_canvas))
@@ -85,6 +87,7 @@ class Planner:
             stop_token_ids=stop_ids,
             config=config,
             tokenizer=self.tokenizer,
+            encoder=PromptEncoder(config, self.tokenizer, self.chat, self.max_prompt_tokens),
             max_prompt_tokens=self.max_prompt_tokens,
             compile=lambda specs: compile_all(specs, compiled, self._vocabulary, config.max_canvas),
         )
@@ -92,11 +95,15 @@ class Planner:
     def _positions(self, planning: Planning, layout: Layout, prompt: EncodedPrompt, mode: Mode) -> int:
         """That the KV cache needs. Only the caller's own text counts against the limit."""
         longest, suffix = layout.longest or len(layout.slots), len(prompt.tail_ids) if planning.prompt.suffix else 0
-        if (total := len(prompt.ids) + longest + suffix) > self.max_model_len:
+        prompt_tokens = max(len(prompt.ids), layout.longest_prompt)
+        if (total := prompt_tokens + longest + suffix) > self.max_model_len:
             message = f"Prompt and answer take {total} tokens; the limit is {self.max_model_len}."
             raise PromptTooLong("max_tokens", message)
-        spare = 0 if mode == "ar" else min(self.config.scheme.spare_positions, self.max_model_len - total)
-        return len(prompt.ids) + max(longest, len(layout.slots)) + len(prompt.tail_ids) + spare
+        wanted = 0 if mode == "ar" else self.config.scheme.spare_positions
+        if layout.scored_rows:
+            wanted += min(layout.scored_rows, MAX_BRANCH_ROWS) if self.config.scheme.is_causal else TRAILING_MASKS
+        spare = min(wanted, self.max_model_len - total)
+        return prompt_tokens + max(longest, len(layout.slots)) + len(prompt.tail_ids) + spare
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

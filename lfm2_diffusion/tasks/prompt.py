@@ -12,6 +12,8 @@ from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.chat import ChatTemplate, Message
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
+Turn = tuple[str, str]  # a role, and its content
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
@@ -37,6 +39,7 @@ class Raw(Prompt):
 class Framing(NamedTuple):
     """What a task adds to a chat."""
 
+    turns: tuple[Turn, ...] = ()  # in place of the caller's messages
     hint: str = ""  # before the user's last message
     form: str = ""  # after it
     default_message: str = ""  # if there is none
@@ -56,13 +59,13 @@ class PromptEncoder:
 
     def encode(self, prompt: Chat | Raw, request: Request, framing: Framing, closed: bool) -> EncodedPrompt:
         """A `closed` answer is followed by the end of its turn."""
-        messages = self._messages(request, framing.default_message) if isinstance(prompt, Chat) else ()
+        messages = self.messages(request, framing.default_message) if isinstance(prompt, Chat) else ()
         if request.continue_final_message and not (messages and messages[-1].role == "assistant"):
             raise RequestError(
                 "continue_final_message", "continue_final_message needs a last message of the assistant's."
             )
         if isinstance(prompt, Chat):
-            ids = self._chat_ids(_turns(messages, framing), prompt, framing, request.continue_final_message)
+            ids = self._chat_ids(self._turns(messages, framing), prompt, framing, request.continue_final_message)
         else:
             ids = self._raw_ids(prompt)
         if not ids:
@@ -79,7 +82,8 @@ class PromptEncoder:
             cache_salt=request.cache_salt,
         )
 
-    def _messages(self, request: Request, default: str) -> tuple[Message, ...]:
+    def messages(self, request: Request, default: str = "") -> tuple[Message, ...]:
+        """In their clean form."""
         if request.prompt is not None and request.messages is not None:
             raise RequestError("prompt", "Give prompt or messages, not both.")
         given = request.messages or (Message(role="user", content=(request.prompt or "").strip() or default),)
@@ -93,14 +97,25 @@ class PromptEncoder:
             raise RequestError(field, "empty prompt")
         return tuple(messages)
 
-    def _chat_ids(self, turns: list[tuple[str, str]], chat: Chat, framing: Framing, continues: bool) -> list[int]:
+    def _turns(self, messages: tuple[Message, ...], framing: Framing) -> list[Turn]:
+        if framing.turns:
+            characters = len(framing.prefill) + sum(len(content) for _, content in framing.turns)
+            refuse_huge("prompt", characters, self.max_prompt_tokens)
+            return [(role, cleaned("prompt", content)) for role, content in framing.turns]
+        turns: list[Turn] = [(message.role, message.content) for message in messages]
+        if framing.hint or framing.form:
+            asked = turns.pop()[1] if messages[-1].role == "user" else ""
+            turns.append(("user", "\n\n".join(filter(None, (framing.hint, asked, framing.form)))))
+        return turns
+
+    def _chat_ids(self, turns: list[Turn], chat: Chat, framing: Framing, continues: bool) -> list[int]:
         if continues:
             return self.chat.encode(turns, chat.chat_template_kwargs, continue_final_message=True)
         ids, thought = self.chat.encode(turns, chat.chat_template_kwargs), list(self.config.empty_thought_ids)
         thinks = chat.chat_template_kwargs.get("enable_thinking", self.config.thinks and not framing.is_direct)
         if not (framing.is_bare or thinks or ids[-len(thought) :] == thought):
             ids += thought
-        return ids + self.tokenizer.encode(framing.prefill)
+        return ids + self.tokenizer.encode(cleaned("prompt", framing.prefill))
 
     def _raw_ids(self, prompt: Raw) -> list[int]:
         if isinstance(prompt.content, str):
@@ -122,11 +137,3 @@ class PromptEncoder:
             first, last = first if start < last else start, max(last, stop)
             if limit and last - first > limit:
                 raise RequestError("read", f"A bidirectional span has {last - first} tokens; the limit is {limit}.")
-
-
-def _turns(messages: tuple[Message, ...], framing: Framing) -> list[tuple[str, str]]:
-    turns: list[tuple[str, str]] = [(message.role, message.content) for message in messages]
-    if framing.hint or framing.form:
-        asked = turns.pop()[1] if messages[-1].role == "user" else ""
-        turns.append(("user", "\n\n".join(filter(None, (framing.hint, asked, framing.form)))))
-    return turns

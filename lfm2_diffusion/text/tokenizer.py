@@ -88,6 +88,9 @@ class Tokenizer:
         """As a part of a longer text, so no space is put before it."""
         return _ids(self._exact, text)
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self._exact.encode_batch_fast(texts, add_special_tokens=False)]
+
     def encode_marked(self, text: str, is_start: bool = True) -> list[int]:
         """For text whose writer owns its format. A `BREAK` keeps a spelling from counting, and is dropped."""
         controls = self.controls_in(text)

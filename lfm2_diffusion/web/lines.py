@@ -11,6 +11,7 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.tasks.classify import Classified
+from lfm2_diffusion.tasks.extract.fields import Extracted
 from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.detokenizer import FinishReason
 
@@ -108,6 +109,11 @@ class DoneLine(TypedDict):
 class ClassifyReply(TypedDict):
     model: str
     results: list[Classified]
+
+
+class ExtractReply(TypedDict):
+    model: str
+    results: list[Extracted]
 
 
 class ErrorLine(TypedDict):

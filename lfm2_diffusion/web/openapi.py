@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.request import Request
-from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, FirstLine, FrameLine
+from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, ExtractReply, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.responses import ResponsesBody
 from lfm2_diffusion.web.openai.tokens import DetokenizeBody, TokenizeBody
@@ -20,6 +21,8 @@ TYPES = (
     Request,
     Classification,
     ClassifyReply,
+    Extraction,
+    ExtractReply,
     ChatBody,
     CompletionBody,
     ResponsesBody,
@@ -71,7 +74,10 @@ def document() -> Json:
 def _native_paths() -> Json:
     line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
     stream = _response("One JSON object a line.", {"application/x-ndjson": line})
-    classified = _response("One result for each text.", {"application/json": _reference(ClassifyReply)})
+    classified, extracted = (
+        _response("One result for each text.", {"application/json": _reference(kind)})
+        for kind in (ClassifyReply, ExtractReply)
+    )
     as_vllm = _response("As vLLM replies.", {"application/json": OBJECT})
     generate: Json = {"security": KEY_IF_SET, "responses": {"200": stream} | _refusals(_reference(ErrorLine))}
     query: list[Json] = [{"name": "prompt", "in": "query", "required": True, "schema": TEXT}]
@@ -88,26 +94,20 @@ def _native_paths() -> Json:
             "get": {"summary": "Stream an answer's frames, as the Space does", "parameters": query} | generate,
             "post": {"summary": "Stream an answer's frames", "requestBody": _body(Request)} | generate,
         },
-        "/api/classify": {
-            "post": {
-                "summary": "Score labels for texts",
-                "requestBody": _body(Classification),
-                "security": KEY_IF_SET,
-                "responses": generate["responses"] | {"200": classified},
-            }
-        },
         **{
             path: {
                 "post": {
                     "summary": summary,
                     "requestBody": _body(kind),
                     **generate,
-                    "responses": generate["responses"] | {"200": as_vllm},
+                    "responses": generate["responses"] | {"200": reply},
                 }
             }
-            for path, summary, kind in [
-                ("/tokenize", "Text to ids", TokenizeBody),
-                ("/detokenize", "Ids to text", DetokenizeBody),
+            for path, summary, kind, reply in [
+                ("/api/classify", "Score labels for texts", Classification, classified),
+                ("/api/extract", "Find the values of fields in texts", Extraction, extracted),
+                ("/tokenize", "Text to ids", TokenizeBody, as_vllm),
+                ("/detokenize", "Ids to text", DetokenizeBody, as_vllm),
             ]
         },
         "/api/ready": {

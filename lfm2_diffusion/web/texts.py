@@ -1,4 +1,4 @@
-"""`/api/classify`"""
+"""`/api/classify` and `/api/extract`"""
 
 from collections.abc import Iterator
 
@@ -6,22 +6,30 @@ from flask import Blueprint, Response
 
 from lfm2_diffusion.engine.job import Step
 from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.extract.request import Extraction
+from lfm2_diffusion.tasks.texts import AboutTexts
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.gate import Gate
-from lfm2_diffusion.web.lines import ClassifyReply
 
 
 def blueprint(gate: Gate) -> Blueprint:
-    routes = Blueprint("classify", __name__)
+    routes = Blueprint("texts", __name__)
 
     @routes.post("/api/classify")
     def classify() -> Response:
-        asked, engine = validate(Classification, read_body()), gate.engine()
+        return respond(validate(Classification, read_body()))
+
+    @routes.post("/api/extract")
+    def extract() -> Response:
+        return respond(validate(Extraction, read_body()))
+
+    def respond(asked: AboutTexts) -> Response:
+        engine = gate.engine()
 
         def write(steps: Iterator[Step]) -> bytes:
-            frames = [frame for _, frame in sorted(steps, key=lambda step: step.answer)]
-            return json_line(ClassifyReply(model=engine.config.name, results=asked.results(frames)))
+            results = [asked.result(frame) for _, frame in sorted(steps, key=lambda step: step.answer)]
+            return json_line({"model": engine.config.name, "results": results})
 
         return Response(gate.finish(gate.plan(lambda: asked.plans(engine.planner)), write), mimetype="application/json")
 
