@@ -14,10 +14,11 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 USUAL_TOKENS = 12
 MAX_GAPS = 32
+MAX_REPLACED_TOKENS = 4096
 BLANK = "___"
-SPACE, MAYBE_SPACE = '" "', '" "?'
+SPACE, MAYBE_SPACE, MAYBE_INDENT = '" "', '" "?', r"/[ \t]?/"
 # The prompt shows each gap as a blank, and copying that is no answer.
-SOME_TEXT = r"_{0,2}[^\s_](.*\S)?"
+SOME_TEXT = r"_{0,2}[^\s_]([^\r\n]*\S)?"
 
 
 class Gap(NullIsDefault):
@@ -29,6 +30,12 @@ class Gap(NullIsDefault):
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     regex: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
     choice: Labels | None = None
+    replaces: tuple[StrictInt, ...] = Field(
+        default=(),
+        max_length=MAX_REPLACED_TOKENS,
+        fail_fast=True,
+        description="The token ids that stood here. The white space at either end of them stays.",
+    )
 
     @model_validator(mode="after")
     def _can_be_filled(self) -> Self:
@@ -37,6 +44,12 @@ class Gap(NullIsDefault):
         if self.max_tokens and self.min_tokens > self.max_tokens:
             raise ValueError("min_tokens is more than max_tokens")
         return self
+
+
+class Edit(Gap):
+    """A gap for the words of what it `replaces`, whose surroundings are now fixed text."""
+
+    shape: str  # a regex that its text must match too
 
 
 Item = int | str | Gap | None  # of a canvas
@@ -52,10 +65,9 @@ class Opening:
 
     @classmethod
     def of(cls, gap: Gap, lead: str, after: str) -> "Opening":
-        if gap.choice:
-            body = " | ".join(map(json.dumps, gap.choice))
-        else:
-            body = lark_regex(SOME_TEXT if gap.regex is None else gap.regex)
+        rules = [gap.shape] if isinstance(gap, Edit) else []
+        rules += [] if gap.regex is None else [gap.regex]
+        body = " | ".join(map(json.dumps, gap.choice or ())) or " & ".join(map(lark_regex, rules or [SOME_TEXT]))
         longest = max(USUAL_TOKENS, gap.min_tokens, *(len(f" {text} ".encode()) for text in gap.choice or ()))
         trail = MAYBE_SPACE if after[:1].isalnum() else ""
         return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")
@@ -65,15 +77,18 @@ class Opening:
 
 
 def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Opening]:
-    """A space before a gap becomes the gap's to write."""
+    """A space before a gap becomes the gap's to write: models spell a word with it, even the last of an indent."""
     parts: list[int | str | Opening] = []
     before = ""
     for place, item in enumerate(items):
         last = parts[-1] if parts else None
         if isinstance(item, Gap):
             lead = MAYBE_SPACE if before[-1:].strip() else ""
-            if isinstance(last, str) and owes_a_space(before):
+            may_vanish = owes_a_space(before) and not item.replaces  # with a gap that stays empty
+            if isinstance(last, str) and last.endswith(" ") and (item.min_tokens or may_vanish):
                 parts[-1], lead = last[:-1], SPACE
+            elif isinstance(last, int) and not (lead or item.replaces):
+                lead = MAYBE_INDENT  # the token that stood here may have held the end of one
             parts.append(
                 Opening.of(item, lead, "".join(text_of(one, tokenizer) for one in items[place + 1 : place + 2]))
             )
@@ -97,7 +112,7 @@ def split_template(template: str) -> list[str | Gap]:
 
 
 def owes_a_space(text: str) -> bool:
-    """Models spell a word with the space before it. An indent stays where it is."""
+    """Whether it ends in one space, as between words."""
     return text.endswith(" ") and not text[-2:-1].isspace()
 
 

@@ -13,11 +13,12 @@ from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.tasks import gaps
-from lfm2_diffusion.tasks.checks import encode, refuse
+from lfm2_diffusion.tasks.checks import check_ids, encode, refuse
 from lfm2_diffusion.tasks.gap_search import ConfidenceSearch, LikelihoodSearch, PlannedGap
-from lfm2_diffusion.tasks.gaps import Item, Opening
+from lfm2_diffusion.tasks.gaps import Gap, Item, Opening
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 from lfm2_diffusion.tasks.prompt import Framing, Raw
+from lfm2_diffusion.tasks.remask import with_surroundings
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 DEFAULT_MESSAGE = "Fill in the blank:"
@@ -50,6 +51,8 @@ def lay_out(planning: Planning, field: str, items: Sequence[Item]) -> Layout:
     if planning.request.closed is False:
         raise RequestError("closed", f"A {field} with gaps is the whole answer, so closed cannot be false.")
     planning.need_grammars(field)
+    check_ids(planning.config, field, (token for item in items if isinstance(item, Gap) for token in item.replaces))
+    items = with_surroundings(items, planning.tokenizer)
     parts = gaps.parts_of(items, planning.tokenizer)
     if (count := sum(isinstance(part, Opening) for part in parts)) > gaps.MAX_GAPS:
         raise RequestError(field, f"The {field} has {count} gaps; the limit is {gaps.MAX_GAPS}.")
