@@ -67,7 +67,8 @@ class Service:
         except ServiceError as error:
             progress = self._progress
             state = {"ready": False, "stage": progress.stage, "progress": progress.fraction, "notice": progress.notice}
-            return state if error.code == "loading" else state | {"stage": "failed", "error": str(error)}
+            stage = "stopping" if error.code == "shutdown" else "failed"
+            return state if error.code == "loading" else state | {"stage": stage, "error": str(error)}
         return {"ready": True} | self._description
 
     def _live(self, settings: Settings, load: Load) -> None:

@@ -150,6 +150,7 @@ def test_a_new_connection_after_sigterm_is_refused_while_others_finish():
         eventually(lambda: server.get("/health").status_code == 503)
         refused = server.post("/api/generate", {"prompt": "late"})
         assert (refused.status_code, refused.json()["code"]) == (503, "shutdown")
+        assert server.get("/api/ready").json()["stage"] == "stopping"
         assert server.process.wait(DOCKER_PATIENCE_SECONDS) == 0
 
 
