@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lfm2_diffusion.backends.passes import Logits, Pass, SampledToken, Sampling
+from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.decoder import Passes, logits_of, sampled
+from lfm2_diffusion.decoding.decoder import Passes, sampled
 
 PREFILL_CHUNK = 256  # rows of one pass, so a long prompt is a frame for each so many tokens
 SCORED_ROWS = 48  # in a pass where each has a vocabulary's worth of logits
@@ -41,14 +41,12 @@ class Prefill:
             samples += yield from sampled(replace(pass_, sampling=replace(listing, scored_ids=wanted)))
         return samples
 
-    def logits_after(self, slot: int, ids: Sequence[int], outputs: int) -> Passes[Logits]:
-        """Of the last rows, when `ids` follow the text before `slot`."""
-        stem = yield from self.lead_up_to(slot)
-        return (yield from logits_of(_continued(stem, ids, outputs, None)))
-
     def lead_up_to(self, slot: int) -> Passes[Pass]:
         """Runs all but the last chunk of the text before `slot`. The caller runs that stem, which is about `slot`."""
-        ids = self._canvas.text_before(slot)
+        return self.lead_through(self._canvas.text_before(slot))
+
+    def lead_through(self, ids: Sequence[int]) -> Passes[Pass]:
+        """Likewise for any text. The caller first cuts what differs from the last one."""
         self.cut(len(ids) - 1)
         while (stop := self._chunk_end()) < len(ids):
             yield self._pass(ids[self.length : stop], 0)

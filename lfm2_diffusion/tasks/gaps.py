@@ -19,6 +19,7 @@ BLANK = "___"
 SPACE, MAYBE_SPACE, MAYBE_INDENT = '" "', '" "?', r"/[ \t]?/"
 # The prompt shows each gap as a blank, and copying that is no answer.
 SOME_TEXT = r"_{0,2}[^\s_]([^\r\n]*\S)?"
+PART_OF_A_WORD = r"([^\s[:punct:]]|')+"
 
 
 class Gap(NullIsDefault):
@@ -62,15 +63,19 @@ class Opening:
     min_tokens: int
     max_tokens: int
     rule: str  # in Lark: its text, with the spaces that join it
+    heals: bool = False  # its first token may be one with the end of the text before it
 
     @classmethod
-    def of(cls, gap: Gap, lead: str, after: str) -> "Opening":
-        rules = [gap.shape] if isinstance(gap, Edit) else []
-        rules += [] if gap.regex is None else [gap.regex]
-        body = " | ".join(map(json.dumps, gap.choice or ())) or " & ".join(map(lark_regex, rules or [SOME_TEXT]))
+    def of(cls, gap: Gap, lead: str, trail: str, is_in_a_word: bool, heals: bool) -> "Opening":
+        """`lead` and `trail` are the rules for the spaces that join it."""
+        regexes = [gap.shape] if isinstance(gap, Edit) else []
+        regexes += [] if gap.regex is None else [gap.regex]
+        body = " | ".join(map(json.dumps, gap.choice or ())) or " & ".join(map(lark_regex, regexes or [SOME_TEXT]))
+        rule = f"({lead} ({body}) {trail})"
+        if is_in_a_word and not (regexes or gap.choice):  # unless the caller left out the spaces around it
+            rule = f"({lark_regex(PART_OF_A_WORD)} | {SPACE} {body} {SPACE})"
         longest = max(USUAL_TOKENS, gap.min_tokens, *(len(f" {text} ".encode()) for text in gap.choice or ()))
-        trail = MAYBE_SPACE if after[:1].isalnum() else ""
-        return cls(gap.min_tokens, gap.max_tokens or longest, f"({lead} ({body}) {trail})")
+        return cls(gap.min_tokens, gap.max_tokens or longest, rule, heals)
 
     def spec(self, field: str, markers: Sequence[str]) -> GrammarSpec:
         return _spec(field, self.rule, markers)
@@ -83,15 +88,15 @@ def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Op
     for place, item in enumerate(items):
         last = parts[-1] if parts else None
         if isinstance(item, Gap):
-            lead = MAYBE_SPACE if before[-1:].strip() else ""
-            may_vanish = owes_a_space(before) and not item.replaces  # with a gap that stays empty
-            if isinstance(last, str) and last.endswith(" ") and (item.min_tokens or may_vanish):
-                parts[-1], lead = last[:-1], SPACE
-            elif isinstance(last, int) and not (lead or item.replaces):
-                lead = MAYBE_INDENT  # the token that stood here may have held the end of one
-            parts.append(
-                Opening.of(item, lead, "".join(text_of(one, tokenizer) for one in items[place + 1 : place + 2]))
-            )
+            lead = _lead(item, last, before)
+            if isinstance(last, str) and lead == SPACE:
+                parts[-1] = last = last[:-1]
+            following = items[place + 1] if place + 1 < len(items) else ""
+            trail = MAYBE_SPACE if text_of(following, tokenizer)[:1].isalnum() else ""
+            is_between_texts = isinstance(last, str) and isinstance(following, str)
+            is_in_a_word = is_between_texts and before[-1:].isalpha() and str(following)[:1].isalpha()
+            heals = isinstance(last, str) and (last[-1:].isspace() or lead != SPACE)
+            parts.append(Opening.of(item, lead, trail, is_in_a_word, heals))
         elif item is not None:
             parts.append(item)
         elif place and items[place - 1] is None and isinstance(last, Opening):
@@ -100,6 +105,17 @@ def parts_of(items: Sequence[Item], tokenizer: Tokenizer) -> list[int | str | Op
             parts.append(Opening(1, 1, lark_regex("(?s:.*)")))
         before = (before + text_of(item, tokenizer))[-2:]
     return parts
+
+
+def _lead(gap: Gap, last: int | str | Opening | None, before: str) -> str:
+    """The rule for the space before a gap, which follows the part `last` and the text `before`."""
+    may_vanish = owes_a_space(before) and not gap.replaces  # if the gap stays empty
+    if isinstance(last, str) and last.endswith(" ") and (gap.min_tokens or may_vanish):
+        return SPACE
+    if before[-1:].strip():
+        return MAYBE_SPACE
+    # After ids, the token that stood here may have held the end of an indent.
+    return MAYBE_INDENT if isinstance(last, int) and not gap.replaces else ""
 
 
 def text_of(item: Item, tokenizer: Tokenizer) -> str:
@@ -117,8 +133,10 @@ def owes_a_space(text: str) -> bool:
 
 
 def middle(before: str, after: str, markers: Sequence[str]) -> GrammarSpec:
-    """Any text between a prompt and a suffix that doubles no space."""
-    doubled = [" (?s:.*)"] * owes_a_space(before) + ["(?s:.*) "] * after.startswith(" ")
+    """Any text between a prompt and a suffix that doubles no space between words."""
+    # After whole lines the suffix has its whole indent. Otherwise it may begin within one.
+    spaced_end = "(?s:.*) " if before.endswith("\n") else r"(?s:.*)\S +"
+    doubled = [" (?s:.*)"] * owes_a_space(before) + [spaced_end] * after.startswith(" ")
     return _spec("suffix", " & ~".join(map(lark_regex, [r"(?s:.*\S.*)", *doubled])), markers)
 
 

@@ -10,11 +10,14 @@ from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.plan import Task
+from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.tasks import gaps
 from lfm2_diffusion.tasks.checks import check_ids, encode, refuse
-from lfm2_diffusion.tasks.gap_search import ConfidenceSearch, LikelihoodSearch, PlannedGap
+from lfm2_diffusion.tasks.gap_beams import SPARE_POSITIONS, LikelihoodSearch
+from lfm2_diffusion.tasks.gap_edges import PlannedGap
+from lfm2_diffusion.tasks.gap_masks import ConfidenceSearch
 from lfm2_diffusion.tasks.gaps import Gap, Item, Opening
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 from lfm2_diffusion.tasks.prompt import Framing, Raw
@@ -31,10 +34,13 @@ class Infill(Task):
 
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Decoder:
         """The canvas's last slot is for the end, which does not come if a gap ran out of room."""
-        search, whole = (LikelihoodSearch if scheme.is_causal else ConfidenceSearch)(canvas, scheme.denoiser), True
+        prefill, whole = Prefill(canvas), True
         for gap in self.gaps:
             canvas.block = gap.slots
-            filling = yield from search.fill(gap)
+            if scheme.is_causal:
+                filling = yield from LikelihoodSearch(canvas, prefill, scheme.denoiser, gap).fill()
+            else:
+                filling = yield from ConfidenceSearch(canvas, scheme.denoiser, gap).fill()
             whole &= filling.is_whole
             for slot, sample in zip(gap.slots, filling.samples, strict=False):
                 canvas.reveal(slot, sample)
@@ -71,7 +77,8 @@ def lay_out_middle(planning: Planning) -> Layout:
     [grammar] = planning.compile([gaps.middle(before, prompt.suffix, planning.config.end_markers)])
     length = planning.request.max_tokens or planning.config.max_tokens
     after = encode(planning.tokenizer, "suffix", prompt.suffix, planning.max_prompt_tokens)
-    return _layout(planning, [None] * length, [PlannedGap(range(length), 1, grammar, after)])
+    heals = bool(before) and not prompt.bidirectional_spans
+    return _layout(planning, [None] * length, [PlannedGap(range(length), 1, grammar, after, heals, is_middle=True)])
 
 
 def _place(
@@ -99,7 +106,7 @@ def _place(
         shown += config.closing_ids
     grammars = planning.compile([opening.spec(field, config.end_markers) for opening, _, _ in openings])
     return slots, [
-        PlannedGap(place, opening.min_tokens, grammar, tuple(shown[stop:]))
+        PlannedGap(place, opening.min_tokens, grammar, tuple(shown[stop:]), opening.heals)
         for (opening, place, stop), grammar in zip(openings, grammars, strict=True)
     ]
 
@@ -113,5 +120,11 @@ def _layout(planning: Planning, slots: Sequence[int | None], planned: Sequence[P
         fixed=fixed_span(slots),
         gaps=tuple(gap.slots for gap in planned),
     )
-    task = Infill(tuple(planned))
-    return Layout(task=task, slots=(*slots, None), stopping=stopping, longest=len(slots), needs_diffusion=True)
+    return Layout(
+        task=Infill(tuple(planned)),
+        slots=(*slots, None),
+        stopping=stopping,
+        longest=len(slots),
+        scored_rows=SPARE_POSITIONS if planning.config.scheme.is_causal else 0,
+        needs_diffusion=True,
+    )

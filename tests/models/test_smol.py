@@ -172,6 +172,34 @@ def test_gaps_find_their_length_and_read_what_follows(engine):
     assert [*engine.run(plan)][-1].text == " Tokyo"
 
 
+def test_a_gap_may_lie_inside_a_word(engine):
+    assert last_frame(engine, template="The cap___al of France is Paris.").gaps == ("it",)
+    assert last_frame(engine, template="An el___ant has a long trunk.").gaps == ("eph",)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "middle", "suffix"),
+    [
+        ("def add(a, b):\n    ", "result = a + b", "\n    return result\n"),
+        ("def total(numbers):\n    s = 0\n    for n in numbers:\n", "        s += n\n", "    return s\n"),
+        (
+            "class Point:\n    def __init__(self, x, y):\n        self.x = x\n        se",
+            "lf.y = y",
+            "\n\n    def norm(self):\n",
+        ),
+        ("import ", "math", "\n\nprint(math.sqrt(2))\n"),
+    ],
+)
+def test_a_line_of_code_leads_up_to_its_suffix(engine, prompt, middle, suffix):
+    *_, last = engine.run(engine.plan(Request(), Raw(prompt, suffix=suffix)))
+    assert (last.text, last.finish_reason) == (middle, "stop") and last.step < 30
+
+
+def test_a_middle_that_needs_more_room_says_length(engine):
+    prompt = Raw('def fib(n):\n    """The nth Fibonacci number, by a loop."""\n', suffix="\n\nprint(fib(10))\n")
+    assert [*engine.run(engine.plan(Request(max_tokens=8), prompt))][-1].finish_reason == "length"
+
+
 def test_a_form_is_filled_in_from_the_text(engine):
     properties = {"name": {"type": "string"}, "age": {"type": "integer"}}
     schema = {"type": "object", "properties": properties, "required": ["name", "age"], "additionalProperties": False}

@@ -15,6 +15,7 @@ PIECES = st.sampled_from(
         *("😀", " 👩‍👩‍👧", "語です", " שלום", " привет", "नमस्ते"),
     ]
 )
+SPACES = set(" \t\r\n\u00a0\u3000")
 
 
 @pytest.fixture(scope="module", params=["toy", "causal"])
@@ -47,8 +48,8 @@ def test_every_character_around_the_selected_words_stays(served, pieces, where, 
     assert match
     if words and done["finish_reason"] == "stop":
         # White space is not lengthened either, which would change an indent.
-        assert not ((before + lead)[-1:].isspace() and match[1][:1].isspace())
-        assert not ((trail + after)[:1].isspace() and match[1][-1:].isspace())
+        assert not {(before + lead)[-1:], match[1][:1]} <= SPACES
+        assert not {(trail + after)[:1], match[1][-1:]} <= SPACES
         assert "\n" in words or "\n" not in match[1]
 
 
