@@ -65,6 +65,12 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("source", metavar="IN", type=Path, help=kinds)
     batch.add_argument("target", metavar="OUT", type=Path, help="JSONL: a line for each row, in their order")
     batch.add_argument("--column", help="the column or JSON field of the prompts; all others but id are passed over")
+    batch.add_argument(
+        "--fields", help="extract these from each row: names parted by commas, or JSON as in /api/extract"
+    )
+    batch.add_argument(
+        "--examples", type=Path, help="for --choice or --fields: JSONL or CSV of texts and right answers"
+    )
     for writing in (chat, batch):
         _add_request_options(writing)
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from lfm2_diffusion.cli.batch.answers import Defaults, check, prompt_ids
+from lfm2_diffusion.cli.batch.answers import check, prompt_ids
+from lfm2_diffusion.cli.batch.defaults import Defaults
 from lfm2_diffusion.cli.batch.output import checksum
 from lfm2_diffusion.cli.batch.rows import Row, read_rows
 from lfm2_diffusion.cli.options import checked

@@ -10,11 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from lfm2_diffusion.cli.batch.answers import Defaults, answer_rows, check
+from lfm2_diffusion.cli.batch.answers import answer_rows, check, planner_of_rows
+from lfm2_diffusion.cli.batch.defaults import Defaults, read_defaults
 from lfm2_diffusion.cli.batch.flags import answering_flags, model_flags, refuse_other_flags
 from lfm2_diffusion.cli.batch.output import encoded, has_failed, read_progress
 from lfm2_diffusion.cli.batch.rows import read_rows
-from lfm2_diffusion.cli.options import checked, shared_options
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.errors import RequestError
@@ -23,8 +23,8 @@ from lfm2_diffusion.settings import Settings
 
 def run(settings: Settings, arguments: Namespace) -> None:
     source, target = arguments.source, arguments.target
-    defaults = Defaults(shared_options(arguments), checked(arguments.system) if arguments.system else None)
     try:
+        defaults = read_defaults(arguments)
         if not source.is_file():
             raise RequestError("", f"{source} is no file: a batch reads its input more than once.")
         if target.exists() and not target.is_file():
@@ -78,8 +78,9 @@ def _finish(
             engine = load_engine(settings, report)
         flags = model_flags(settings, engine) | flags
         refuse_other_flags(target, progress.flags, flags)
+        plan_row = planner_of_rows(engine, defaults)
         output.truncate(progress.whole_bytes)
-        answered = answer_rows(engine, islice(read_rows(source, column), progress.rows, None), defaults)
+        answered = answer_rows(engine, islice(read_rows(source, column), progress.rows, None), plan_row)
         for row, answer in tqdm(answered, total=total, initial=progress.rows, unit="row", disable=None):
             output.write(encoded(row, answer, flags))
             output.flush()

@@ -3,18 +3,22 @@
 import json
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice, starmap, tee
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from pydantic import BaseModel, ConfigDict
 
+from lfm2_diffusion.cli.batch.defaults import Defaults
 from lfm2_diffusion.cli.batch.rows import CUSTOM_ID, Row, is_openai
+from lfm2_diffusion.cli.batch.tables import PROMPT
 from lfm2_diffusion.cli.options import with_room
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Step
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.tasks.dispatch import lay_out_request, lay_out_structured
 from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.web.body import validate
@@ -26,13 +30,6 @@ from lfm2_diffusion.web.openai.responses import ResponseReply, ResponsesBody
 from lfm2_diffusion.web.openai.routes import read_completion
 
 Json = dict[str, Any]
-
-
-class Defaults(NamedTuple):
-    """What the flags ask. A row's own fields win over them."""
-
-    options: Request
-    system: str | None
 
 
 class OpenAiRow(BaseModel):
@@ -52,11 +49,23 @@ class PlannedRow(NamedTuple):
 
 def check(row: Row, defaults: Defaults) -> None:
     """Raises `RequestError` if it is no request. Whether the model can serve it shows later, in its own line."""
-    (_openai_row if is_openai(row.fields) else _request)(row, defaults)
+    (_text if defaults.extraction else _openai_row if is_openai(row.fields) else _request)(row, defaults)
 
 
-def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iterator[tuple[Row, Json]]:
-    planned, ahead = tee(_plan_row(engine, row, defaults) for row in rows)
+def planner_of_rows(engine: Engine, defaults: Defaults) -> Callable[[Row], PlannedRow]:
+    """Both raise `RequestError`: this for flags that no row could be served with, and what it returns for a row."""
+    if defaults.extraction:
+        plan_for = defaults.extraction.planner_of_texts(engine.planner)
+        return lambda row: PlannedRow(row, [plan_for(_text(row, defaults))], lambda ended: cast(Json, ended[0].result))
+    if defaults.labelled:
+        _plan_own(engine, Row(0, 0, {PROMPT: "?"}, None), defaults)
+    return lambda row: (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
+
+
+def answer_rows(
+    engine: Engine, rows: Iterator[Row], plan_row: Callable[[Row], PlannedRow]
+) -> Iterator[tuple[Row, Json]]:
+    planned, ahead = tee(_or_its_error(plan_row, row) for row in rows)
     finished = engine.finish_all(chain.from_iterable(one.plans for one in ahead))
     for row, plans, answer in planned:
         outcomes = list(islice(finished, len(plans)))
@@ -70,19 +79,20 @@ def answer_rows(engine: Engine, rows: Iterator[Row], defaults: Defaults) -> Iter
 
 def prompt_ids(engine: Engine, row: Row, defaults: Defaults) -> list[tuple[int, ...]]:
     """Raises `RequestError`."""
-    planned = (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
-    return [plan.prompt.ids for plan in planned.plans if isinstance(plan, Plan)]
+    return [plan.prompt.ids for plan in planner_of_rows(engine, defaults)(row).plans if isinstance(plan, Plan)]
 
 
-def _plan_row(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
+def _or_its_error(plan_row: Callable[[Row], PlannedRow], row: Row) -> PlannedRow:
     try:
-        return (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
+        return plan_row(row)
     except RequestError as error:
         return PlannedRow(row, [error], None)
 
 
 def _plan_own(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
-    plan = engine.plan(with_room(_request(row, defaults), engine.config))
+    request, spec = with_room(_request(row, defaults), engine.config), defaults.options.structured_outputs.spec()
+    with_examples = partial(lay_out_structured, spec=spec, examples=defaults.labelled) if spec else lay_out_request
+    plan = engine.plan(request, lay_out=with_examples if defaults.labelled else lay_out_request)
 
     def answer(frames: list[Frame]) -> Json:
         [frame] = frames
@@ -92,9 +102,21 @@ def _plan_own(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     return PlannedRow(row, [plan], answer)
 
 
+def _text(row: Row, defaults: Defaults) -> str:
+    """Of a row that may have nothing else."""
+    if row.fault:
+        raise RequestError("", row.fault)
+    if row.fields.keys() != {PROMPT} or not isinstance(text := row.fields[PROMPT], str) or not text.strip():
+        flag = "--fields" if defaults.extraction else "--examples"
+        raise RequestError(PROMPT, f"With {flag}, a row is only a text: name its field with --column.")
+    return text
+
+
 def _request(row: Row, defaults: Defaults) -> Request:
     if row.fault:
         raise RequestError("", row.fault)
+    if defaults.labelled:
+        _text(row, defaults)
     try:
         request = validate(Request, defaults.options.model_dump(exclude_unset=True) | row.fields)
     except RequestError as error:
@@ -112,6 +134,8 @@ def _request(row: Row, defaults: Defaults) -> Request:
 def _openai_row(row: Row, defaults: Defaults) -> OpenAiRow:
     if row.fault:
         raise RequestError("", row.fault)
+    if defaults.labelled:
+        _text(row, defaults)
     call = validate(OpenAiRow, row.fields)
     if defaults.system and call.url == "/v1/completions":
         raise RequestError("url", f"{call.url} has no messages, so it cannot take --system.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
-from lfm2_diffusion.cli.batch.answers import Defaults
+from lfm2_diffusion.cli.batch.defaults import Defaults
 from lfm2_diffusion.cli.batch.output import checksum
 from lfm2_diffusion.cli.options import SHAPE_FLAGS
 from lfm2_diffusion.engine.engine import Engine
@@ -22,6 +22,9 @@ def answering_flags(settings: Settings, defaults: Defaults) -> dict[str, Any]:
     spec = options.get("structured_outputs", {})
     given = {"mode": settings.mode} | {name: options.get(name) for name in REQUEST_OPTIONS}
     texts = {"system": defaults.system} | {flag: spec.get(name) for name, flag in SHAPE_FLAGS.items()}
+    asked = defaults.extraction.model_dump(mode="json") if defaults.extraction else {}
+    examples = asked.get("examples") or [example.model_dump() for example in defaults.labelled]
+    texts |= {"fields": asked.get("fields"), "examples": examples or None}
     given |= {name: checksum(text) for name, text in texts.items() if text is not None}
     return {name: value for name, value in given.items() if value is not None}
 
