@@ -1,20 +1,22 @@
-/** What each view makes of the composer's fields. */
+/** What each view makes of its boxes. */
+/** @import { Tool } from "./result.js" */
 /** @import { Thread } from "./thread.js" */
-import { Classification } from "./classify.js";
-import { schemaOf } from "./extract.js";
+import { CLASSIFY } from "./classify.js";
+import { EXTRACT } from "./extract.js";
 import { Race } from "./race.js";
+import { Result } from "./result.js";
 import { Refusal } from "./server.js";
 import { Turn } from "./turn.js";
 
-/** A prompt that is taken back to be edited has this already. */
-const EXTRACT = "Extract the details from this text: ";
+/** @type {Tool<any, any>[]} */
+export const TOOLS = [EXTRACT, CLASSIFY];
 
 /**
  * @typedef {object} Activity
  * @property {string} name
- * @property {string} placeholder The prompt's.
+ * @property {boolean} [keepsDraft] What was sent stays in the boxes, to be varied.
  * @property {(model: Model) => Draft[]} examples
- * @property {(draft: Required<Draft>, thread: Thread) => void} start Throws a `Refusal` that says what is lacking.
+ * @property {(draft: Draft, thread: Thread) => void} start Throws a `Refusal` that says what is lacking.
  */
 
 /** @param {Thread} thread @param {string} content @param {Task} [task] */
@@ -23,57 +25,73 @@ const ask = (thread, content, task) => thread.add(new Turn(thread, [{ role: "use
 /** @param {Model} model */
 const questions = ({ examples }) => examples.slice(0, 4).map((prompt) => ({ prompt }));
 
+/** @param {Draft} draft @param {string} box @param {string} lack */
+function needed(draft, box, lack) {
+	if (!draft[box]) throw new Refusal(lack, { cause: box });
+	return draft[box];
+}
+
+/** @param {Tool<any, any>} tool @param {string} lack @returns {Activity["start"]} */
+const startTool = (tool, lack) => (draft, thread) => {
+	needed(draft, "text", lack);
+	thread.add(new Result(tool, tool.requestOf(draft))).start();
+};
+
 /** @type {Record<string, Activity>} */
 export const ACTIVITIES = {
 	chat: {
 		name: "Chat",
-		placeholder: "Ask something",
 		examples: questions,
-		start: ({ prompt }, thread) => ask(thread, prompt),
+		start: (draft, thread) => ask(thread, needed(draft, "prompt", "")),
 	},
 	fill: {
 		name: "Fill",
-		placeholder: "A question or a hint, if you like",
+		keepsDraft: true,
 		examples: ({ fill_examples }) => fill_examples.map(({ prompt, text }) => ({ prompt, gaps: text })),
-		start({ prompt, gaps }, thread) {
-			const template = gaps.replaceAll("\u00a0", " ").replaceAll("＿", "_");
-			if (!template.includes("___")) throw new Refusal("Mark at least one gap with three underscores: ___");
-			ask(thread, prompt || "Fill in the blank:", { template });
+		start(draft, thread) {
+			const typed = needed(draft, "gaps", "Type a text first, with ___ for each gap.");
+			const template = typed.replaceAll("\u00a0", " ").replaceAll("＿", "_");
+			if (!template.includes("___"))
+				throw new Refusal("Mark at least one gap with three underscores: ___", { cause: "gaps" });
+			ask(thread, draft.prompt || "Fill in the blank:", { template });
 		},
 	},
 	extract: {
 		name: "Extract",
-		placeholder: "Paste a text",
+		keepsDraft: true,
 		examples: () => [
-			{ prompt: "Maria Gomez, 34, works as a nurse in Lisbon.", fields: "name, age: integer, job, city" },
-			{ prompt: "The Blue Kettle costs $24.50 and is in stock.", fields: "product, price: number, in stock: boolean" },
+			{ text: "Maria Gomez, 34, works as a nurse in Lisbon.", fields: "name, age: integer, job, city, email" },
+			{ text: "The Blue Kettle costs $24.50 and is in stock.", fields: "product, price: number, in stock: boolean" },
 		],
-		start({ prompt, fields }, thread) {
-			const task = { structured_outputs: { json: schemaOf(fields) } };
-			ask(thread, EXTRACT + prompt.replace(EXTRACT, ""), task);
-		},
+		start: startTool(EXTRACT, "Paste the text that holds the fields."),
 	},
 	classify: {
 		name: "Classify",
-		placeholder: "Paste a text",
-		examples: () => [
-			{
-				prompt: "The soup was cold and the waiter was rude.",
-				question: "Is this review positive or negative?",
-				labels: "positive, negative",
-			},
-			{
-				prompt: "A late goal sends the champions into the final.",
-				question: "What is the topic of this headline?",
-				labels: "sports, politics, science, business",
-			},
-		],
-		start: (draft, thread) => thread.add(new Classification(draft)).start(),
+		keepsDraft: true,
+		examples: () =>
+			/** @type {Draft[]} */ ([
+				{
+					text: "The soup was cold and the waiter was rude.",
+					question: "Is this review positive or negative?",
+					labels: "positive, negative",
+				},
+				{
+					text: "A late goal sends the champions into the final.",
+					question: "What is the topic of this headline?",
+					labels: "sports, politics, science, business",
+				},
+				{
+					text: "I was charged twice for one order.",
+					question: "Which team should handle this ticket?",
+					labels: "billing, shipping, accounts",
+					examples: "My invoice is wrong. -> billing\nWhere is my parcel? -> shipping\nI cannot log in. -> accounts",
+				},
+			]),
+		start: startTool(CLASSIFY, "Paste the text that needs a label."),
 	},
 	race: {
 		name: "Race",
-		placeholder: "Ask something",
 		examples: questions,
-		start: ({ prompt }, thread) => thread.add(new Race(prompt)).start(),
+		start: (draft, thread) => thread.add(new Race(needed(draft, "prompt", ""))).start(),
 	},
 };

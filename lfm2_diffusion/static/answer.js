@@ -2,7 +2,6 @@
 /** @import { Edits } from "./inspector.js" */
 import { Canvas } from "./canvas.js";
 import { byId, choice, element } from "./dom.js";
-import { valuesIn } from "./extract.js";
 import { drawFigures, waitingText } from "./figures.js";
 import { Inspector } from "./inspector.js";
 import { renderMarkdown } from "./markdown.js";
@@ -18,23 +17,24 @@ const LEGENDS = { confidence: ["unsure", "sure"], order: ["first", "last"] };
 export class Answer {
 	/** The run has ended, and its first playback has too, or was paused. */
 	settled = false;
+	onend = () => {};
+	onsettle = () => {};
+	#ended = false;
 	#view = "plain";
 	#drawn = -1;
 	#paint = 0;
 	#reading = element("div", { className: "reading", hidden: true });
 	#waiting = element("p", { className: "waiting", role: "status" });
 	#explanation = element("p", "remark explanation");
-	#values = element("ul", { className: "meters", ariaLabel: "Values, and how sure the model was of each" });
 	#figures = element("ul", "figures");
 	#legend = element("div", "legend");
 	#views = choice("View", VIEWS, (view) => this.#setView(view));
 	/** The row where a turn adds its own buttons. */
 	tools = element("div", "tools", this.#views.node, this.#legend);
 
-	/** @param {Run} run @param {() => Edits | undefined} edits @param {() => void} onsettle */
-	constructor(run, edits, onsettle) {
+	/** @param {Run} run @param {() => Edits | undefined} edits */
+	constructor(run, edits) {
 		this.run = run;
-		this.onsettle = onsettle;
 		const realTime = /** @type {HTMLInputElement} */ (byId("real-time"));
 		const speed = () => Number(realTime.checked);
 		this.player = new Player(run, speed, () => this.#draw());
@@ -42,7 +42,7 @@ export class Answer {
 		this.timeline = new Timeline(this.player);
 		this.inspector = new Inspector(this.canvas, edits);
 		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
-		const below = [this.#values, this.#explanation, this.timeline.node, this.#figures, this.tools];
+		const below = [this.#explanation, this.timeline.node, this.#figures, this.tools];
 		this.node = element("div", "answer", this.#waiting, sheet, ...below);
 		run.onchange = () => {
 			// The model may share this CPU, so lines that come in a burst are drawn once.
@@ -65,6 +65,8 @@ export class Answer {
 
 	#draw() {
 		const { run, player, canvas } = this;
+		const ending = run.ended && !this.#ended;
+		this.#ended = run.ended;
 		const settling = run.ended && !player.playing && !this.settled;
 		this.settled ||= settling;
 		if (this.#view === "markdown" && !player.atEnd) {
@@ -92,10 +94,9 @@ export class Answer {
 		if (following && !this.settled) scrollBy(0, Math.max(0, this.#activeOverflow()));
 		if (player.index !== this.#drawn) this.inspector.close();
 		this.#drawn = player.index;
-		const isJson = run.shaped && /^\s*[[{]/.test(run.text);
-		this.#values.replaceChildren(...(isJson && canvas.frame ? valuesIn(canvas.frame) : []));
 		this.timeline.draw(view);
 		drawFigures(this.#figures, run);
+		if (ending) this.onend();
 		if (settling) this.onsettle();
 	}
 

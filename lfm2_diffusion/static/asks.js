@@ -1,50 +1,79 @@
-/** Builds requests: a first one from the settings, and the follow-ups to a run. */
+/** Builds requests: a first one, and the edits of a run. Each takes the visitor's present settings. */
 /** @import { Run } from "./run.js" */
 import { denoises } from "./server.js";
+import { settings } from "./settings.js";
 
 /** A greedy model would only repeat itself, so further tries sample at these temperatures. */
 export const TRIES = [0.7, 1.1, 1.5];
 /** A gap may take twice the tokens that it replaces, and these. */
 const SPARE_TOKENS = 4;
 
-/** @param {Ask} ask @param {Model} model */
-const canvasMode = (ask, model) => (denoises(model) ? "diffusion" : ask.mode);
+/** @typedef {Omit<Ask, "messages">} Edit */
 
-/** A task finds its own length. @param {Ask} ask @param {Task} task @param {Model} model @returns {Ask} */
-export function withTask(ask, task, model) {
+/** @param {Model} model */
+const canvasMode = (model) => (denoises(model) ? "diffusion" : settings.mode);
+
+/** A task finds its own length. @param {Message[]} messages @param {Task} task @param {Model} model @returns {Ask} */
+export function firstAsk(messages, task, model) {
+	const ask = { ...settings, messages };
 	if (!Object.values(task).some(Boolean)) return ask;
 	const sized = { ...ask, ...task, max_tokens: undefined, steps: undefined };
 	if (!task.canvas && !task.template) return { ...sized, tolerance: undefined };
-	if (model.shapes || !task.template) return { ...sized, mode: canvasMode(ask, model) };
+	if (model.shapes || !task.template) return { ...sized, mode: canvasMode(model) };
 	// This model cannot find a gap's length, so each underscore after the second is a slot.
 	const parts = task.template.split(/ *(_{3,})/);
 	const canvas = parts.flatMap((part, index) => (index % 2 ? Array(part.length - 2).fill(null) : [part]));
 	return { ...sized, mode: "diffusion", template: undefined, canvas };
 }
 
-/** @param {Ask} ask @returns {Ask} */
-export function anotherTry(ask, tries = 0) {
-	const temperature = tries ? Math.max(ask.temperature ?? 0, TRIES[tries]) : ask.temperature || TRIES[0];
-	return { ...ask, seed: undefined, temperature };
+/** As the server cleans them. @param {Message[][]} chats */
+export const areSame = (...chats) =>
+	new Set(chats.map((chat) => JSON.stringify(chat.map(({ content }) => content.normalize().trim())))).size === 1;
+
+/** Whether `run` has answered this request, whatever the seed. @param {Run} run @param {Ask} ask @param {Model} model */
+export function hasAnswered(run, { messages, seed, ...fields }, model) {
+	/** @type {Ask & Record<string, any>} */ const before = run.sent ?? run.ask;
+	/** @param {[string, unknown]} field */
+	const isSame = ([name, value]) => value === undefined || JSON.stringify(value) === JSON.stringify(before[name]);
+	const isOwn = run.done && !run.origin && run.first?.model === model.model;
+	return isOwn && areSame(messages, before.messages) && Object.entries(fields).every(isSame);
 }
 
-/** @param {Run} run @param {number[]} slots In order. @param {number} tries Earlier ones. @param {Model} model */
-export function remask(run, slots, tries, model) {
+/** @template {Edit} Tried @param {Tried} ask @param {number} tries Earlier ones. @returns {Tried} */
+export function anotherTry(ask, tries = 0) {
+	return { ...ask, temperature: tries ? Math.max(ask.temperature ?? 0, TRIES[tries]) : ask.temperature || TRIES[0] };
+}
+
+/** @param {Selected} selected */
+export const splitsTokens = ({ before, after }) => Boolean((before + after).trim());
+
+/** Everything outside the selection stays. @param {Run} run @param {Selected} selected @param {Model} model */
+export function remask(run, selected, model) {
 	const { tokens } = run.latest;
-	let [first, last] = [slots[0], slots[slots.length - 1]];
+	let [first, last] = [selected.slots[0], selected.slots[selected.slots.length - 1]];
 	// The slots of a split character are empty, but for the one that completes it.
 	while (tokens[first - 1] === "") first--;
 	const used = usedSlots(run, model);
 	const [before, after] = [used.filter((slot) => slot < first), used.filter((slot) => slot > last)];
-	const kept = before.length + after.length;
-	const old = used.length - kept;
-	const max_tokens = Math.min(2 * old + SPARE_TOKENS, model.limits.max_tokens[1] - kept - 1);
-	const lines = /\n/.test(tokens.slice(first, last + 1).join(""));
+	const old = used.filter((slot) => slot >= first && slot <= last);
+	const max_tokens = gapRoom(old.length, before.length + after.length, model);
 	// Left to itself, a gap is as short as it can be.
-	const gap = { min_tokens: Math.ceil(old / 2), max_tokens, ...(lines && { regex: "(?s:.+)" }) };
-	const middle = model.shapes && max_tokens >= old ? [gap] : Array(old).fill(null);
-	const canvas = [...idsOf(run, before), ...middle, ...idsOf(run, after)];
-	return onCanvas(anotherTry(run.ask, tries), canvas, middle[0] ? undefined : canvas.length, model);
+	const gap = { min_tokens: Math.ceil(old.length / 2), max_tokens };
+	const isGap = model.shapes && max_tokens >= old.length;
+	/** @type {CanvasItem[]} */ let canvas;
+	if (isGap && !splitsTokens(selected)) {
+		// The server keeps the white space that these tokens begin and end with.
+		const replaces = idsOf(run, old).filter(Number.isInteger);
+		canvas = [...idsOf(run, before), { replaces, ...gap }, ...idsOf(run, after)];
+	} else if (!isGap && !selected.after && /^ ?$/.test(selected.before) && !/\s$/.test(tokens[first - 1] ?? "")) {
+		// A mask writes its own space between words.
+		canvas = [...idsOf(run, before), ...old.map(() => null), ...idsOf(run, after)];
+	} else {
+		const middle = isGap ? [{ ...gap, ...linesIf(run, old) }] : old.map(() => null);
+		const [left, right] = [before, after].map((slots) => slots.map((slot) => tokens[slot]));
+		canvas = joined([...left, selected.before, ...middle, selected.after, ...right]);
+	}
+	return anotherTry(onCanvas(canvas, canvas.every(isSlot) ? canvas.length : undefined, model));
 }
 
 /**
@@ -59,17 +88,47 @@ export function choose(run, slot, id, model) {
 		isVerified ? other < slot || run.isFixed(other) : stepOf(other) < stepOf(slot) + Number(other < slot);
 	const used = usedSlots(run, model);
 	const canvas = idsOf(run, used).map((kept, at) => (used[at] === slot ? id : known(used[at]) ? kept : null));
-	if (run.closed) return onCanvas(run.ask, canvas, canvas.length, model);
 	const start = canvas.slice(0, canvas.findLastIndex(Number.isInteger) + 1);
-	return onCanvas(run.ask, start, run.latest.tokens.length, model);
+	if (!run.closed) return onCanvas(start, run.latest.tokens.length, model);
+	if (!run.hasGaps) return onCanvas(canvas, canvas.length, model);
+	// A re-mask of the last words has no text to lead up to, so the model writes on until it ends.
+	const endsAnswer = run.origin && !run.origin.task?.template && used[start.length - 1] === slot;
+	if (endsAnswer) return onCanvas(start, longer(start.length, model), model);
+	// The new token may need more or fewer after it than the old one had, so each stretch of masks is a gap again.
+	/** @param {number} from */
+	const masksFrom = (from) =>
+		used.slice(
+			from,
+			[...canvas, 0].findIndex((item, at) => at >= from && item !== null),
+		);
+	const room = Math.max(1, gapRoom(masksFrom(used.indexOf(slot) + 1).length + SPARE_TOKENS, canvas.length, model));
+	/** @type {(item: number | null, at: number) => CanvasItem[]} */
+	const withGaps = (item, at) => {
+		const rest = masksFrom(at + 1);
+		if (item === null) return at ? [] : [{}];
+		if (used[at] === slot) return [item, { min_tokens: 0, max_tokens: room, ...linesIf(run, rest) }];
+		return rest.length ? [item, { replaces: idsOf(run, rest).filter(Number.isInteger) }] : [item];
+	};
+	return onCanvas(canvas.flatMap(withGaps), undefined, model);
 }
 
 /** Nothing if there is no room. @param {Run} run @param {Model} model */
 export function goOn(run, model) {
 	const canvas = idsOf(run, usedSlots(run, model));
-	const length = Math.min(model.limits.max_tokens[1], canvas.length + model.defaults.max_tokens);
-	return length > canvas.length ? onCanvas(run.ask, canvas, length, model) : undefined;
+	const length = longer(canvas.length, model);
+	return length > canvas.length ? onCanvas(canvas, length, model) : undefined;
 }
+
+/** @param {number} length @param {Model} model */
+const longer = (length, { limits, defaults }) =>
+	Math.min(limits.max_tokens[1], length + Math.max(settings.max_tokens, defaults.max_tokens));
+
+/** @param {number} replaced @param {number} kept @param {Model} model */
+const gapRoom = (replaced, kept, { limits }) => Math.min(2 * replaced + SPARE_TOKENS, limits.max_tokens[1] - kept - 1);
+
+/** A gap stays on one line, unless these slots did not. @param {Run} run @param {number[]} slots */
+const linesIf = (run, slots) =>
+	slots.some((slot) => run.latest.tokens[slot]?.includes("\n")) ? { regex: "(?s:.+)" } : undefined;
 
 /** Those that a gap left unused hold `mask_id`. @param {Run} run @param {Model} model */
 function usedSlots({ latest, done, length }, { mask_id }) {
@@ -80,14 +139,22 @@ function usedSlots({ latest, done, length }, { mask_id }) {
 /** @param {Run} run @param {number[]} slots */
 const idsOf = (run, slots) => slots.map((slot) => run.latest.ids?.[slot] ?? null);
 
-/**
- * Keeps the steps a token as they were.
- * @param {Ask} ask @param {CanvasItem[]} canvas @param {number | undefined} length @param {Model} model @returns {Ask}
- */
-function onCanvas(ask, canvas, length, model) {
-	const diffusing = ask.mode === "diffusion" && length && ask.steps && ask.max_tokens;
-	const scaled = diffusing && Math.ceil((length * Number(ask.steps)) / Number(ask.max_tokens));
+/** @param {CanvasItem} item */
+const isSlot = (item) => item === null || typeof item === "number";
+
+/** With neighbouring texts as one, for the server to tokenise anew. @param {CanvasItem[]} items */
+function joined(items) {
+	/** @type {CanvasItem[]} */ const canvas = [];
+	for (const item of items) {
+		const joins = typeof item === "string" && typeof canvas.at(-1) === "string";
+		if (item !== "") canvas.push(joins ? `${canvas.pop()}${item}` : item);
+	}
+	return canvas;
+}
+
+/** Keeps the steps a token. @param {CanvasItem[]} canvas @param {number | undefined} length @param {Model} model @returns {Edit} */
+function onCanvas(canvas, length, model) {
+	const scaled = settings.mode === "diffusion" && length && Math.ceil((length * settings.steps) / settings.max_tokens);
 	const steps = scaled ? Math.min(scaled, model.limits.steps[1]) : undefined;
-	const mode = canvasMode(ask, model);
-	return { ...ask, mode, template: undefined, closed: undefined, canvas, max_tokens: length, steps };
+	return { ...settings, mode: canvasMode(model), canvas, max_tokens: length, steps };
 }

@@ -6,9 +6,12 @@ const BLANK_WIDTH = 6;
 /** Under a grammar most of the canvas is only room, so this much is shown past the block. */
 const SLOTS_AHEAD = 16;
 
-/** Where a slot lies on a colour scale, from 0 to 1. @param {Run} run @param {number} slot @param {string} scale */
-export function level(run, slot, scale) {
-	const frame = run.reveals[slot];
+/**
+ * Where the token that frame `index` has in a slot lies on a colour scale, from 0 to 1.
+ * @param {Run} run @param {number} slot @param {number} index @param {string} scale
+ */
+export function level(run, slot, index, scale) {
+	const frame = run.revealOf(slot, index);
 	if (scale === "order") return frame && (frame.step - 1) / Math.max(1, run.latest.step - 1);
 	return scale === "confidence" ? (frame?.confidence?.[slot] ?? undefined) : undefined;
 }
@@ -61,7 +64,7 @@ export class Canvas {
 			const kind = token === null ? "mask" : run.isFixed(slot) ? "fixed" : "token";
 			const guessed = token === null ? frame.guesses?.[slot] : null;
 			const guess = guessed == null ? "" : guessed.replaceAll("\n", "↵").trim() || "·";
-			const tint = token === null ? undefined : level(run, slot, scale);
+			const tint = token === null ? undefined : level(run, slot, index, scale);
 			const was = token === null ? gone : run.replaced(slot, index);
 			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot)]);
 			if (drawn !== this.#drawn[slot]) {
@@ -83,7 +86,7 @@ export class Canvas {
 		const node = this.slots[slot];
 		const word = room?.trimStart() ?? "";
 		const space = room === null ? " " : room.slice(0, room.length - word.length);
-		/** @type {Text} */ (node.previousSibling).data = slot ? space : "";
+		/** @type {Text} */ (node.previousSibling).data = slot || space !== " " ? space : "";
 		node.textContent = kind === "mask" ? "" : word;
 		node.classList.remove("mask", "fixed", "token");
 		node.classList.add(kind);
@@ -96,18 +99,26 @@ export class Canvas {
 		node.style.setProperty("--level", String(tint ?? 0));
 	}
 
-	/** The slots that the visitor's text selection touches, by more than a space. */
+	/** What the visitor has selected, if that is more than white space. @returns {Selected | undefined} */
 	selected() {
 		const selection = getSelection();
-		if (!selection?.rangeCount || selection.isCollapsed) return [];
+		if (!selection?.rangeCount || selection.isCollapsed) return undefined;
 		const range = selection.getRangeAt(0);
-		if (!range.intersectsNode(this.node)) return [];
-		return this.slots.flatMap((node, slot) => {
+		if (!range.intersectsNode(this.node)) return undefined;
+		const parts = this.slots.flatMap((node, slot) => {
 			const text = /** @type {Text | null} */ (node.firstChild);
 			if (!text || !range.intersectsNode(text)) return [];
 			const from = range.startContainer === text ? range.startOffset : 0;
 			const to = range.endContainer === text ? range.endOffset : text.length;
-			return from < to ? [slot] : [];
+			const words = text.data.slice(from, to);
+			// The space that a token begins with is not in its node.
+			const token = this.frame?.tokens[slot] ?? "";
+			const start = token.length - text.length + to - words.trimStart().length;
+			return words.trim()
+				? [{ slot, before: token.slice(0, start), after: token.slice(start + words.trim().length) }]
+				: [];
 		});
+		if (!parts.length) return undefined;
+		return { slots: parts.map(({ slot }) => slot), before: parts[0].before, after: parts[parts.length - 1].after };
 	}
 }

@@ -1,46 +1,54 @@
-import { failureNote, promptHeading } from "./composer.js";
-import { announce, button, element, listed, meter, reveal } from "./dom.js";
-import { startJob } from "./job.js";
-import { exchange, Refusal } from "./server.js";
+/** @import { Tool } from "./result.js" */
+import { each, list, number, optional, text } from "./checks.js";
+import { count, element, meter } from "./dom.js";
+import { examplesOf, isExample, labelsOf } from "./labels.js";
+import { typed } from "./lists.js";
+import { isOneText } from "./result.js";
 
-/** A text, and a bar for each of its labels. */
-export class Classification {
-	#scores = element("ul", "meters");
-	#notes = element("div", { className: "notes", role: "status" });
+/** Of a long list, the other labels are folded away. */
+const SHOWN_LABELS = 8;
 
-	/** @param {Required<Draft>} draft */
-	constructor({ prompt, question, labels }) {
-		this.body = { question: question || "What is this text about?", labels: listed(labels), texts: [prompt] };
-		if (this.body.labels.length < 2) throw new Refusal("Give two labels or more, with commas between them.");
-		const asked = element("p", "remark", this.body.question);
-		this.node = element("article", "turn", promptHeading(prompt), asked, this.#scores, this.#notes);
-	}
+/** A bar for each label. @type {Tool<Classification, Classified>} */
+export const CLASSIFY = {
+	view: "classify",
+	waiting: "Scoring each label…",
 
-	remove() {
-		this.node.remove();
-	}
+	requestOf(draft) {
+		const labels = labelsOf(draft.labels);
+		const examples = examplesOf(draft.examples ?? "", labels);
+		const question = draft.question || "What is this text about?";
+		return { question, labels, texts: [draft.text], ...(examples.length && { examples }) };
+	},
 
-	async start() {
-		const { signal, finish } = startJob();
-		const status = element("p", "remark");
-		/** @param {string} text */ const say = (text) => status.replaceChildren(text || "Scoring each label…");
-		this.#notes.replaceChildren(status);
-		for await (const reply of exchange("api/classify", () => this.body, signal, say)) {
-			if (reply.results) this.#show(reply.results[0]);
-			else {
-				const retry = button("Retry", () => this.start());
-				this.#notes.replaceChildren(failureNote(reply, this.body.texts[0], retry));
-			}
-		}
-		finish();
-		reveal(this.#notes);
-	}
+	draftOf({ texts, question, labels, examples = [] }) {
+		const lines = examples.map(({ text, label }) => `${text} -> ${label}`).join("\n");
+		return {
+			text: texts[0],
+			question,
+			labels: typed(labels, labels.join(", "), labelsOf),
+			examples: typed(examples, lines, (lines) => examplesOf(lines, labels)),
+		};
+	},
 
-	/** @param {{ label: string, scores: Record<string, number> }} result */
-	#show({ label, scores }) {
+	isRequest: (request) =>
+		isOneText(request?.texts) &&
+		text(request.question) &&
+		list(text)(request.labels) &&
+		request.examples !== null &&
+		optional(list(isExample))(request.examples),
+	isFound: (found) => text(found?.label) && each(number)(found.scores),
+	titleOf: ({ question, examples }) => question + (examples?.length ? ` (${count(examples.length, "example")})` : ""),
+	textOf: ({ label }) => label,
+
+	draw({ scores }) {
 		const ranked = Object.entries(scores).sort(([, one], [, other]) => other - one);
-		this.#scores.replaceChildren(...ranked.map(([name, share]) => meter(name, share)));
-		this.#notes.replaceChildren(element("p", "remark", "Shares among these labels: one wins even if none fits."));
-		announce(label);
-	}
-}
+		const rows = ranked.map(([name, share]) => meter(name, share));
+		const rest = rows.splice(SHOWN_LABELS);
+		const summary = element("summary", {}, count(rest.length, "more label"));
+		return [
+			element("ul", "meters", ...rows),
+			element("details", { hidden: !rest.length }, summary, element("ul", "meters", ...rest)),
+			element("p", "remark", "Shares among these labels: one wins even if none fits."),
+		];
+	},
+};

@@ -1,70 +1,106 @@
-/** The box at the bottom of the page: the prompt, and each view's other fields. */
-import { button, byId, element, note } from "./dom.js";
+/** The box at the bottom of the page. Each view has boxes of its own there, and the first is its main one. */
+import { button, byId } from "./dom.js";
 import { busy, stopJob } from "./job.js";
+import { openRequests, server } from "./server.js";
 
-const fields = () => [...byId("composer").querySelectorAll("textarea")];
-export const promptField = () => fields()[0];
+const WAIT = "The last one is not finished yet. Wait for it, or press Stop.";
 
-/** What has been typed, by the fields' names. */
-export const draft = () =>
-	/** @type {Required<Draft>} */ (Object.fromEntries(fields().map(({ name, value }) => [name, value.trim()])));
+const groups = () => [...byId("composer").querySelectorAll("div")].filter(({ dataset }) => dataset.for);
+const boxes = (view = document.body.dataset.view) => [
+	.../** @type {NodeListOf<HTMLTextAreaElement>} */ (document.querySelectorAll(`[data-for="${view}"] textarea`)),
+];
+const isTouch = () => !matchMedia("(pointer: fine)").matches;
+/** What the page, and not the visitor, last put into a box. @type {WeakMap<Element, string>} */
+const offered = new WeakMap();
 
-/** Fills the empty fields but the prompt, so that an example can be varied. @param {Record<string, string>} example */
-export function offer(example) {
-	for (const field of fields().slice(1)) field.value ||= example[field.name] ?? "";
-	refreshComposer();
+/** What has been typed, by the boxes' names. @param {string} [view] @returns {Draft} */
+export const draft = (view) => Object.fromEntries(boxes(view).map(({ name, value }) => [name, value]));
+
+/** Fills the boxes that the visitor has not typed in. @param {Draft} values @param {string} [view] */
+export function offer(values, view) {
+	for (const box of boxes(view).filter((box) => !box.value || box.value === offered.get(box))) {
+		box.value = values[box.name] ?? "";
+		offered.set(box, box.value);
+	}
+	refreshComposer(true);
+}
+
+/** @param {Draft} values @param {string} [view] */
+export function setDraft(values, view) {
+	for (const box of boxes(view)) box.value = values[box.name] ?? "";
+}
+
+/** @param {string} view */
+export function showBoxes(view) {
+	for (const group of groups()) group.hidden = group.dataset.for !== view;
+	refreshComposer(byId(view).querySelector(".turn") !== null);
 }
 
 /** A touch screen is left alone, as its keyboard would cover the answer. */
 export function focusPrompt() {
-	if (matchMedia("(pointer: fine)").matches) promptField().focus({ preventScroll: true });
+	if (!isTouch()) boxes()[0].focus({ preventScroll: true });
 }
 
 /** @param {() => void} send */
 export function startComposer(send) {
-	// The second half of a double click would undo the first.
-	byId("send").onclick = ({ detail }) => detail < 2 && (busy() ? stopJob() : send());
-	for (const field of fields()) {
-		field.oninput = refreshComposer;
-		field.onkeydown = (event) => {
+	byId("send").onclick = () => {
+		if (busy()) return stopJob();
+		// On this button, Enter would stop what it has begun.
+		if (byId("send").matches(":hover")) focusPrompt();
+		send();
+	};
+	for (const box of byId("composer").querySelectorAll("textarea")) {
+		// A phone has no Shift+Enter, and a view with several boxes takes texts and lists of several lines.
+		const takesLines = () => "lines" in box.dataset || (isTouch() && boxes().length > 1);
+		box.oninput = () => refreshComposer();
+		box.onclick = () => fitBoxes(false);
+		box.onfocus = () => {
+			box.enterKeyHint = takesLines() ? "enter" : "send";
+		};
+		box.onkeydown = (event) => {
 			if (event.key === "Escape") stopJob();
 			if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+			if (takesLines() && !event.ctrlKey && !event.metaKey) return;
 			event.preventDefault();
-			send();
+			if (!openRequests) send();
+			else if (boxes()[0].value.trim()) hint(WAIT);
 		};
+	}
+	server.addEventListener("idle", () => byId("hint").textContent === WAIT && hint(""));
+	// What is scrolled into sight must stop above it.
+	const dock = byId("dock");
+	new ResizeObserver(() => document.documentElement.style.setProperty("--dock", `${dock.offsetHeight}px`)).observe(
+		dock,
+	);
+}
+
+/** @param {boolean} sent The boxes then keep to one line each. */
+function fitBoxes(sent) {
+	byId("composer").classList.toggle("sent", sent && boxes().length > 1);
+	for (const box of boxes()) {
+		box.style.height = "auto";
+		box.style.height = `${box.scrollHeight}px`;
 	}
 }
 
-/** Fits the fields to their text. */
-export function refreshComposer() {
-	for (const field of fields()) {
-		field.style.height = "auto";
-		field.style.height = `${field.scrollHeight}px`;
-	}
+export function refreshComposer(sent = false) {
+	fitBoxes(sent);
 	hint("");
 }
 
-/** @param {string} text */
-export function hint(text) {
+/** @param {string} text @param {unknown} [name] Of the box that it is about. */
+export function hint(text, name) {
 	byId("hint").textContent = text;
+	boxes()
+		.find((box) => box.name === name)
+		?.focus();
 }
 
-/** A long one scrolls, so that its answer is in sight. @param {string} text */
-export const promptHeading = (text) =>
-	element("h2", { className: "prompt", tabIndex: text.length > 99 ? 0 : -1 }, text);
-
-/** Says what went wrong, and offers the prompt back. @param {Failure} failure @param {string} prompt @param {Node[]} actions */
-export function failureNote({ error, code }, prompt, ...actions) {
-	const edit = button("Edit prompt", () => restorePrompt(prompt));
-	const node = note(error, ...actions, edit);
-	node.classList.toggle("failure", code !== "stopped");
-	return node;
-}
-
-/** Puts a prompt back, above whatever has been typed since. @param {string} text */
-function restorePrompt(text) {
-	const field = promptField();
-	if (!field.value.includes(text)) field.value = `${text}\n${field.value}`.trim();
-	refreshComposer();
-	field.focus();
-}
+/** Puts a prompt back, above whatever has been typed since. @param {string} prompt */
+export const editButton = (prompt) =>
+	button("Edit prompt", () => {
+		const [box] = boxes();
+		if (!box.value.includes(prompt)) box.value = `${prompt}\n${box.value}`.trim();
+		refreshComposer();
+		box.focus();
+	});

@@ -78,14 +78,41 @@ export function meter(label, share, node = element("li", "meter")) {
 	return node;
 }
 
+/** A long one scrolls, so that its answer is in sight. @param {string} text */
+export const promptHeading = (text) =>
+	element("h2", { className: "prompt", tabIndex: text.length > 99 ? 0 : -1 }, text);
+
+/** Some of it is. @param {Element} node */
+export function isInSight(node) {
+	const { top, bottom } = node.getBoundingClientRect();
+	return bottom > 0 && top < innerHeight;
+}
+
 /** Scrolls no further than needed. @param {Element | null} node */
 export function reveal(node) {
 	const behavior = matchMedia("(prefers-reduced-motion)").matches ? "instant" : "smooth";
 	node?.scrollIntoView({ block: "nearest", behavior });
 }
 
-/** The different items between commas, semicolons and line breaks. @param {string} text */
-export const listed = (text) => [...new Set(text.split(/[,;，、\n]/).flatMap((item) => item.trim() || []))];
+/** Once a double click's first half has taken its button away, the second would hit whatever has come in its place. */
+export function guardDoubleClicks() {
+	/** @param {Event} event */
+	const nameOf = ({ target }) => {
+		const pressed = target instanceof Element ? target.closest("button") : null;
+		return pressed?.ariaLabel ?? pressed?.textContent;
+	};
+	/** @type {string | undefined} */ let first;
+	/** @param {MouseEvent} event */
+	const guard = (event) => {
+		if (event.detail < 2) first = nameOf(event);
+		else if (first !== undefined && first !== nameOf(event)) {
+			event.preventDefault();
+			event.stopPropagation();
+		}
+	};
+	addEventListener("mousedown", guard, true);
+	addEventListener("click", guard, true);
+}
 
 /** Says something to a screen reader, once. @param {string} text */
 export const announce = (text) => byId("announcer").replaceChildren(element("p", {}, text));

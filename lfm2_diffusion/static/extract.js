@@ -1,47 +1,74 @@
-/** A schema from typed fields, and the values of a JSON answer with how sure the model was of each. */
-import { listed, meter } from "./dom.js";
-import { Refusal } from "./server.js";
+/** @import { Tool } from "./result.js" */
+import { each, list, number, object, optional, text } from "./checks.js";
+import { element, meter } from "./dom.js";
+import { fieldsOf, isField, nameOf } from "./fields.js";
+import { typed } from "./lists.js";
+import { isOneText } from "./result.js";
 
-/** @type {Record<string, object>} */
-const TYPES = {
-	string: { type: "string" },
-	number: { type: "number" },
-	integer: { type: "integer" },
-	boolean: { type: "boolean" },
-	list: { type: "array", items: { type: "string" } },
+/** Each value, and where it stands in the text. @type {Tool<Extraction, Extracted>} */
+export const EXTRACT = {
+	view: "extract",
+	waiting: "Looking for each field…",
+
+	requestOf: (draft) => ({ texts: [draft.text], fields: fieldsOf(draft.fields) }),
+
+	draftOf({ texts: [text], fields }) {
+		if (!Array.isArray(fields)) return { text, fields: JSON.stringify(fields) };
+		const plain = fields.map((field) => (typeof field === "string" ? field : `${field.name}: ${field.type}`));
+		return { text, fields: typed(fields, plain.join(", "), fieldsOf) };
+	},
+
+	isRequest: (request) =>
+		isOneText(request?.texts) && (list(isField)(request.fields) || object(request.fields?.properties)),
+	isFound: (found) =>
+		object(found?.values) &&
+		each(list((span) => list(number)(span) && span.length === 2))(found.spans) &&
+		each(number)(found.confidence) &&
+		optional(each(text))(found.ambiguous),
+	titleOf: ({ fields }) => (Array.isArray(fields) ? fields.map(nameOf) : Object.keys(fields.properties)).join(", "),
+	textOf: ({ values }) => JSON.stringify(values, null, 2),
+
+	draw({ values, spans, confidence, ambiguous }, source) {
+		const [marks, doubts] = [mark(source, spans), new Map(Object.entries(ambiguous ?? {}))];
+		const rows = Object.entries(values).map(([name, value]) => {
+			const items = [value ?? []].flat();
+			const found = valueRow(items.length ? items : ["not found"], confidence[name], marks.get(name) ?? []);
+			const doubt = doubts.has(name) ? [element("p", "warning", doubts.get(name) ?? "")] : [];
+			return [element("dt", {}, name), element("dd", items.length ? "" : "absent", found, ...doubt)];
+		});
+		return [element("dl", "values", ...rows.flat())];
+	},
 };
-const KEY_OR_VALUE = /("(?:[^"\\]|\\.)*"|[-+.\w]+)(\s*:)?/g;
 
-/** @param {string} text Fields such as "name, age: integer", or a JSON Schema. @returns {object} */
-export function schemaOf(text) {
-	try {
-		if (text.startsWith("{")) return JSON.parse(text);
-	} catch (error) {
-		throw new Refusal(`The schema is not JSON: ${/** @type {Error} */ (error).message}`);
-	}
-	const fields = listed(text).map((field) => {
-		const [, name, type = "string"] = field.match(/^(.+?)(?:\s*[:(]\s*(.*?)\)?)?$/) ?? [];
-		if (Object.hasOwn(TYPES, type.toLowerCase())) return [name, TYPES[type.toLowerCase()]];
-		throw new Refusal(`“${type}” is no type. There are: ${Object.keys(TYPES).join(", ")}.`);
+/** Spans count code points, and may overlap. Returns each field's marks. @param {HTMLElement} source @param {Extracted["spans"]} spans */
+function mark(source, spans) {
+	const characters = [...source.textContent];
+	const edges = [...new Set([0, ...Object.values(spans).flat(2)])].sort((one, other) => one - other);
+	/** @type {Map<string, HTMLElement[]>} */ const marks = new Map(Object.keys(spans).map((name) => [name, []]));
+	const parts = edges.map((start, index) => {
+		const stop = edges[index + 1];
+		const part = characters.slice(start, stop).join("");
+		const names = [...marks.keys()].filter((name) => spans[name].some(([from, to]) => from <= start && start < to));
+		if (!names.length) return part;
+		const node = element("mark", { title: names.join(", ") }, part);
+		node.dataset.ends = names.filter((name) => spans[name].some(([, to]) => to === stop)).join(", ");
+		for (const name of names) marks.get(name)?.push(node);
+		return node;
 	});
-	if (!fields.length) throw new Refusal("Name the fields, such as: name, age: integer");
-	const properties = Object.fromEntries(fields);
-	return { type: "object", properties, required: Object.keys(properties), additionalProperties: false };
+	source.replaceChildren(...parts);
+	return marks;
 }
 
-/** A row for each value left of the first mask. Its confidence is the product of its tokens'. @param {Frame} frame */
-export function valuesIn({ tokens, confidence }) {
-	const settled = tokens.slice(0, tokens.concat(null).indexOf(null));
-	const slotAt = settled.flatMap((token, slot) => Array(token?.length).fill(slot));
-	// A string that is still open is no value yet.
-	const text = settled.join("").match(/^(?:"(?:[^"\\]|\\.)*"|[^"])*/)?.[0] ?? "";
-	const rows = [];
-	let key = "";
-	for (const { 1: literal, 2: colon, index } of text.matchAll(KEY_OR_VALUE)) {
-		const slots = [...new Set(slotAt.slice(index, index + literal.length))];
-		const share = slots.reduce((share, slot) => share * (confidence?.[slot] ?? 1), 1);
-		if (colon) key = literal.slice(1, -1);
-		else rows.push(meter(`${key}: ${literal}`, share));
-	}
-	return confidence ? rows : [];
+/** It lights up its marks, and a click brings the first into sight. @param {unknown[]} items @param {number} sure @param {HTMLElement[]} marks */
+function valueRow(items, sure, marks) {
+	const label = items.map((item) => (typeof item === "boolean" ? (item ? "yes" : "no") : String(item))).join(" · ");
+	const row = meter(label, sure, element(marks.length ? "button" : "div", "meter"));
+	/** @param {boolean} lit */
+	const light = (lit) => () => {
+		for (const node of marks) node.classList.toggle("lit", lit);
+	};
+	row.onpointerenter = row.onfocus = light(true);
+	row.onpointerleave = row.onblur = light(false);
+	row.onclick = () => marks[0]?.scrollIntoView({ block: "nearest" });
+	return row;
 }

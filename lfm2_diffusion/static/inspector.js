@@ -1,23 +1,9 @@
 /** @import { Canvas } from "./canvas.js" */
+import { alternativesOf, spelled } from "./alternatives.js";
+import { splitsTokens } from "./asks.js";
 import { announce, button, clamp, count, element, meter, percent } from "./dom.js";
 
-/** @typedef {{ choose(slot: number, id: number): void, remask(slots: number[]): void }} Edits */
-
-/** A token as it can be told from its neighbours. @param {string} token */
-function spelled(token) {
-	if (/^<(\|.+|.+\||\/s|eos|end_of_turn)>$/.test(token))
-		return /end|eo|turn|\//.test(token) ? "(end of answer)" : "(marker)";
-	if (/\\x[89a-f][\da-f]/.test(token)) return "(part of a character)";
-	return token.replaceAll("\n", "↵").trim() || (token ? "(space)" : "(no text)");
-}
-
-/** The likeliest tokens, and the one that was drawn even if it is none of them. @param {Frame} reveal @param {number} slot */
-function alternativesOf({ alternatives, ids, tokens, confidence }, slot) {
-	const listed = alternatives?.[slot] ?? [];
-	const [id, probability] = [ids?.[slot], confidence?.[slot]];
-	if (!listed.length || id == null || listed.some((other) => other.id === id)) return listed;
-	return [...listed, { id, token: tokens[slot] ?? "", probability: probability ?? 0 }];
-}
+/** @typedef {{ choose(slot: number, id: number): void, remask(selected: Selected): void }} Edits */
 
 /** The card under a token or a selection. Hovering previews it; a click, a tap or the arrow keys pin it. */
 export class Inspector {
@@ -39,7 +25,7 @@ export class Inspector {
 			if (!this.#pinned && !event.buttons && event.pointerType === "mouse") this.#inspect(slotOf(event), false);
 		};
 		node.onpointerleave = () => this.#pinned || this.close();
-		node.onclick = (event) => canvas.selected().length || this.#inspect(slotOf(event), true);
+		node.onclick = (event) => canvas.selected() || this.#inspect(slotOf(event), true);
 		node.onkeydown = (event) => this.#move(event);
 		node.onfocus = () => node.matches(":focus-visible") && !this.#pinned && this.#inspect(this.#cursor, true);
 		this.node.onmousedown = (event) => event.preventDefault();
@@ -110,37 +96,37 @@ export class Inspector {
 	/** @param {string} token @param {number} slot @param {boolean} pinned */
 	#tokenCard(token, slot, pinned) {
 		const { run, frame } = this.canvas;
-		// Some models revise a token, so it is the last reveal up to the frame on show.
-		const reveal = run.frames.findLast(({ step, revealed }) => step <= (frame?.step ?? 0) && revealed.includes(slot));
+		const index = frame ? run.frames.indexOf(frame) : 0;
+		const reveal = run.revealOf(slot, index);
 		const edits = this.edits();
-		const others = (reveal?.revealed.length ?? 1) - 1;
-		const was = frame && run.replaced(slot, run.frames.indexOf(frame));
+		const others = reveal && run.writtenIn(reveal).filter((other) => other !== slot && other < run.length).length;
+		const was = run.replaced(slot, index);
 		const how = was === undefined ? "Revealed" : `Corrected from “${spelled(was)}”`;
 		const when = `${how} at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
 		const parts = heading(spelled(token), reveal?.confidence?.[slot], reveal ? when : "Given, not written in this run");
 		const alternatives = reveal ? alternativesOf(reveal, slot) : [];
-		for (const { id, token, probability } of alternatives) {
+		for (const { id, name, probability } of alternatives) {
 			const row = button("", () => edits?.choose(slot, id), "meter alternative");
-			// A token that joins the word before it would look just like its twin with a space.
-			const joined = alternatives.some((other) => other.token === ` ${token}`) ? "…" : "";
-			meter(joined + spelled(token), probability, row);
+			meter(name, probability, row);
 			row.disabled = !edits || id === reveal?.ids?.[slot];
 			parts.push(row);
 		}
 		if (edits && alternatives.length) {
 			parts.push(element("p", {}, pinned ? "Choose one to rewrite around it." : "Click to choose another."));
 		}
-		return edits && pinned ? [...parts, this.#remaskButton([slot])] : parts;
+		return edits && pinned ? [...parts, this.#remaskButton({ slots: [slot], before: "", after: "" })] : parts;
 	}
 
 	#offerRemask() {
-		const slots = this.canvas.selected();
-		if (slots.length && this.edits()) this.#open(slots[slots.length - 1], true, this.#remaskButton(slots));
+		const selected = this.canvas.selected();
+		if (selected && this.edits())
+			this.#open(selected.slots[selected.slots.length - 1], true, this.#remaskButton(selected));
 	}
 
-	/** @param {number[]} slots */
-	#remaskButton(slots) {
-		return button(`Re-mask ${count(slots.length, "token")}`, () => this.edits()?.remask(slots));
+	/** @param {Selected} selected */
+	#remaskButton(selected) {
+		const what = splitsTokens(selected) ? "the selection" : count(selected.slots.length, "token");
+		return button(`Re-mask ${what}`, () => this.edits()?.remask(selected));
 	}
 
 	/** @param {number} slot @param {boolean} pinned @param {Node[]} parts */

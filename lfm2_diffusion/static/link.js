@@ -1,37 +1,61 @@
-/** Share links, version 1. The request travels in the fragment, which no server or proxy logs. */
-/** @import { Run } from "./run.js" */
-import { isCanvas, isChat, parseObject } from "./saved-run.js";
+/** Share links. The request travels in the fragment, which no server or proxy logs. */
+import { parseObject } from "./checks.js";
+import { hasIds } from "./run.js";
+import { isOrigin } from "./saved-run.js";
 import { Refusal } from "./server.js";
 import { notify } from "./status.js";
 
-const VERSION = "1";
+/** Version 2 ends in the request, whose JSON shows any cut. Version 1 ends in the model's name, which does not. */
+const VERSIONS = ["1", "2"];
+export const DAMAGED = "it is damaged or cut short";
+/** What a sentence leaves stuck to a link. */
+const PUNCTUATION = /[\s.,;:!?)\]>"'*’”»…。、）]+$/;
 
-/** @param {Run} run */
-export function linkTo(run) {
-	const fields = new URLSearchParams({ v: VERSION, request: JSON.stringify(run.ask), model: run.first?.model ?? "" });
-	return new URL(`#${fields}`, location.href).href;
+/**
+ * @typedef {object} Link
+ * @property {any} request The body for the view's route.
+ * @property {string} [view] Only for a view with a route of its own.
+ * @property {string} [model]
+ * @property {Edited} [edit]
+ * @property {boolean} [endsInModel]
+ */
+
+/** @param {Link} link */
+export function linkTo({ view, model = "", edit, request }) {
+	const fields = { v: "2", ...(view && { view }), model, ...(edit && { edit: JSON.stringify(edit) }) };
+	return new URL(`#${new URLSearchParams({ ...fields, request: JSON.stringify(request) })}`, location.href).href;
 }
 
-/** Returns nothing for a fragment that is no share link, and throws for one that is broken. @param {string} fragment */
+/** Nothing for a fragment that is no share link. Throws for a broken one. @param {string} fragment @returns {Link | undefined} */
 export function readLink(fragment) {
-	const fields = new URLSearchParams(fragment.slice(1));
-	const version = fields.get("v");
-	if (version === null) return undefined;
-	if (version !== VERSION) throw new Error(`it has version ${version}, and this page reads version ${VERSION}`);
-	const ask = parseObject(fields.get("request") ?? "");
-	const model = fields.get("model");
-	const isWhole = isChat(ask?.messages) && isCanvas(ask.canvas) && (model || !ask.canvas?.some(Number.isInteger));
-	if (!isWhole) throw new Error("it is damaged or cut short");
-	// A link with settings but no tolerance was answered without verification.
-	return { ask: /** @type {Ask} */ ("threshold" in ask ? { tolerance: 0, ...ask } : ask), model };
+	const entries = [...new URLSearchParams(fragment.slice(1))];
+	const { v, view, model, edit, request } = Object.fromEntries(entries);
+	// A link that was encoded again as a whole has no fields left.
+	if (v === undefined && !/^#v%(25)*3D/i.test(fragment)) return undefined;
+	if (/^\d+$/.test(v) && !VERSIONS.includes(v))
+		throw new Error(`it has version ${v}, and this page reads versions ${VERSIONS.join(" and ")}`);
+	const body = parseObject(request?.replace(PUNCTUATION, ""));
+	const origin = edit === undefined ? undefined : parseObject(edit);
+	if (!VERSIONS.includes(v) || !body || (edit !== undefined && !isOrigin(origin))) throw new Error(DAMAGED);
+	return { view, model, edit: origin, request: body, endsInModel: entries.at(-1)?.[0] === "model" };
 }
 
-/** @param {{ ask: Ask, model: string | null }} link @param {Model} served */
-export function askOf({ ask, model }, { model: name, limits }) {
-	if (model === name) return ask;
-	if (ask.canvas?.some(Number.isInteger))
-		throw new Refusal(`it edits an answer by ${model}, and this server runs ${name}`);
-	const made = model ? `was made with ${model}` : "is cut short, and does not name its model";
+/** Says what may differ on this server. Throws if the link cannot run here. @param {Link} link @param {Model} served */
+export function checkModel({ request, model = "", endsInModel }, { model: name }) {
+	if (model === name || (endsInModel && model.replace(PUNCTUATION, "") === name)) return;
+	/** Whatever became of its escapes. @param {string} text */
+	const letters = (text) => text.replace(/%(25)*[\da-f]{0,2}|[^\p{L}\d]/giu, "");
+	const [ours, theirs] = [letters(name), letters(model)];
+	const isDamaged = !model || (/[% ]/.test(model) && ours === theirs) || (endsInModel && ours.startsWith(theirs));
+	if (hasIds(request))
+		throw new Refusal(isDamaged ? DAMAGED : `it edits an answer by ${model}, and this server runs ${name}`);
+	const made = isDamaged ? "is damaged where it names its model" : `was made with ${model}`;
 	notify(`This link ${made}. This server runs ${name}, so the answer may differ.`);
-	return limits.tolerance[1] ? ask : { ...ask, tolerance: 0 };
+}
+
+/** @param {Link} link @param {Model} served @returns {Ask} */
+export function askOf(link, served) {
+	// A link with settings but no tolerance was answered without verification.
+	const ask = "threshold" in link.request ? { tolerance: 0, ...link.request } : link.request;
+	return served.limits.tolerance[1] || link.model === served.model ? ask : { ...ask, tolerance: 0 };
 }

@@ -1,18 +1,21 @@
 import * as smd from "./vendor/smd.js";
 
+const ITEM = /(?:[-*+]|\d+[.)]) /.source;
+/** The parser drops an indent. Only in and under a list or a quote is it markup. */
+const INDENT = `^(?<!^ *${ITEM}.*\\n(?:[ \\t].*\\n|\\n)*)[ \\t]+(?=\\S)(?!${ITEM}|> )`;
 /** Marks that are closed, and stand clear of words and numbers. `inner` is text again. */
 const MARKUP = [
 	/^ *```[\s\S]*?(?:^ *```|(?![\s\S]))|`[^`\n]+`|^ *\* /,
 	/^\|(?=.*\| *$)|(?<=^\|.*)\|(?=(?:.*\|)? *$)/,
 	/(?<![\w*])(?<open>\*{1,3}|~~)(?<inner>[^\s*](?:[^*\n]*?[^\s*])?)\k<open>(?![\w*])/,
 	/(?<!!)\[[^[\]\n]+\]\((?:https?:\/\/|mailto:)[^\s)]+\)/,
-	/(?<mark>[*_~`[\]$\\<|])/,
+	new RegExp(`(?<mark>${/[*_~`[\]$\\<|]/.source}|${INDENT})`),
 ];
 const MARKS = new RegExp(MARKUP.map(({ source }) => source).join("|"), "gm");
 const HIDDEN = 0xdc00;
 
-/** @param {string} character @param {number} by */
-const shift = (character, by) => String.fromCharCode(character.charCodeAt(0) + by);
+/** @param {string} text @param {number} by */
+const shift = (text, by) => text.replace(/./g, (character) => String.fromCharCode(character.charCodeAt(0) + by));
 
 /**
  * The parser is made for streams, so it takes any mark for the start of something, and drops it. Those that are
@@ -25,7 +28,7 @@ const hide = (text) =>
 	);
 
 /** @param {string} text */
-const unhide = (text) => text.replace(/[\udc20-\udc7f]/gu, (mark) => shift(mark, -HIDDEN));
+const unhide = (text) => text.replace(/[\udc09-\udc7f]/gu, (mark) => shift(mark, -HIDDEN));
 
 /** @param {HTMLElement} node @param {string} text */
 export function renderMarkdown(node, text) {

@@ -1,6 +1,7 @@
 import { Canvas } from "./canvas.js";
-import { failureNote, promptHeading } from "./composer.js";
-import { announce, button, choice, element, note, reveal } from "./dom.js";
+import { editButton } from "./composer.js";
+import { announce, button, choice, element, isInSight, note, promptHeading, reveal } from "./dom.js";
+import { failureNote } from "./failures.js";
 import { drawFigures, waitingText } from "./figures.js";
 import { startJob } from "./job.js";
 import { Player } from "./player.js";
@@ -81,12 +82,13 @@ export class Race {
 	#speed = 1;
 	#onfinish = () => {};
 	#track = element("div", "lanes");
+	#price = element("p", { className: "remark price", hidden: true }, PRICE);
 	#notes = element("div", { className: "notes", role: "status" });
 
 	/** @param {string} prompt */
 	constructor(prompt) {
 		this.prompt = prompt;
-		this.node = element("article", "turn race", promptHeading(prompt), this.#notes, this.#track);
+		this.node = element("article", "turn race", promptHeading(prompt), this.#notes, this.#track, this.#price);
 	}
 
 	remove() {
@@ -100,7 +102,7 @@ export class Race {
 		/** @param {Failure} failure */
 		const fail = (failure) => {
 			const retry = button("Retry", () => this.start());
-			this.#notes.replaceChildren(failureNote(failure, this.prompt, retry));
+			this.#notes.replaceChildren(failureNote(failure, retry, editButton(this.prompt)));
 			reveal(this.#notes);
 			finish();
 		};
@@ -113,6 +115,7 @@ export class Race {
 		this.#lanes = lanes;
 		this.#track.replaceChildren(...lanes.map((lane) => lane.node));
 		say("Timing each lane alone. Then they replay side by side.");
+		reveal(this.#track);
 		for (const { run } of lanes) {
 			// With a salt of its own, no lane finds its prompt already read.
 			await generate(run, () => ({ ...run.ask, cache_salt: String(Math.random()) }), signal);
@@ -148,8 +151,10 @@ export class Race {
 			this.#speed = Number(value);
 		});
 		const replay = button("Replay", () => this.#replay());
-		const paid = this.#lanes[0].run.ask.tolerance && best !== this.#lanes[0];
-		this.#notes.replaceChildren(note(verdict, speeds.node, replay), ...(paid ? [element("p", "remark", PRICE)] : []));
+		this.#price.hidden = !this.#lanes[0].run.ask.tolerance || best === this.#lanes[0];
+		this.#notes.replaceChildren(note(verdict, speeds.node, replay));
+		// The verdict pushes the lanes down. A visitor who has scrolled away is left there.
+		if (isInSight(this.#track)) reveal(this.#track);
 		announce(this.#lanes.map(({ name, run }) => `${name}: ${run.text}`).join(" "));
 	}
 }

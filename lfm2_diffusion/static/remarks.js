@@ -12,9 +12,15 @@ export function explanationOf({ ask, first, hasGaps }) {
 	return `Each box is a mask with the model's guess in it: the surest guesses become words, in any order${check}.`;
 }
 
+/** For an edit that changed nothing. @param {Run} run */
+export function sameAgain({ origin }) {
+	const sure = `The model is sure of these words: it wrote them again in ${TRIES.length} tries.`;
+	return note(origin?.tries === TRIES.length ? sure : "The model wrote the same again.");
+}
+
 /** @param {Run} run @param {{ goOn?: () => void } | undefined} edits @param {boolean} isFirst */
 export function remarksOn(run, edits, isFirst) {
-	const { ask, first, done, origin } = run;
+	const { ask, first, done } = run;
 	/** @type {HTMLElement[]} */ const notes = [];
 	/** @param {string} text */ const remark = (text) => notes.push(element("p", "remark", text));
 	if (!first) return notes;
@@ -24,10 +30,7 @@ export function remarksOn(run, edits, isFirst) {
 		notes.push(note(`Cut off at the length limit${limit}.`, ...(edits?.goOn ? [button("Continue", edits.goOn)] : [])));
 	} else if (run.hasGaps && done?.finish_reason === "length") notes.push(note("A gap ran out of room."));
 	else if (done && !run.text) notes.push(note("The model ended its answer without a word."));
-	if (done && run.text === origin?.text) {
-		const sure = `The model is sure of these words: it wrote them again in ${TRIES.length} tries.`;
-		notes.push(note(origin.tries === TRIES.length ? sure : "The model wrote the same again."));
-	}
+	if (run.changedNothing) notes.push(sameAgain(run));
 	if (model && first.model !== model.model) {
 		remark(`Written by ${first.model}, which this server does not run, so it cannot be edited.`);
 	} else if (model) {

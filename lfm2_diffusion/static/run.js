@@ -1,4 +1,7 @@
-/** One request and everything the server said about it. */
+/** An edit writes out white space that the server trimmed off the answer before it. An indent stays. */
+const LEAD = /^(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|^\s*/;
+
+/** One request, the answer that it edits, and everything the server said about it. */
 export class Run {
 	/** As they came. @type {(Line | Delta)[]} */ lines = [];
 	/** @type {FirstFrame | undefined} */ first;
@@ -8,6 +11,8 @@ export class Run {
 	/** By slot, the frame that revealed it. @type {(Frame | undefined)[]} */ reveals = [];
 	/** By slot, the indices of the frames that revealed it. @type {number[][]} */ #revealedAt = [];
 	/** What it is waiting for. */ status = "";
+	/** How this tab made its request, so that Retry can repeat it. @type {Build | undefined} */ build;
+	/** That request, before the server settled its settings. @type {Ask | undefined} */ sent;
 	onchange = () => {};
 
 	/** @param {Ask} ask @param {Edited} [origin] The answer that it edits. */
@@ -23,7 +28,7 @@ export class Run {
 		else if ("error" in line) this.failure = line;
 		else if ("format" in line) {
 			const { messages, settings, seed, prediction } = line;
-			this.ask = { ...settings, messages, seed, prediction, ...taskOf(line) };
+			this.ask = { ...settings, messages, seed, prediction, ...shapeOf(line) };
 			this.first = line;
 			this.frames = [line];
 			this.lines = [];
@@ -58,13 +63,18 @@ export class Run {
 		return Boolean(this.done ?? this.failure);
 	}
 
+	/** It failed, and was neither stopped nor saved that way. */
+	get broke() {
+		return Boolean(this.failure && !["stopped", "unfinished"].includes(this.failure.code));
+	}
+
 	get latest() {
 		return this.frames[this.frames.length - 1];
 	}
 
 	/** The answer. In an unfinished one, an ellipsis stands for masks between words. */
 	get text() {
-		if (this.done) return this.done.text.trimEnd();
+		if (this.done) return this.done.text.replace(LEAD, "").trimEnd();
 		const tokens = this.latest?.tokens.slice(0, this.latest.tokens.findLastIndex(Boolean) + 1) ?? [];
 		const shown = tokens.map((token, slot) => token ?? (tokens[slot - 1] === null ? "" : " …"));
 		return shown.join("").trim();
@@ -80,6 +90,17 @@ export class Run {
 	get missing() {
 		const steps = new Set(this.frames.map(({ step }) => step));
 		return Math.max(0, (this.done?.usage.passes ?? this.latest?.step ?? -1) + 1 - steps.size);
+	}
+
+	/** The frame that revealed the token that frame `index` has there. @param {number} slot @param {number} index */
+	revealOf(slot, index) {
+		const at = this.#revealedAt[slot]?.findLast((at) => at <= index);
+		return at ? this.frames[at] : undefined;
+	}
+
+	/** The slots that it revealed, less those that a gap left unused. @param {Frame} frame */
+	writtenIn({ revealed, tokens, alternatives }) {
+		return this.hasGaps ? revealed.filter((slot) => tokens[slot] !== "" || alternatives?.[slot]?.length) : revealed;
 	}
 
 	/** The token that a correction up to frame `index` has replaced. @param {number} slot @param {number} index */
@@ -102,19 +123,40 @@ export class Run {
 		return typeof this.first?.tokens[slot] === "string";
 	}
 
-	/** The slots from an edit's first changed character to its last. */
-	get changed() {
-		if (!this.origin || !this.done) return [];
-		const [now, was] = [this.text, this.origin.text];
+	/** How much at its start and its end a finished edit left as it was. @returns {[number, number] | undefined} */
+	get kept() {
+		const [now, was] = [this.text, this.origin?.text];
+		if (!this.done) return undefined;
+		if (was === undefined) return this.origin?.kept;
 		const most = Math.min(now.length, was.length);
-		let [head, tail, end] = [0, 0, 0];
+		let [head, tail] = [0, 0];
 		while (head < most && now[head] === was[head]) head++;
 		while (head + tail < most && now.at(-1 - tail) === was.at(-1 - tail)) tail++;
-		return this.latest.tokens.flatMap((token, slot) => {
+		return [head, tail];
+	}
+
+	/** The slots from an edit's first changed word to its last. If it only deleted, those on either side. */
+	get changed() {
+		const { kept, done, text } = this;
+		if (!kept || !done || text === this.origin?.text) return [];
+		const [start, stop] = [kept[0], text.length - kept[1]];
+		let end = -done.text.indexOf(text);
+		const words = this.latest.tokens.flatMap((token, slot) => {
 			end += token?.length ?? 0;
-			const differs = token && end > head && end - token.trimStart().length < now.length - tail;
-			return differs ? [slot] : [];
+			return token?.trim() ? [{ slot, start: end - token.trimStart().length, end }] : [];
 		});
+		const within = words.filter((word) => word.end > start && word.start < stop);
+		const beside = [words.findLast((word) => word.end <= start), words.find((word) => word.start >= stop)];
+		return (within.length ? within : beside).flatMap((word) => word?.slot ?? []);
+	}
+
+	get changedNothing() {
+		return Boolean(this.done) && this.text === this.origin?.text && this.cutOff === this.origin.cutOff;
+	}
+
+	/** Its origin as others get it: without the old text, which the visitor may have meant to be rid of. */
+	get sharedOrigin() {
+		return this.origin && { kept: this.kept, cutOff: this.origin.cutOff, task: this.origin.task };
 	}
 
 	get hasGaps() {
@@ -149,6 +191,13 @@ export class Run {
 }
 
 /** What an answer is to look like, apart from the settings. @param {Task} ask @returns {Task} */
-export function taskOf({ canvas, template, response_format, structured_outputs, show_schema }) {
+function shapeOf({ canvas, template, response_format, structured_outputs, show_schema }) {
 	return { canvas, template, response_format, structured_outputs, show_schema };
 }
+
+/** Token ids mean something only to the model that gave them. @param {Task} ask */
+export const hasIds = ({ canvas }) =>
+	Boolean(canvas?.some((item) => (typeof item === "object" ? item?.replaces : Number.isInteger(item))));
+
+/** The task of the turn that a request answers. An edit's canvas is no part of it. @param {Task} ask @param {Edited} [origin] */
+export const taskOf = (ask, origin) => shapeOf(origin?.task ?? (origin || hasIds(ask) ? {} : ask));

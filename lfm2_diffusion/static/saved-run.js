@@ -1,22 +1,22 @@
 /** Saved runs: the NDJSON stream itself, format 1. */
+/** @import { Check } from "./checks.js" */
+import { list, number, optional, parseObject, text } from "./checks.js";
 import { Run } from "./run.js";
 
 const FORMAT = 1;
-const MAX_MEGABYTES = 128;
 const MAX_SLOTS = 8192;
 export const UNFINISHED = { code: "unfinished", error: "This saved run ends before the answer does." };
 
-/** @typedef {(value: any) => boolean} Check */
-/** @type {Check} */ const text = (value) => typeof value === "string";
-/** @type {Check} */ const number = (value) => Number.isFinite(value) && value >= 0;
-/** @type {(check: Check) => Check} */ const optional = (check) => (value) => value == null || check(value);
-/** @type {(check: Check) => Check} */ const list = (check) => (value) => Array.isArray(value) && value.every(check);
 /** @type {Check} */ const message = (value) => text(value?.role) && text(value.content);
 /** @type {Check} */ const alternative = (value) => number(value?.id) && text(value.token) && number(value.probability);
 /** @type {Check} */ export const isChat = (value) => list(message)(value) && value.length > 0;
 /** @type {Check} */ export const isCanvas = optional(
 	list(optional((value) => text(value) || number(value) || value.constructor === Object)),
 );
+
+/** @type {Check} */ const task = (value) => isCanvas(value.canvas) && optional(text)(value.template);
+/** @type {Check} */ export const isOrigin = (value) =>
+	typeof value?.cutOff === "boolean" && optional(list(number))(value.kept) && optional(task)(value.task) && !value.text;
 
 /** The fields that the page reads from a line of this kind. @param {object} line @param {number} slots */
 function fields(line, slots) {
@@ -51,13 +51,7 @@ function fields(line, slots) {
 	return "done" in line ? done : "error" in line ? { error: text } : frame;
 }
 
-/** Throws an error that names the cause. @param {File} file */
-export async function openRun(file) {
-	if (file.size > MAX_MEGABYTES * 2 ** 20) throw new Error(`it is larger than ${MAX_MEGABYTES} MB`);
-	return parseRun(await file.text());
-}
-
-/** @param {string} content @param {Edited} [origin] */
+/** Throws an error that names the cause. @param {string} content @param {Edited} [origin] */
 export function parseRun(content, origin) {
 	const run = new Run({ messages: [] }, origin);
 	const sources = content.split(/\r\n?|\n/);
@@ -83,18 +77,13 @@ export function parseRun(content, origin) {
 	}
 	if (!run.first) throw new Error("it is empty");
 	if (!run.ended) run.add(UNFINISHED);
+	if ("edit" in run.first && isOrigin(run.first.edit)) run.origin ??= /** @type {Edited} */ (run.first.edit);
 	return run;
 }
 
-/** @param {string} source */
-export function parseObject(source) {
-	try {
-		const value = JSON.parse(source);
-		return value?.constructor === Object ? value : undefined;
-	} catch {
-		return undefined;
-	}
-}
+/** With every frame whole. An edit tells its origin in the first. @param {Run} run */
+export const savedRun = ({ frames: [first, ...frames], done, failure, sharedOrigin }) =>
+	ndjson([{ ...first, edit: sharedOrigin }, ...frames, done ?? failure]);
 
 /** @param {unknown[]} lines */
 export const ndjson = (lines) => lines.map((line) => `${JSON.stringify(line)}\n`).join("");

@@ -1,6 +1,7 @@
 /** Talks to the server: waits for the model, holds the key, and turns every way to fail into a line. */
 /** @import { Run } from "./run.js" */
-import { askForKey, showStatus } from "./status.js";
+import { askForKey, focusKey } from "./key.js";
+import { showStatus } from "./status.js";
 
 const POLL_MS = 1000;
 /** Silence is shown after the first, and ends the wait after the second: the server's own limit for one pass. */
@@ -8,20 +9,26 @@ const [QUIET_S, SILENT_S] = [15, 120];
 const LOST = { code: "connection", error: "The connection was lost." };
 const SILENT = { code: "silent", error: "The server has stopped answering." };
 const STOPPED = { code: "stopped", error: "Stopped." };
+const UNREACHABLE = { stage: "unreachable" };
 /** Only this tab reuses its prompts. */
 const SALT = crypto.getRandomValues(new Uint32Array(4)).join();
 
 /** @typedef {(status: string) => void} Say Tells what a request is waiting for. */
 
-/** A request that the page itself will not send. */
+/** A request that the page itself will not send. Its `cause` may name the box that is at fault. */
 export class Refusal extends Error {}
 
-/** Fires "model" when one is first seen, and when another takes its place. */
+/** Fires "model" when one is first seen, and when another takes its place, and "idle" when a request ends. */
 export const server = new EventTarget();
 /** @type {Model | undefined} */ export let model;
 /** @type {Promise<Model | Loading> | undefined} */ let looking;
 /** @type {Promise<void> | undefined} */ let askingForKey;
 let key = "";
+/** How many requests have not ended yet. */
+export let openRequests = 0;
+
+/** @param {string} key */
+const headersWith = (key) => ({ "X-Requested-With": "page", ...(key && { "X-API-Key": key }) });
 
 /** The server's state. Until that is a model, it goes on looking. @returns {Promise<Model | Loading>} */
 export function look(delay = 0) {
@@ -29,7 +36,9 @@ export function look(delay = 0) {
 		if (delay) await new Promise((resolve) => setTimeout(resolve, delay));
 		const state = await fetch("api/ready", { cache: "no-store", signal: AbortSignal.timeout(QUIET_S * 1000) })
 			.then((response) => response.json())
-			.catch(() => ({ stage: "unreachable" }));
+			// A proxy may answer in the place of a server that is restarting.
+			.then((state) => ("ready" in state ? state : UNREACHABLE))
+			.catch(() => UNREACHABLE);
 		looking = undefined;
 		showStatus(state);
 		if (!state.ready) look(POLL_MS);
@@ -44,7 +53,12 @@ export function look(delay = 0) {
 }
 
 function needKey() {
-	askingForKey ??= askForKey(Boolean(key)).then((typed) => {
+	/** @param {string} typed */
+	const statusWith = async (typed) => {
+		const signal = AbortSignal.timeout(QUIET_S * 1000);
+		return (await fetch("v1/models", { cache: "no-store", headers: headersWith(typed), signal })).status;
+	};
+	askingForKey ??= askForKey(Boolean(key), statusWith).then((typed) => {
 		[key, askingForKey] = [typed, undefined];
 	});
 }
@@ -59,10 +73,13 @@ function until(promise, signal) {
 export async function ready(signal, say) {
 	for (;;) {
 		const state = await until(look(), signal);
-		if ("error" in state) throw new Refusal(`${state.error} Waiting will not help: the server needs attention.`);
+		if ("stage" in state && state.stage === "failed")
+			throw new Refusal(`${state.error} Waiting will not help: the server needs attention.`);
 		if ("model" in state && !askingForKey) return state;
 		say(askingForKey ? "Waiting for the API key…" : "Waiting for the model…");
-		if (askingForKey) await until(askingForKey, signal);
+		if (!askingForKey) continue;
+		focusKey();
+		await until(askingForKey, signal);
 	}
 }
 
@@ -98,18 +115,16 @@ export async function* exchange(route, build, stop, say) {
 	/** @returns {Promise<Response>} */
 	const post = async () => {
 		const body = JSON.stringify({ cache_salt: SALT, ...build(await ready(signal, say)) });
-		const headers = {
-			"Content-Type": "application/json",
-			"X-Requested-With": "page",
-			...(key && { "X-API-Key": key }),
-		};
+		const headers = { "Content-Type": "application/json", ...headersWith(key) };
 		heard();
 		const response = await fetch(route, { method: "POST", headers, body, signal });
-		if (response.status !== 401) return response;
+		if (response.status === 401) needKey();
+		// The server may have begun to restart since it was ready.
+		else if (response.status !== 503 || "model" in (await look())) return response;
 		rest();
-		needKey();
 		return post();
 	};
+	openRequests++;
 	try {
 		const response = await post();
 		if (!response.ok || !response.body) return yield await refusal(response);
@@ -123,6 +138,8 @@ export async function* exchange(route, build, stop, say) {
 		yield silence.signal.aborted ? SILENT : failureOf(error, stop);
 	} finally {
 		rest();
+		openRequests--;
+		server.dispatchEvent(new Event("idle"));
 	}
 }
 
@@ -139,8 +156,8 @@ export async function generate(run, build, signal) {
 	signal.addEventListener("abort", () => run.ended || run.add(STOPPED));
 	/** @param {Model} model */
 	const body = (model) => {
-		const ask = build(model);
-		run.ask = denoises(model) ? ask : fromTheLeft(ask, model);
+		run.sent = build(model);
+		run.ask = denoises(model) ? run.sent : fromTheLeft(run.sent, model);
 		return { ...run.ask, details: true, delta: true };
 	};
 	for await (const line of exchange("api/generate", body, signal, (status) => run.wait(status))) {
@@ -165,4 +182,5 @@ async function* lines(body) {
 		partial = whole.pop() ?? "";
 		for (const line of whole) if (line.trim()) yield JSON.parse(line);
 	}
+	if (partial.trim()) yield JSON.parse(partial);
 }

@@ -26,6 +26,13 @@ const TIGHT_SHARE = 0.75;
 
 /** The present values. Another model brings its own. @type {Settings} */
 export let settings;
+/** Whose they are. Until the model is ready, those from before a reload. @type {{ model: string, values: Settings } | undefined} */
+export let chosen;
+
+/** @param {typeof chosen} stored */
+export function restoreSettings(stored) {
+	chosen = stored;
+}
 
 /** Why the text may come out broken: a name, and the rest. @param {Partial<Settings>} settings @param {Model} model */
 export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 }, { defaults }) {
@@ -41,7 +48,9 @@ export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 },
 export function buildSettings(model) {
 	const { steps_per_token, ...defaults } = model.defaults;
 	const paced = denoises(model);
+	const earlier = chosen?.model === model.model ? chosen.values : undefined;
 	settings = { ...defaults };
+	chosen = { model: model.model, values: settings };
 	let stepsPerToken = steps_per_token;
 	/** @type {(() => void)[]} */ const painters = [];
 
@@ -146,5 +155,6 @@ export function buildSettings(model) {
 		seed.value = "";
 		apply({ ...defaults, seed: undefined });
 	};
-	apply({});
+	seed.value = String(earlier?.seed ?? "");
+	apply(earlier ?? {});
 }

@@ -1,56 +1,63 @@
-/** The ways to take a run off the page. */
+/** The ways to take an answer off the page. */
 /** @import { Run } from "./run.js" */
 import { element, iconButton, note } from "./dom.js";
 import { linkTo } from "./link.js";
-import { ndjson } from "./saved-run.js";
+import { savedRun } from "./saved-run.js";
 
-/** @param {Run} run @param {HTMLElement} notes Where receipts go. */
-export function sharingButtons(run, notes) {
-	/** @param {string} text */
-	function receipt(text) {
-		const node = note(text);
-		document.querySelector(".receipt")?.remove();
-		node.classList.add("receipt");
-		notes.prepend(node);
-		return node;
-	}
+/** @param {HTMLElement} notes @param {string} text */
+function receipt(notes, text) {
+	const node = note(text);
+	document.querySelector(".receipt")?.remove();
+	node.classList.add("receipt");
+	notes.prepend(node);
+	return node;
+}
 
-	/** An embedding page may withhold the clipboard; the text is then shown, selected. @param {string} what @param {string} text */
-	async function copy(what, text) {
+/**
+ * An embedding page may withhold the clipboard; the text is then shown, selected.
+ * @param {"Answer" | "Link"} what @param {() => string} content @param {HTMLElement} notes Where the receipt goes.
+ */
+export function copyButton(what, content, notes) {
+	return iconButton(what === "Link" ? "link" : "copy", `Copy ${what.toLowerCase()}`, async () => {
+		const value = content();
 		try {
-			await navigator.clipboard.writeText(text);
-			const node = receipt(`${what} copied.`);
+			await navigator.clipboard.writeText(value);
+			const node = receipt(notes, `${what} copied.`);
 			setTimeout(() => node.remove(), 2500);
 		} catch {
-			const field = element("textarea", { value: text, readOnly: true, ariaLabel: what });
-			receipt("Copy it from here:").append(field);
+			const field = element("textarea", { value, readOnly: true, ariaLabel: what });
+			receipt(notes, "Copy it from here:").append(field);
 			field.select();
 		}
-	}
+	});
+}
 
-	/** @param {BlobPart} content @param {string} extension @param {string} type */
-	function download(content, extension, type) {
-		const href = URL.createObjectURL(new Blob([content], { type }));
-		element("a", { href, download: `run-${run.first?.seed}.${extension}` }).click();
-		setTimeout(() => URL.revokeObjectURL(href), 60_000);
-	}
+/** @param {BlobPart} content @param {string} name @param {string} type */
+export function download(content, name, type) {
+	const href = URL.createObjectURL(new Blob([content], { type }));
+	element("a", { href, download: name }).click();
+	setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** @param {Run} run @param {HTMLElement} notes */
+export function runButtons(run, notes) {
+	const name = `run-${run.first?.seed}`;
 
 	async function exportGif() {
-		const node = receipt("Making the GIF…");
+		const node = receipt(notes, "Making the GIF…");
 		try {
 			const { film } = await import("./export/film.js");
-			download(await film(run), "gif", "image/gif");
+			download(await film(run), `${name}.gif`, "image/gif");
 			node.remove();
 		} catch (error) {
-			receipt(`The GIF could not be made: ${/** @type {Error} */ (error).message}`);
+			receipt(notes, `The GIF could not be made: ${/** @type {Error} */ (error).message}`);
 		}
 	}
 
-	const whole = () => ndjson([...run.frames, run.done ?? run.failure]);
 	return [
-		iconButton("copy", "Copy answer", () => copy("Answer", run.text)),
-		iconButton("link", "Copy link", () => copy("Link", linkTo(run))),
-		iconButton("download", "Download run", () => download(whole(), "ndjson", "application/x-ndjson")),
+		copyButton("Answer", () => run.text, notes),
+		copyButton("Link", () => linkTo({ model: run.first?.model, edit: run.sharedOrigin, request: run.ask }), notes),
+		iconButton("download", "Download run", () => download(savedRun(run), `${name}.ndjson`, "application/x-ndjson")),
 		iconButton("film", "Export GIF", exportGif),
 	];
 }

@@ -1,13 +1,14 @@
-/** The server's state: loading, notices, and the request for a key. */
-import { button, byId, count, element, iconButton, note, percent } from "./dom.js";
+/** The server's state, and notices. */
+import { byId, count, iconButton, note, percent } from "./dom.js";
 
 /** @type {Record<string, string>} */
 const STAGES = {
 	starting: "Starting the model",
 	downloading: "Downloading the model",
-	calibrating: "Calibrating int8 weights",
-	checking: "Checking int8 against float",
+	calibrating: "Making the model faster for this computer. Only the first start takes this long",
+	checking: "Checking that the faster model still answers well",
 	warming: "Warming up",
+	stopping: "The server is stopping. Waiting for it to come back",
 	failed: "The model did not load.",
 	unreachable: "The server cannot be reached. Trying again",
 };
@@ -38,7 +39,7 @@ export function showStatus(state) {
 		byId("model").textContent = `${state.model}${way} · ${state.backend} · ${count(state.threads, "thread")}`;
 		return;
 	}
-	const text = `${STAGES[state.stage] ?? STAGES.starting} ${state.error ?? ""}`.trim();
+	const text = state.stage === "failed" ? `${STAGES.failed} ${state.error}` : (STAGES[state.stage] ?? STAGES.starting);
 	if (byId("stage").textContent !== text) byId("stage").textContent = text;
 	const bar = byId("progress");
 	bar.hidden = state.stage === "failed";
@@ -47,23 +48,4 @@ export function showStatus(state) {
 	byId("percent").textContent = share === null ? "" : percent(share);
 	if (share === null) bar.removeAttribute("value");
 	else bar.setAttribute("value", String(share));
-}
-
-/** The key is kept in memory only. Its box never takes the focus: the visitor may be typing. @param {boolean} refused @returns {Promise<string>} */
-export function askForKey(refused) {
-	return new Promise((resolve) => {
-		const input = element("input", { type: "password", ariaLabel: "API key", required: true });
-		// A header carries nothing else.
-		Object.assign(input, { pattern: "[ -~]+", title: "Printable ASCII characters" });
-		const submit = () => {
-			input.value = input.value.trim();
-			if (!input.reportValidity()) return;
-			byId("key").replaceChildren();
-			byId("prompt").focus();
-			resolve(input.value);
-		};
-		input.onkeyup = (event) => event.key === "Enter" && input.value && submit();
-		const text = refused ? "That key was refused. Try another." : "This server needs an API key.";
-		byId("key").replaceChildren(note(text, input, button("Use key", submit)));
-	});
 }

@@ -1,9 +1,11 @@
 import { stopJob } from "./job.js";
 import { Turn } from "./turn.js";
 
+/** @typedef {{ node: HTMLElement, remove(): void, record?(): any }} Entry */
+
 /** What one view shows, in order. It is the only record of a chat. */
 export class Thread {
-	/** @type {{ node: HTMLElement, remove(): void }[]} */ #entries = [];
+	/** @type {Entry[]} */ #entries = [];
 	onchange = () => {};
 
 	/** @param {Element} node @param {boolean} isChat Each turn is sent with those above it. */
@@ -16,13 +18,18 @@ export class Thread {
 		return this.#entries.filter((entry) => entry instanceof Turn);
 	}
 
-	/** @template {{ node: HTMLElement, remove(): void }} Entry @param {Entry} entry */
+	/** @template {Entry} Added @param {Added} entry */
 	add(entry) {
 		stopJob();
 		this.#entries.push(entry);
 		this.node.append(entry.node);
 		entry.node.scrollIntoView({ block: "start" });
 		return entry;
+	}
+
+	/** What there is to store. */
+	records() {
+		return this.#entries.flatMap((entry) => entry.record?.() ?? []);
 	}
 
 	clear() {

@@ -73,11 +73,11 @@ export class Timeline {
 				trail.parentElement?.classList.add("taken-back");
 				this.#trails.delete(y);
 			}
-			for (const y of frame.revealed) {
+			for (const y of run.writtenIn(frame)) {
 				const trail = svg("rect", { x, y, width: "100%", height: 1 });
 				const mark = svg("g", {}, trail, svg("rect", { class: "reveal", x, y, width: 1, height: 1 }));
 				this.#trails.set(y, trail);
-				const tint = level(run, y, scale);
+				const tint = level(run, y, x + 1, scale);
 				mark.classList.toggle("tinted", tint !== undefined);
 				mark.style.setProperty("--level", String(tint ?? 0));
 				this.#map.append(mark);

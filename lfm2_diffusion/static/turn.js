@@ -1,29 +1,38 @@
+/** @import { Edit } from "./asks.js" */
 /** @import { Thread } from "./thread.js" */
 import { Answer } from "./answer.js";
-import { anotherTry, choose, goOn, remask, TRIES, withTask } from "./asks.js";
-import { failureNote, promptHeading } from "./composer.js";
-import { announce, button, count, element, iconButton, reveal } from "./dom.js";
-import { startJob, stopJob } from "./job.js";
-import { remarksOn } from "./remarks.js";
+import { anotherTry, areSame, choose, firstAsk, goOn, hasAnswered, remask, TRIES } from "./asks.js";
+import { editButton } from "./composer.js";
+import { announce, button, count, element, iconButton, promptHeading, reveal } from "./dom.js";
+import { failureNote } from "./failures.js";
+import { startJob } from "./job.js";
+import { remarksOn, sameAgain } from "./remarks.js";
 import { Run } from "./run.js";
+import { ndjson } from "./saved-run.js";
 import { generate, model, Refusal } from "./server.js";
-import { settings } from "./settings.js";
-import { sharingButtons } from "./sharing.js";
+import { runButtons } from "./sharing.js";
 
-/** @typedef {(model: Model, messages: Message[]) => Ask} Build Called when the model is ready. */
+/** Whether an ended run is worth a version beside an earlier one. @param {Run} run */
+const addsSomething = (run) => (run.done ? !run.changedNothing : !run.broke && run.figures.tokens > 0);
 
-/** A prompt and its answers. Every edit adds a version, so none is lost. */
+/** Token ids mean something only to the model that gave them. @param {Run} run @param {(model: Model) => Edit | undefined} edit @returns {Build} */
+const editing = (run, edit) => (served, messages) => {
+	if (served.model === run.first?.model) return { ...edit(served), messages };
+	throw new Refusal(`The server now runs ${served.model}, which cannot edit this answer.`);
+};
+
+/** A prompt and its answers. Each action is an attempt, and becomes a version only if it adds something. */
 export class Turn {
-	/** @type {Answer[]} */ versions = [];
-	/** The version on show. @type {Answer | undefined} */ answer;
-	#startsOver = false;
-	/** The requests written from the settings so far. @type {Set<string>} */ #tried = new Set();
-	/** The last attempt. @type {{ run: Run, retry(): void } | undefined} */ #attempt;
+	/** @type {Answer[]} */ #versions = [];
+	/** The one that was last on show. @type {Answer | undefined} */ #version;
+	/** The last attempt, unless it has become a version. @type {Run | undefined} */ #attempt;
+	/** A version or the attempt, whichever is on show. @type {Answer | undefined} */ answer;
 	#listening = new AbortController();
 	#body = element("div");
 	#actions = element("div", "actions");
 	#notes = element("div", { className: "notes", role: "status" });
 	#outdated = element("p", "remark outdated");
+	#cut = element("p", { className: "remark cut", hidden: true }, "Nothing above is sent. ");
 
 	/** @param {Thread} thread @param {Message[]} asked The prompt, after any that came with it. @param {Task} task */
 	constructor(thread, asked, task = {}) {
@@ -31,7 +40,9 @@ export class Turn {
 		this.asked = asked;
 		this.task = task;
 		this.prompt = asked[asked.length - 1].content;
-		this.node = element("article", "turn", promptHeading(this.prompt), this.#body, this.#notes, this.#outdated);
+		this.#cut.append(button("Include earlier turns", () => this.startOver(false)));
+		const heading = promptHeading(this.prompt);
+		this.node = element("article", "turn", this.#cut, heading, this.#body, this.#notes, this.#outdated);
 		if (asked.length < 2) return;
 		const summary = element("summary", {}, count(asked.length - 1, "earlier message"));
 		const lines = asked
@@ -42,69 +53,84 @@ export class Turn {
 
 	/** Nothing above its prompt is sent. */
 	get startsOver() {
-		return this.#startsOver;
+		return !this.#cut.hidden;
 	}
 
-	startOver() {
-		if (!this.#startsOver) this.node.querySelector("h2")?.before(element("p", "remark cut", "Nothing above is sent."));
-		this.#startsOver = true;
+	/** @param {boolean} startsOver */
+	startOver(startsOver) {
+		this.#cut.hidden = !startsOver;
+		this.draw();
+		this.thread.changed();
 	}
 
-	/** With the present settings. A request that was made before would give the same again, so it is sampled. */
-	write(again = false) {
+	/** With the present settings. A request that has been answered would give the same again, so it is sampled. */
+	write() {
 		this.send((model, messages) => {
-			const ask = withTask({ ...settings, messages }, this.task, model);
-			const key = JSON.stringify([model.model, ask]);
-			const repeats = again && (!this.#tried.size || this.#tried.has(key));
-			this.#tried.add(key);
-			return repeats ? anotherTry(ask) : ask;
+			const ask = firstAsk(messages, this.task, model);
+			return this.#versions.some(({ run }) => hasAnswered(run, ask, model)) ? anotherTry(ask) : ask;
 		});
 	}
 
-	/** True if it came to an end by itself. @param {Build} build @param {Edited} [origin] */
-	async send(build, origin, retry = () => void this.send(build, origin)) {
-		const run = new Run({ messages: this.asked }, origin);
-		const signal = this.play(run, retry);
+	/** A re-mask that gives the same words back makes way for a bolder one. @param {Build} build @param {Edited} [origin] */
+	async send(build, origin) {
+		const run = Object.assign(new Run({ messages: this.asked }, origin), { build });
+		const signal = this.play(run);
 		await generate(run, (model) => build(model, this.thread.messagesFor(this)), signal);
-		return !signal.aborted;
+		const tries = origin?.tries ?? TRIES.length;
+		if (!origin || !run.changedNothing || tries >= TRIES.length || signal.aborted) return;
+		this.send((model, messages) => anotherTry(build(model, messages), tries), { ...origin, tries: tries + 1 });
 	}
 
-	/** Adds a version and plays it. Returns the signal that Stop gives. @param {Run} run */
-	play(run, retry = () => this.write()) {
+	/** Repeats the action that made it. @param {Run} run */
+	#retry(run) {
+		const build = run.build ?? (run.origin && editing(run, () => run.ask));
+		if (build) this.send(build, run.origin);
+		else this.write();
+	}
+
+	/** Plays an attempt. Returns the signal that Stop gives. @param {Run} run */
+	play(run) {
 		const { signal, finish } = startJob();
-		const old = this.answer?.run.text ? this.answer : undefined;
-		const answer = this.#add(run, () => {
-			finish();
-			// Only a stop that has left some words takes an old answer's place.
-			if (old && run.failure && !(run.failure.code === "stopped" && run.text)) {
-				if (!run.text) this.versions.pop();
-				this.show(old);
-			} else this.draw();
+		const answer = this.#answerOf(run);
+		// Not when its playback ends, or a reload would lose it until then.
+		answer.onend = () => {
+			if (!(this.#version ? addsSomething(run) : run.done || run.text)) return;
+			this.#versions = [...this.#versions.filter(({ run }) => !run.broke), answer];
+			[this.#version, this.#attempt] = [answer, undefined];
 			this.thread.changed();
-			if (run.done) announce(run.text);
+		};
+		answer.onsettle = () => {
+			finish();
 			const { bottom } = answer.canvas.node.getBoundingClientRect();
+			if (this.#version && this.#version !== answer) this.#show(this.#version);
+			else this.draw();
+			if (run.done && !run.changedNothing) announce(run.text);
 			// A visitor who has scrolled away is left there, unless it has failed.
 			if (run.failure || (bottom > 0 && bottom < innerHeight)) reveal(this.#notes.querySelector(".note"));
 			reveal(answer.node.querySelector(".changed"));
-		});
-		this.#attempt = { run, retry };
+		};
+		this.#attempt = run;
 		signal.addEventListener("abort", () => answer.player.seek(Infinity));
-		this.show(answer);
+		this.#show(answer);
 		answer.player.play();
 		return signal;
 	}
 
-	/** @param {Run[]} runs Ended ones. @param {number} shown */
-	restore(runs, shown) {
-		for (const run of runs) this.#add(run, () => {}).player.seek(Infinity);
-		this.show(this.versions[shown] ?? this.versions[0]);
+	/** As the stored chat has it. */
+	record() {
+		const runs = this.#versions.map(({ run }) => ({ lines: ndjson(run.lines), origin: run.origin }));
+		const shown = this.#version ? this.#versions.indexOf(this.#version) : -1;
+		return { asked: this.asked, task: this.task, startsOver: this.startsOver, runs, shown };
 	}
 
-	/** @param {Run} run @param {() => void} onsettle */
-	#add(run, onsettle) {
-		/** @type {Answer} */ const answer = new Answer(run, () => this.#edits(answer), onsettle);
-		this.versions = [...this.versions.filter(({ run }) => run.text || run.done), answer];
-		return answer;
+	/** @param {Run[]} runs Ended ones. @param {number} shown */
+	restore(runs, shown) {
+		this.#versions = runs.map((run) => this.#answerOf(run));
+		const unanswered = new Run({ messages: this.asked });
+		unanswered.add({ code: "unfinished", error: "This was not answered." });
+		const answer = this.#versions[shown] ?? this.#versions[0] ?? this.#answerOf(unanswered);
+		for (const { player } of new Set([answer, ...this.#versions])) player.seek(Infinity);
+		this.#show(answer);
 	}
 
 	remove() {
@@ -112,11 +138,17 @@ export class Turn {
 		this.node.remove();
 	}
 
+	/** @param {Run} run @returns {Answer} */
+	#answerOf(run) {
+		return new Answer(run, () => this.#edits(run));
+	}
+
 	/** @param {Answer} answer */
-	show(answer) {
+	#show(answer) {
 		const focused = this.node.contains(document.activeElement);
 		this.answer?.inspector.close();
 		this.answer = answer;
+		if (this.#versions.includes(answer)) this.#version = answer;
 		this.#listening.abort();
 		this.#listening = new AbortController();
 		answer.inspector.listen(this.#listening.signal);
@@ -131,59 +163,37 @@ export class Turn {
 	/** Turns to another version, and keeps the keyboard on the arrows. @param {Answer} answer */
 	#page(answer) {
 		const pressed = document.activeElement?.ariaLabel;
-		this.show(answer);
+		this.#attempt = undefined;
+		this.#show(answer);
 		const arrows = [...this.#actions.querySelectorAll("button")].slice(0, 2).filter((arrow) => !arrow.disabled);
 		(arrows.find((arrow) => arrow.ariaLabel === pressed) ?? arrows[0])?.focus();
 		announce(answer.run.text);
 	}
 
 	markIfOutdated() {
-		/** @param {Message[]} messages */
-		const spelled = (messages) => JSON.stringify(messages.map(({ content }) => content.normalize().trim()));
 		const sent = this.answer?.run.first?.messages;
-		const differs = sent && spelled(sent.slice(0, -1)) !== spelled(this.thread.messagesFor(this).slice(0, -1));
+		const differs = sent && !areSame(sent.slice(0, -1), this.thread.messagesFor(this).slice(0, -1));
 		this.#outdated.textContent = differs ? "This answer was not written after the turns now shown above it." : "";
 	}
 
-	/** Token ids mean something only to the model that gave them. @param {Answer} answer */
-	#edits(answer) {
-		const { run } = answer;
+	/** @param {Run} run */
+	#edits(run) {
 		if (!run.ended || !run.latest?.ids || run.shaped || !model || model.model !== run.first?.model) return undefined;
-		const longer = goOn(run, model);
+		/** @param {(model: Model) => Edit | undefined} edit @param {number} [tries] */
+		const send = (edit, tries) =>
+			void this.send(editing(run, edit), { text: run.text, cutOff: run.cutOff, task: this.task, tries });
 		return {
 			/** @param {number} slot @param {number} id */
-			choose: (slot, id) => this.#edit(run, (model) => choose(run, slot, id, model)),
-			/** @param {number[]} slots */
-			remask: (slots) => this.#remask(answer, slots),
-			goOn: longer && (() => this.#edit(run, () => longer)),
+			choose: (slot, id) => send((model) => choose(run, slot, id, model)),
+			/** @param {Selected} selected */
+			remask: (selected) => send((model) => remask(run, selected, model), 1),
+			goOn: goOn(run, model) && (() => send((model) => goOn(run, model))),
 		};
 	}
 
-	/** @param {Run} run @param {(model: Model) => Ask} edit @param {number} [tries] */
-	#edit(run, edit, tries) {
-		/** @type {Build} */
-		const build = (served, messages) => {
-			if (served.model === run.first?.model) return { ...edit(served), messages };
-			throw new Refusal(`The server now runs ${served.model}, which cannot edit this answer.`);
-		};
-		return this.send(build, { text: run.text, cutOff: run.cutOff, tries });
-	}
-
-	/** Tries that give the same words back make way for a bolder one. @param {Answer} old @param {number[]} slots */
-	async #remask(old, slots) {
-		for (const tries of TRIES.keys()) {
-			const ended = await this.#edit(old.run, (model) => remask(old.run, slots, tries, model), tries + 1);
-			const tried = this.#attempt?.run;
-			if (!ended || !tried?.done || tried.text !== old.run.text || tries + 1 === TRIES.length) return;
-			stopJob();
-			this.versions.pop();
-			this.show(old);
-		}
-	}
-
-	/** The buttons and notes of the version on show. */
+	/** The buttons and notes of the answer on show. */
 	draw() {
-		const { answer, versions } = this;
+		const [answer, versions] = [this.answer, this.#versions];
 		this.#actions.replaceChildren();
 		this.#notes.replaceChildren();
 		if (!answer?.settled) return;
@@ -196,21 +206,24 @@ export class Turn {
 				iconButton("next", "Next version", () => this.#page(next), !next),
 			);
 		}
-		const again = iconButton("again", "Regenerate", () => this.write(true));
-		this.#actions.append(again, ...sharingButtons(answer.run, this.#notes));
-		const { run, retry } = this.#attempt?.run.failure ? this.#attempt : { run: answer.run, retry: () => this.write() };
-		if (run.failure) this.#notes.append(failureNote(run.failure, this.prompt, this.#retryButton(run, retry)));
-		const isFirst = versions.length === 1 && !this.node.previousElementSibling;
-		this.#notes.append(...remarksOn(answer.run, this.#edits(answer), isFirst));
+		const again = iconButton("again", "Regenerate", () => this.write());
+		this.#actions.append(again, ...runButtons(answer.run, this.#notes));
+		if (this.#attempt?.changedNothing) this.#notes.append(sameAgain(this.#attempt));
+		const failed = this.#attempt?.failure ? this.#attempt : answer.run;
+		const edit = this.thread.isChat ? [editButton(this.prompt)] : [];
+		if (failed.failure) this.#notes.append(failureNote(failed.failure, this.#retryButton(failed), ...edit));
+		const isFirst = versions.length === 1 && !this.#attempt && !this.node.previousElementSibling;
+		this.#notes.append(...remarksOn(answer.run, this.#edits(answer.run), isFirst));
 	}
 
-	/** @param {Run} run @param {() => void} retry */
-	#retryButton({ failure, ask }, retry) {
-		const outgrown = ["prompt", "messages"].includes(failure?.field ?? "") && ask.messages.length > 1;
-		if (!outgrown || this.startsOver) return button("Retry", retry);
+	/** @param {Run} run */
+	#retryButton(run) {
+		const outgrown = ["prompt", "messages"].includes(run.failure?.field ?? "") && run.ask.messages.length > 1;
+		if (!outgrown || this.startsOver) return button("Retry", () => this.#retry(run));
 		return button("Send without earlier turns", () => {
-			this.startOver();
-			this.write();
+			this.startOver(true);
+			if (run.origin) this.#retry(run);
+			else this.write();
 		});
 	}
 }

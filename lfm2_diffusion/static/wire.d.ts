@@ -2,7 +2,8 @@
 
 type Message = { role: string; content: string };
 type Alternative = { id: number; token: string; probability: number };
-type CanvasItem = string | number | object | null;
+type Gap = { min_tokens?: number; max_tokens?: number; regex?: string; replaces?: (number | null)[] };
+type CanvasItem = string | number | Gap | null;
 type Failure = { error: string; code: string; field?: string };
 
 interface Settings {
@@ -94,7 +95,42 @@ interface Model {
 
 type Loading = { stage: string; progress?: number | null; error?: string; notice?: string | null };
 
+type Field = { name: string; type?: string; description?: string; enum?: string[] };
+type Extraction = { texts: [string]; fields: (string | Field)[] | { properties: object } };
+type Classification = {
+	texts: [string];
+	question: string;
+	labels: string[];
+	examples?: { text: string; label: string }[];
+};
+
+type Classified = { label: string; scores: Record<string, number> };
+type Extracted = {
+	values: Record<string, unknown>;
+	spans: Record<string, [number, number][]>;
+	confidence: Record<string, number>;
+	ambiguous?: Record<string, string>;
+};
+
 // The page's own.
 
-type Edited = { text: string; cutOff: boolean; tries?: number };
-type Draft = { prompt: string; gaps?: string; fields?: string; question?: string; labels?: string };
+/** What an edit's request does not say about the answer that it edits. */
+type Edited = {
+	/** A link or a saved run has `kept` in its place. */
+	text?: string;
+	/** How many UTF-16 units at its start and its end the edit left as they were. */
+	kept?: [number, number];
+	cutOff: boolean;
+	task?: Task;
+	/** Of a re-mask, with this one. */
+	tries?: number;
+};
+
+/** Makes a request when the model is ready. */
+type Build = (model: Model, messages: Message[]) => Ask;
+
+/** Slots in order, and the text of the first and the last that lies outside the selection. */
+type Selected = { slots: number[]; before: string; after: string };
+
+/** What a view's boxes hold, by their names. */
+type Draft = Record<string, string>;

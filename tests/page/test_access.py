@@ -48,10 +48,8 @@ def test_no_serious_axe_finding_and_no_sideways_scroll(visit, scheme, width):
     for view, field, typed in [("Extract", "Fields", "known: boolean"), ("Classify", "Labels", "yes, no")]:
         visitor.pick(view)
         check()
-        visitor.field(field).fill(typed)
-        visitor.prompt.fill(FRANCE)
-        visitor.button("Send").click()
-        expect(visitor.turn.locator("li.meter").first).to_be_visible()
+        visitor.submit(view, Text=FRANCE, **{field: typed})
+        expect(visitor.button("Download result")).to_be_visible()
         expect(visitor.button("Send")).to_be_visible()
         check()
     visitor.pick("Race")

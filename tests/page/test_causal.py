@@ -78,8 +78,7 @@ def test_an_answer_is_continued_and_edited_in_its_own_mode(visitor, mode):
 
     visitor.canvas.locator(".token:not(:empty)").nth(1).click()
     visitor.card.get_by_role("button", name="Re-mask").click()
-    visitor.version(4)
-    assert any(isinstance(item, dict) for item in visitor.request()["canvas"]) and visitor.reply()[-1]["done"]
+    assert any(isinstance(item, dict) for item in visitor.request(3)["canvas"]) and visitor.reply(3)[-1]["done"]
     assert {visitor.request(index)["mode"] for index in (0, 1, 2, 3)} == {mode}
 
 

@@ -140,6 +140,23 @@ def test_markdown_drops_no_mark_that_is_text(visitor, text, shown):
     assert " ".join(visitor.turn.locator(".reading").text_content().split()) == (shown or text)
 
 
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("def f(xs):\n    for x in xs:\n        n += x\n\n    return n", None),
+        ("    # first\n\tx = 1", None),
+        ("```py\nif x:\n    y\n```", "if x:\n    y"),
+        ("- a\n  - b\n    more\n- c", "a\nb\nmore\nc"),
+    ],
+)
+def test_markdown_keeps_an_indent_that_is_no_markup(visitor, text, shown):
+    *frames, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    visitor.open_run(dump([*frames, done | {"text": text}]))
+    visitor.answer()
+    visitor.pick("Markdown")
+    assert visitor.turn.locator(".reading").inner_text().rstrip() == (shown or text)
+
+
 def test_an_example_leaves_the_draft_and_a_double_click_sends_once(visit, relay):
     visitor = visit(relay.url)
     visitor.prompt.fill(SKY)
@@ -152,6 +169,39 @@ def test_an_example_leaves_the_draft_and_a_double_click_sends_once(visit, relay)
     expect(visitor.turn.locator(".position")).to_have_text("step 1 of 1")
     expect(visitor.button("Stop")).to_be_visible()
     expect(visitor.page.locator(".turn")).to_have_count(2)
+
+
+def test_enter_leaves_a_running_answer_and_the_draft_alone(visit, relay):
+    relay.stall_at = 2
+    visitor = visit(relay.url)
+    visitor.prompt.fill(SKY)
+    visitor.button("Send").click()
+    expect(visitor.canvas.locator(".token").first).to_be_visible()
+    visitor.page.keyboard.type(f"{FRANCE}\n")
+    expect(visitor.page.locator("#hint")).to_contain_text("not finished yet")
+    relay.resume.set()
+    assert visitor.answer() == BLUE
+    expect(visitor.page.locator("#hint")).to_be_empty()
+    visitor.page.keyboard.press("Enter")
+    assert visitor.request(1)["messages"][-1]["content"] == FRANCE
+
+
+def test_a_double_click_on_continue_goes_on_once_and_selects_nothing(visitor):
+    visitor.set(Length=16)
+    visitor.ask(SKY)
+    box, mouse = visitor.button("Continue").bounding_box(), visitor.page.mouse
+    mouse.click(box["x"] + 5, box["y"] + 5)
+    assert visitor.version(2) == BLUE
+    # The answer has grown under the pointer.
+    box = visitor.slot(3).bounding_box()
+    mouse.move(box["x"] + 5, box["y"] + 5)
+    mouse.down(click_count=2)
+    mouse.up(click_count=2)
+    assert visitor.page.evaluate("String(getSelection())") == ""
+    expect(visitor.card.get_by_role("button", name="Re-mask")).to_have_count(0)
+
+    visitor.slot(3).dblclick()
+    assert visitor.page.evaluate("String(getSelection())").strip() == "blue"
 
 
 def test_a_pause_after_the_end_puts_stop_out(visit):

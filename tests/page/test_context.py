@@ -63,12 +63,12 @@ def test_a_failed_try_leaves_the_old_answer_with_the_error_beside_it(visit, chan
     visitor.page.route("**/api/generate", lambda route: route.fulfill(body=broken), times=1)
     change(visitor)
     expect(visitor.turn.locator(".failure p")).to_have_text("It broke.")
-    assert visitor.version(2, of=3 if frames else 2) == old
+    assert visitor.version(2) == old
     visitor.ask("Hi")
     assert visitor.contents() == [FRANCE, old, "Hi"]
 
     visitor.earlier(0).press("Retry")
-    visitor.earlier(0).version(4 if frames else 3)
+    visitor.earlier(0).version(3)
     assert visitor.request().get("canvas") == visitor.request(2).get("canvas")
     expect(visitor.page.locator(".failure")).to_have_count(0)
 

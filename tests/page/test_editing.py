@@ -73,18 +73,12 @@ def test_a_selection_becomes_a_gap_and_words_that_come_back_are_called_sure(visi
     visitor.select(2, 3)
     visitor.button("Re-mask 2 tokens").click()
     expect(visitor.turn).to_contain_text("The model is sure of these words")
-    assert visitor.version(2) == PARIS
+    assert visitor.answer() == PARIS
+    expect(visitor.turn.locator(".actions")).to_have_text("")
     tries = [visitor.request(index) for index in (1, 2, 3)]
-    assert [one["canvas"] for one in tries] == [[*ids[:2], {"min_tokens": 1, "max_tokens": 8}, *ids[4:]]] * 3
+    gap = {"replaces": ids[2:4], "min_tokens": 1, "max_tokens": 8}
+    assert [one["canvas"] for one in tries] == [[*ids[:2], gap, *ids[4:]]] * 3
     assert [one["temperature"] for one in tries] == [0.7, 1.1, 1.5]
-    expect(visitor.turn.locator(".figures")).to_contain_text("2 tokens")
-    expect(visitor.turn).not_to_contain_text("Cut off")
-
-    # The slots that the gap did not use are no part of the next edit.
-    visitor.slot(0).click()
-    visitor.card.locator(".alternative:enabled, .button").last.click()
-    visitor.version(3)
-    assert visitor.request()["canvas"][1:] == ids[1:]
 
 
 def test_other_words_stand_out_and_are_brought_into_sight(visit, causal_server):
@@ -126,14 +120,24 @@ def test_a_drawn_token_is_among_its_alternatives_and_raw_ones_are_named(visitor)
     expect(visitor.card.locator(".alternative")).to_have_text(names)
 
 
+def test_the_card_of_a_split_character_names_whole_characters(visitor):
+    first, *_, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    pieces = {"\\x80": 0.4, "\\x8a": 0.2, "\\xf0\\x9f": 0.1, "!": 0.08, "\\xe2": 0.05}
+    listed = [{"id": id, "token": token, "probability": share} for id, (token, share) in enumerate(pieces.items())]
+    frame = {"step": 1, "tokens": ["", "", "😀"], "ids": [7, 8, 0], "revealed": [0, 1, 2], "alternatives": {2: listed}}
+    visitor.open_run(dump([first | {"tokens": [None] * 3}, frame, done | {"text": "😀"}]))
+    visitor.answer()
+    visitor.slot(2).click()
+    names = ["😀 40%", "😊 20%", "(part of a character) 15%", "! 8%"]
+    expect(visitor.card.locator(".alternative")).to_have_text(names)
+
+
 def test_a_character_split_over_slots_is_masked_whole(visitor):
     visitor.ask("Show a fox and a kanji.")
-    tokens = visitor.reply()[-2]["tokens"]
-    fox = next(slot for slot, token in enumerate(tokens) if "🦊" in token)
-    visitor.slot(fox).click()
+    tokens, ids = (visitor.reply()[-2][name] for name in ("tokens", "ids"))
+    visitor.slot(tokens.index("🦊")).click()
     visitor.card.get_by_role("button", name="Re-mask").click()
-    expect(visitor.turn.locator(".actions")).to_have_text("2/2")
-    assert visitor.request()["canvas"][:2] == [{"min_tokens": 2, "max_tokens": 12}, *visitor.reply(0)[-2]["ids"][4:5]]
+    assert visitor.request(1)["canvas"][:2] == [{"replaces": ids[:4], "min_tokens": 2, "max_tokens": 12}, ids[4]]
 
 
 def test_the_keyboard_alone_asks_inspects_selects_and_remasks(visitor):
@@ -153,33 +157,19 @@ def test_the_keyboard_alone_asks_inspects_selects_and_remasks(visitor):
     expect(visitor.button("Re-mask 2 tokens")).to_be_visible()
     keyboard.press("Tab")
     keyboard.press("Enter")
-    expect(visitor.turn.locator(".actions")).to_have_text("2/2")
+    expect(visitor.turn).to_contain_text("The model is sure of these words")
     assert [slot for slot, id in enumerate(visitor.request()["canvas"]) if isinstance(id, dict)] == [1]
     assert visitor.request()["canvas"][2] == visitor.reply(0)[-2]["ids"][3]
     expect(visitor.canvas).to_be_focused()
 
 
-def test_editing_an_answer_that_was_cut_off_leaves_continue(visitor):
-    visitor.set(Length=16)
-    visitor.ask(SKY)
-    visitor.select(2, 3)
-    visitor.button("Re-mask 2 tokens").click()
-    expect(visitor.turn).to_contain_text("Cut off at the length limit.")
-    start = visitor.version(2)
-    visitor.press("Continue")
-    longer = visitor.version(3)
-    assert longer.startswith(start) and len(longer) > len(start)
-
-
 def test_a_model_that_sees_only_its_block_says_so(visit, causal_server):
-    visitor = visit(causal_server.url)
-    visitor.pick("Fill")
-    visitor.field("Text with gaps").fill("one ___ three ___ five")
-    visitor.button("Send").click()
-    visitor.answer()
+    ready = causal_server.get("/api/ready").json() | {"shapes": False}
+    visitor = visit(causal_server.url, routes={"**/api/ready": lambda route: route.fulfill(json=ready)})
+    visitor.set(Length=8)
+    visitor.ask("Hi")
     expect(visitor.turn).not_to_contain_text("sees only")
-    visitor.canvas.locator(".token:not(:empty)").first.click()
-    visitor.card.locator(".alternative:enabled").first.click()
+    visitor.fill("Count.", "one ___ three ___ five")
     expect(visitor.turn).to_contain_text("sees only the rest of its block")
 
 

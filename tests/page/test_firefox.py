@@ -45,7 +45,7 @@ def test_ask_edit_export_reload_fill_and_extract(firefox, toy_server, tmp_path):
     find("#prompt").send_keys(SKY + Keys.ENTER)
     find("#chat .settled [value=markdown]").click()
     assert texts(".reading") == [BLUE]
-    find("[value=confidence]").click()
+    find("#chat [value=confidence]").click()
     find('.turn [data-slot="1"]').click()
     find(".alternative:enabled").click()
     find(".settled .changed")
@@ -59,11 +59,14 @@ def test_ask_edit_export_reload_fill_and_extract(firefox, toy_server, tmp_path):
     assert texts(".turn .canvas") == [edited] and texts(".actions") == ["2/2"]
 
     find("[value=fill]").click()
-    find("#prompt").send_keys(FRANCE)
+    find("[data-for=fill] [name=prompt]").send_keys(FRANCE)
     find("[name=gaps]").send_keys("The ___ of France is ___." + Keys.ENTER)
     find("#fill .settled")
     assert texts("#fill .canvas") == [PARIS]
     find("[value=extract]").click()
-    find("[name=fields]").send_keys("known: boolean" + Keys.ENTER)
-    find("#extract .settled")
-    assert texts("#extract .meter span") in (["known: true"], ["known: false"])
+    find("[data-for=extract] [name=text]").send_keys(PARIS)
+    find("[name=fields]").send_keys("city and country" + Keys.ENTER)
+    find("#extract .values")
+    firefox.refresh()
+    find("#extract .values")
+    assert texts("#extract dt") == ["city", "country"]

@@ -60,3 +60,14 @@ def test_each_lane_reads_the_whole_prompt_alone(visit, causal_server):
     expect(visitor.button("Replay")).to_be_visible()
     assert [visitor.reply(lane)[-1]["usage"]["cached_tokens"] for lane in (1, 2, 3)] == [0, 0, 0]
     assert visitor.page.evaluate("ended") == [0, 1, 2]
+
+
+def test_on_a_phone_all_three_lanes_end_above_the_composer(visit, causal_server):
+    phone = {"has_touch": True, "is_mobile": True, "viewport": {"width": 360, "height": 640}}
+    visitor = visit(causal_server.url, reduced_motion="reduce", **phone)
+    visitor.set(Length=12)
+    visitor.pick("Race")
+    visitor.send(SKY)
+    expect(visitor.button("Replay")).to_be_visible()
+    first, _, third = (lane.bounding_box() for lane in visitor.turn.locator(".lane").all())
+    assert first["y"] >= 0 and third["y"] + third["height"] <= visitor.page.locator("#composer").bounding_box()["y"]

@@ -86,3 +86,17 @@ def test_an_open_diffusion_model_brings_its_defaults_to_the_page(visit, tmp_path
             server.post("/v1/chat/completions", asked).json()["choices"][0]["message"]["content"]
             == visitor.reply()[-1]["text"]
         )
+
+
+def test_a_seed_outlasts_a_reload_and_regenerate_uses_it(visitor):
+    visitor.ask("Pick a colour.")
+    visitor.page.locator("#open-settings").click()
+    visitor.page.get_by_role("spinbutton", name="Seed").fill("42")
+    visitor.button("Done").click()
+    for version in (2, 3):
+        visitor.page.reload()
+        visitor.press("Regenerate")
+        visitor.version(version)
+        assert (visitor.request()["seed"], visitor.request()["temperature"]) == (42, 0.7)
+    visitor.page.locator("#open-settings").click()
+    expect(visitor.page.get_by_role("spinbutton", name="Seed")).to_have_value("42")

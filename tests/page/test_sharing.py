@@ -1,10 +1,12 @@
-"""Share links and saved runs. The files in data/ were written by version 1 and must open forever: never edit them."""
+"""Share links and saved runs. The files in data/ were written by earlier releases and must open forever: never edit them."""
 
 import json
-from urllib.parse import urlencode
+from itertools import pairwise
+from urllib.parse import quote, urlencode
 
+import pytest
 import requests
-from PIL import Image, ImageSequence
+from PIL import Image, ImageChops, ImageSequence
 from playwright.sync_api import expect
 
 from tests.page.visitor import DATA, FRANCE, MARKUP, PARIS, SKY, dump, parse
@@ -37,7 +39,7 @@ def test_a_version_1_link_opens_and_a_broken_one_names_its_fault(visit, toy_serv
     for broken, cause in [
         (fragment[:60], "it is damaged or cut short"),
         ("#" + urlencode({"v": 1, "request": ids}), "it is damaged or cut short"),
-        (fragment.replace("v=1", "v=2"), "it has version 2"),
+        (fragment.replace("v=1", "v=3"), "it has version 3"),
         ("#" + urlencode({"v": 1, "request": ids, "model": MARKUP}), f"it edits an answer by {MARKUP}"),
     ]:
         visitor.page.evaluate("fragment => { location.hash = fragment }", broken)
@@ -46,8 +48,43 @@ def test_a_version_1_link_opens_and_a_broken_one_names_its_fault(visit, toy_serv
     expect(visitor.page.locator(".turn")).to_have_count(1)
 
     visitor.page.evaluate("fragment => { location.hash = fragment }", fragment.partition("&model")[0])
-    expect(visitor.notices).to_contain_text("is cut short, and does not name its model")
+    expect(visitor.notices).to_contain_text("is damaged where it names its model")
     expect(visitor.page.locator(".turn")).to_have_count(2)
+
+
+def test_a_link_opens_at_the_end_of_a_sentence(visit, toy_server):
+    visitor = visit()
+    visitor.ask(FRANCE)
+    links = [visitor.copied("Copy link"), f"{toy_server.url}/{(DATA / 'link-v1.txt').read_text().strip()}"]
+    for turns, link in enumerate([link + end for link in links for end in (".", ").", "。")], 2):
+        visitor.page.evaluate("link => { location.href = link }", link)
+        expect(visitor.page.locator(".turn")).to_have_count(turns)
+        assert visitor.answer() == PARIS
+    expect(visitor.notices).to_be_empty()
+
+
+def test_a_link_that_is_cut_anywhere_or_encoded_twice_is_called_damaged(visitor):
+    visitor.set(Length=16)
+    visitor.ask(SKY)
+    visitor.press("Continue")
+    visitor.version(2)
+    new = "#" + visitor.copied("Copy link").partition("#")[2]
+    request = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "canvas": [300, None]})
+    old = "#" + urlencode({"v": 1, "request": request, "model": "smol+adapter"})
+    script = """async ([fragments, model]) => {
+        const { readLink, checkModel } = await import("./static/link.js");
+        return fragments.map(fragment => {
+            try { checkModel(readLink(fragment), { model }) } catch (error) { return error.message }
+        });
+    }"""
+    for link, model in [(new, "toy-lfm2"), (old, "smol+adapter")]:
+        cut = [link[:length] for length in range(len("#v="), len(link))]
+        twice = [link.replace("%", "%25"), "#" + quote(link[1:], safe="")]
+        whole, *broken = visitor.page.evaluate(script, [[link, *cut, *twice], model])
+        assert whole is None and set(broken) == {"it is damaged or cut short"}
+
+    visitor.page.evaluate("fragment => { location.hash = fragment }", "#" + quote(new[1:], safe=""))
+    expect(visitor.notices).to_have_text("This link cannot be opened: it is damaged or cut short.")
 
 
 def test_a_download_is_the_stream_and_plays_when_dropped(visitor):
@@ -107,7 +144,7 @@ def test_any_other_file_gets_its_cause(visitor):
         ]
     ):
         visitor.open_run(content, name=f"{number}.txt")
-        expect(visitor.notices).to_contain_text(f"{number}.txt cannot be played: {cause}.")
+        expect(visitor.notices).to_contain_text(f"{number}.txt cannot be opened: {cause}.")
     expect(visitor.page.locator(".turn")).to_have_count(0)
 
 
@@ -160,6 +197,23 @@ def test_an_export_is_a_gif_in_which_words_come(visitor):
         ink = [sum(frame.convert("L").histogram()[:60]) for frame in ImageSequence.Iterator(gif)]
     assert len(ink) == len(visitor.reply()) - 1
     assert ink[0] < ink[len(ink) // 2] < ink[-1]
+
+
+@pytest.mark.parametrize(("word", "direction"), [("שלום", -1), ("كتاب", -1), ("Hiya", 1)])
+def test_an_export_writes_each_script_in_its_own_direction(visitor, word, direction):
+    frames = [
+        {"step": step, "tokens": [*word[:step], *[None] * (4 - step)], "revealed": [step - 1]} for step in range(1, 5)
+    ]
+    idle = frames[-1] | {"step": 5, "revealed": []}
+    visitor.open_run(dump([FIRST | {"tokens": [None] * 4}, *frames, idle, REST[-1] | {"text": word}]))
+    visitor.answer()
+    with Image.open(visitor.downloaded("Export GIF")) as gif:
+        # The newest letter alone is blue.
+        line = [frame.convert("RGB").crop((0, 84, 720, 122)).split() for frame in ImageSequence.Iterator(gif)][1:5]
+    exported = [ImageChops.subtract(blue, red, offset=-15).getbbox()[0] for red, _, blue in line]
+    on_page = [visitor.slot(slot).bounding_box()["x"] for slot in range(4)]
+    for places in (exported, on_page):
+        assert all(direction * (after - before) > 0 for before, after in pairwise(places))
 
 
 def test_each_tab_has_a_salt_that_no_link_carries(visit):

@@ -32,7 +32,7 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
         visitor.prompt.press("Enter")
         visitor.page.keyboard.type("And of It")
         (tmp_path / "downloading").unlink()
-        expect(loading).to_have_text("Calibrating int8 weights")
+        expect(loading).to_have_text(re.compile("^Making the model faster for this computer"))
         (tmp_path / "calibrating").unlink()
 
         key, note = visitor.page.get_by_label("API key"), visitor.page.locator("#key")
@@ -53,6 +53,44 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
         expect(visitor.notices).to_have_text(held.NOTICE)
         assert "sesame" not in visitor.copied("Copy link")
         assert "sesame" not in visitor.page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
+
+
+def test_a_key_that_is_typed_again_never_reaches_the_chat(visit, toy_folder):
+    with serve(toy_folder, api_key="open-sesame", threads=1) as server:
+        visitor = visit(server.url, refused=[401])
+        keyboard, note = visitor.page.keyboard, visitor.page.locator("#key")
+        expect(note).to_contain_text("This server needs an API key.")
+        visitor.send(FRANCE)
+        expect(visitor.turn).to_contain_text("Waiting for the API key")
+        keyboard.type("open-sesam\n")
+        expect(note).to_contain_text("That key was refused.")
+        keyboard.type("open-sesame\n")
+        assert visitor.answer() == PARIS
+        expect(visitor.prompt).to_be_focused()
+        visitor.page.reload()
+        expect(visitor.page.locator(".turn")).to_have_count(1)
+        assert "sesam" not in visitor.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_a_restarting_server_is_waited_for(visit, toy_server):
+    stopping = {"ready": False, "stage": "stopping", "error": "The server is shutting down."}
+    states = [{"json": stopping}, {"json": {"error": "No upstream."}}]
+    visitor = visit(refused=[503])
+    page, loading = visitor.page, visitor.page.locator("#loading")
+    expect(page.locator("#model")).to_contain_text("toy-lfm2")
+
+    def begin_to_stop(route):
+        page.route("**/api/ready", lambda route: route.fulfill(status=503, **states[0]))
+        route.fulfill(status=503, json={"error": stopping["error"], "code": "shutdown"})
+
+    page.route("**/api/generate", begin_to_stop, times=1)
+    visitor.send(FRANCE)
+    expect(loading).to_have_text("The server is stopping. Waiting for it to come back")
+    states.pop(0)
+    expect(loading).to_contain_text("The server cannot be reached.")
+    expect(page.locator(".failure")).to_have_count(0)
+    page.unroute("**/api/ready")
+    expect(visitor.canvas).to_have_text(PARIS)
 
 
 def test_a_crowd_gives_a_place_in_line_or_a_time_to_retry(visit, toy_folder, tmp_path):
@@ -198,7 +236,7 @@ def test_a_lost_connection_can_be_retried(visit, relay):
     expect(visitor.canvas).to_have_text(BLUE)
 
 
-def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past(visit):
+def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past_and_take_it_back(visit):
     visitor = visit(refused=[400])
     first, *rest = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
     visitor.open_run(dump([first | {"messages": [{"role": "user", "content": "x " * 5000}]}, *rest]))
@@ -207,6 +245,12 @@ def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past(visit):
     expect(visitor.turn.locator(".failure")).to_contain_text("the limit is")
     visitor.button("Send without earlier turns").click()
     expect(visitor.canvas).to_have_text("Hello!")
-    expect(visitor.turn).to_contain_text("Nothing above is sent.")
+    expect(visitor.turn.get_by_text("Nothing above is sent.")).to_be_visible()
     visitor.ask(FRANCE)
     assert visitor.contents() == ["Hi", "Hello!", FRANCE]
+
+    visitor.page.reload()
+    visitor.button("Include earlier turns").click()
+    expect(visitor.page.get_by_text("Nothing above is sent.").locator("visible=true")).to_have_count(0)
+    visitor.send("Thanks")
+    assert visitor.contents()[1:] == [PARIS, "Hi", "Hello!", FRANCE, PARIS, "Thanks"]

@@ -116,6 +116,21 @@ def test_a_token_that_is_taken_back_becomes_a_mask_in_its_own_room(visitor):
     expect(visitor.turn.locator(".map .taken-back")).to_have_count(2)
 
 
+def test_a_corrected_token_and_its_forerunner_each_have_their_own_confidence(visitor):
+    first, *_, done = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
+    draft = {"step": 1, "tokens": ["Quik"], "revealed": [0], "confidence": [0.3]}
+    corrected = {"step": 2, "tokens": ["Quick"], "revealed": [0], "corrected": [0], "confidence": [0.8]}
+    visitor.open_run(dump([first | {"tokens": [None]}, draft, corrected, done]))
+    visitor.answer()
+    visitor.pick("Confidence")
+    for step, sure in [(2, 0.8), (1, 0.3)]:
+        visitor.slider.fill(str(step))
+        assert visitor.canvas.evaluate(LEVELS) == [sure]
+        visitor.slot(0).click()
+        expect(visitor.card).to_contain_text(f"{sure:.0%} sure")
+    assert visitor.turn.locator(".map").evaluate(LEVELS)[-2:] == [0.3, 0.8]
+
+
 def test_the_first_run_alone_is_explained(visitor):
     visitor.open_run(verified_run())
     expect(visitor.turn.locator(".explanation")).to_contain_text("is taken back")

@@ -26,6 +26,13 @@ window.fetch = (url, options) => {
     return response;
 };
 """
+SELECT = """(canvas, offsets) => {
+    const walker = document.createTreeWalker(canvas, NodeFilter.SHOW_TEXT), places = [];
+    for (let node, seen = 0; (node = walker.nextNode()); seen += node.length)
+        for (const [end, offset] of offsets.entries())
+            if (offset >= seen && offset <= seen + node.length) places[end] = [node, offset - seen];
+    getSelection().setBaseAndExtent(...places.flat());
+}"""
 
 
 class Visitor:
@@ -90,6 +97,26 @@ class Visitor:
         self.page.get_by_role("textbox", name="Text with gaps").fill(text)
         return self.ask(prompt)
 
+    def submit(self, view, **boxes):
+        """Fills a view's boxes, by their labels, and presses Send."""
+        self.pick(view)
+        for name, text in boxes.items():
+            self.field(name).fill(text)
+        self.button("Send").click()
+
+    def call(self, module, name, *arguments):
+        """A function of the page's. For a refusal, its message."""
+        script = """async ([module, name, given]) => {
+            try { return (await import(`./static/${module}.js`))[name](...given) } catch (error) { return error.message }
+        }"""
+        return self.page.evaluate(script, [module, name, list(arguments)])
+
+    def another_tab(self, url):
+        page = self.page.context.new_page()
+        page.goto(url)
+        page.evaluate("document.getElementById('real-time').checked = true")
+        return Visitor(page)
+
     def set(self, *choices, **sliders):
         self.page.locator("#open-settings").click()
         for choice in choices:
@@ -110,6 +137,21 @@ class Visitor:
         self.page.mouse.down()
         self.page.mouse.move(end["x"] + end["width"] - 1, end["y"] + end["height"] / 2)
         self.page.mouse.up()
+
+    def select_text(self, start, stop):
+        """By offsets into the canvas's text, in UTF-16 units."""
+        self.canvas.evaluate(SELECT, [start, stop])
+
+    def remask(self, words):
+        """The last place where they stand."""
+        before = self.canvas.text_content().rpartition(words)[0]
+        self.select_text(units(before), units(before + words))
+        self.card.get_by_role("button", name="Re-mask").click()
+
+    def downloaded(self, button):
+        with self.page.expect_download() as download:
+            self.press(button)
+        return download.value.path()
 
     def open_run(self, content, name="run.ndjson"):
         data = content if isinstance(content, bytes) else content.encode()
@@ -132,6 +174,10 @@ class Visitor:
             for name, changes in line.pop("changed", {}).items():
                 line[name] = [changes.get(str(slot), entry) for slot, entry in enumerate(before[name])]
         return lines
+
+
+def units(text):
+    return len(text.encode("utf-16-le")) // 2
 
 
 def parse(ndjson):

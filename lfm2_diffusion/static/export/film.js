@@ -1,9 +1,12 @@
 /** Draws a run as an animated GIF. The page loads this folder only for an export. */
 /** @import { Run } from "../run.js" */
+import { element } from "../dom.js";
 import { applyPalette, GIFEncoder, quantize } from "./gifenc.js";
 
 const [WIDTH, MARGIN, LINE, MOST_LINES] = [720, 36, 38, 14];
-const [HEAD, FOOT] = [84, 56];
+const [HEAD, FOOT, BASELINE] = [84, 56, 25];
+/** How far a letter may reach out of its slot. */
+const OVERHANG = 0.5;
 const MOST_FRAMES = 120;
 const DELAY_MS = { first: 600, least: 60, most: 220, run: 6000, last: 2500 };
 const COLOURS = {
@@ -15,15 +18,23 @@ const COLOURS = {
 	glow: "#dfe1fa",
 };
 const FONTS = { word: "23px Charter, Georgia, serif", prompt: "600 17px system-ui", small: "13px system-ui" };
+const RULER = {
+	position: "fixed",
+	visibility: "hidden",
+	width: `${WIDTH - 2 * MARGIN}px`,
+	font: FONTS.word,
+	lineHeight: `${LINE}px`,
+	whiteSpace: "pre-wrap",
+	overflowWrap: "anywhere",
+};
 
-/** @typedef {{ x: number, line: number, width: number }} Place */
+/** @typedef {{ x: number, line: number, width: number, text: string | null, shown: string, rtl: boolean }} Place */
 
 /** @param {Run} run */
 export async function film(run) {
 	const canvas = document.createElement("canvas");
 	const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d", { willReadFrequently: true }));
-	pen.font = FONTS.word;
-	const places = layOut(pen, run.latest.tokens.slice(0, run.length));
+	const places = layOut(run.latest.tokens.slice(0, run.length));
 	const lines = Math.min((places.at(-1)?.line ?? 0) + 1, MOST_LINES);
 	const [width, height] = [WIDTH, HEAD + lines * LINE + FOOT];
 	Object.assign(canvas, { width, height });
@@ -48,24 +59,40 @@ export async function film(run) {
 	return gif.bytes();
 }
 
-/** Where each slot stands in the finished answer. A word moves to the next line whole, if it fits on one. */
-/** @param {CanvasRenderingContext2D} pen @param {(string | null)[]} tokens @returns {Place[]} */
-function layOut(pen, tokens) {
-	/** @param {string} text */ const widthOf = (text) => pen.measureText(text).width;
-	const room = WIDTH - 2 * MARGIN;
-	const texts = tokens.map((token) => token ?? " mmm");
-	let [x, line] = [0, 0];
-	return texts.map((text, slot) => {
-		const [, space, word, rest] = text.match(/^(\s*)(.*)([\s\S]*)$/) ?? [];
-		const breaks = space.split("\n");
-		if (breaks.length > 1) [x, line] = [0, line + breaks.length - 1];
-		x += widthOf(breaks[breaks.length - 1]);
-		const whole = widthOf(`${word}${texts.slice(slot + 1, slot + 9).join("")}`.split(/\s/)[0]);
-		if (x && x + (space && whole < room ? whole : widthOf(word)) > room) [x, line] = [0, line + 1];
-		const place = { x: MARGIN + x, line, width: widthOf(word) };
-		[x, line] = rest ? [0, line + rest.split("\n").length - 1] : [x + place.width, line];
-		return place;
+/**
+ * Where each slot stands in the finished answer. The browser lays it out, as it knows each script's direction and breaks.
+ * @param {(string | null)[]} tokens @returns {Place[]}
+ */
+function layOut(tokens) {
+	const ruler = element("div");
+	Object.assign(ruler.style, RULER);
+	const newParagraph = () => ruler.appendChild(element("div", { dir: "auto" }, "\u200b"));
+	let paragraph = newParagraph();
+	/** @param {string} text */
+	const add = (text) => {
+		for (const [index, part] of text.split("\n").entries()) {
+			if (index) paragraph = newParagraph();
+			paragraph.append(part);
+		}
+	};
+	const slots = tokens.map((text) => {
+		const shown = (text ?? " mmm").replaceAll("\t", "    ");
+		const [, space, word, rest] = shown.match(/^(\s*)(.*)([\s\S]*)$/) ?? [];
+		add(space);
+		const node = paragraph.appendChild(element("span", {}, word));
+		node.style.whiteSpace = "pre";
+		add(rest);
+		return { node, text, shown: space.slice(space.lastIndexOf("\n") + 1) + word };
 	});
+	document.body.append(ruler);
+	const corner = ruler.getBoundingClientRect();
+	const places = slots.map(({ node, text, shown }) => {
+		const { left, width, top, height } = node.getBoundingClientRect();
+		const [x, line] = [MARGIN + left - corner.left, Math.floor((top + height / 2 - corner.top) / LINE)];
+		return { x, line, width, text, shown, rtl: getComputedStyle(node).direction === "rtl" };
+	});
+	ruler.remove();
+	return places;
 }
 
 /** @param {CanvasRenderingContext2D} pen @param {Run} run @param {Frame} frame */
@@ -92,17 +119,45 @@ function drawSlots(pen, places, { tokens, guesses }, before, lines) {
 		places.findLast((_, slot) => tokens[slot] && tokens[slot] !== before.tokens[slot]) ??
 		places.findLast((_, slot) => tokens[slot]);
 	const top = Math.max(0, (newest?.line ?? 0) - lines + 1);
-	for (const [slot, { x, line, width }] of places.entries()) {
-		if (line < top || line >= top + lines || !width) continue;
-		const [token, guess, y] = [tokens[slot], guesses?.[slot], HEAD + (line - top) * LINE];
-		const isNew = token !== before.tokens[slot];
-		pen.fillStyle = guess || isNew ? COLOURS.glow : COLOURS.wash;
-		if (guess || isNew) pen.fillRect(x, y + 2, width - 1, LINE - 8);
-		else if (token === null) pen.fillRect(x, y + 13, width - 1, 11);
-		pen.font = token === null ? `italic ${FONTS.word}` : FONTS.word;
-		pen.fillStyle = token === null || isNew ? COLOURS.accent : COLOURS.ink;
-		pen.globalAlpha = token === null ? 0.55 : 1;
-		pen.fillText((token ?? guess ?? "").trim(), x, y + 25, width);
-		pen.globalAlpha = 1;
+	for (let line = top; line < top + lines; line++) {
+		const slots = [...places.keys()].filter((slot) => places[slot].line === line);
+		const y = HEAD + (line - top) * LINE;
+		/** By colour, the slots that hold their last token. */
+		const settled = { [COLOURS.ink]: new Path2D(), [COLOURS.accent]: new Path2D() };
+		for (const slot of slots.filter((slot) => places[slot].width)) {
+			const [{ x, width, text }, token, guess] = [places[slot], tokens[slot], guesses?.[slot]];
+			const isNew = token !== before.tokens[slot];
+			pen.fillStyle = guess || isNew ? COLOURS.glow : COLOURS.wash;
+			if (guess || isNew) pen.fillRect(x, y + 2, width - 1, LINE - 8);
+			else if (token === null) pen.fillRect(x, y + 13, width - 1, 11);
+			const colour = token === null || isNew ? COLOURS.accent : COLOURS.ink;
+			if (token !== null && token.trim() === text?.trim()) {
+				settled[colour].rect(x - OVERHANG, y, width + 2 * OVERHANG, LINE);
+				continue;
+			}
+			const font = token === null ? `italic ${FONTS.word}` : FONTS.word;
+			Object.assign(pen, { font, fillStyle: colour, globalAlpha: token === null ? 0.55 : 1 });
+			pen.fillText((token ?? guess ?? "").trim(), x, y + BASELINE, width);
+			pen.globalAlpha = 1;
+		}
+		const row = slots.map((slot) => places[slot]);
+		for (const [colour, region] of Object.entries(settled)) drawLine(pen, row, y, colour, region);
 	}
+}
+
+/**
+ * A line is written whole and shown in part, so that its letters join and its brackets turn as in the finished answer.
+ * @param {CanvasRenderingContext2D} pen @param {Place[]} row @param {number} y @param {string} colour @param {Path2D} region
+ */
+function drawLine(pen, row, y, colour, region) {
+	const words = row.filter(({ width }) => width);
+	if (!words.length) return;
+	const text = row.map(({ shown }) => shown).join("");
+	const { rtl } = words[0];
+	pen.save();
+	pen.clip(region);
+	Object.assign(pen, { font: FONTS.word, fillStyle: colour, direction: rtl ? "rtl" : "ltr" });
+	const starts = words.map(({ x, width }) => (rtl ? x + width : x));
+	pen.fillText(text.trim(), (rtl ? Math.max : Math.min)(...starts), y + BASELINE);
+	pen.restore();
 }

@@ -1,0 +1,28 @@
+/** The views, each with its thread, and which of them is on show. */
+import { ACTIVITIES } from "./activities.js";
+import { showBoxes } from "./composer.js";
+import { byId, choice } from "./dom.js";
+import { Thread } from "./thread.js";
+
+const names = Object.keys(ACTIVITIES);
+const tabs = choice("Activity", Object.fromEntries(names.map((name) => [name, ACTIVITIES[name].name])), showView);
+
+export let view = "chat";
+export const threads = Object.fromEntries(
+	names.map((name) => [name, new Thread(byId(name).children[1], name === "chat")]),
+);
+
+/** @param {string} name */
+export function showView(name) {
+	view = name;
+	tabs.set(name);
+	document.body.dataset.view = name;
+	for (const other of names) byId(other).hidden = other !== name;
+	byId("new").textContent = name === "chat" ? "New chat" : "Start over";
+	showBoxes(name);
+}
+
+export function startViews() {
+	byId("views").append(tabs.node);
+	showView(view);
+}
