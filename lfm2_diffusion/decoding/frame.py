@@ -40,6 +40,7 @@ class Frame:
     unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the model's blank id and no text
     gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
     result: object = None  # in the last frame, what the task returned
+    decision: object = None  # that of a task which has handed over to another
     seed: int = 0  # the request's, or the one that was drawn
     prompt_logprobs: tuple[SampledToken, ...] = ()  # for OpenAI's `echo`
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
@@ -25,7 +25,18 @@ class Task(ABC):
 
     @abstractmethod
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[object]:
-        """Fills the canvas. What it returns is the last frame's `result`, if no pass follows the answer's end."""
+        """Fills the canvas. What it returns is the last frame's `result`, if no pass follows the answer's end.
+
+        Or it leaves the canvas alone, and returns a `Handover`.
+        """
+
+
+class Handover(NamedTuple):
+    """Another task writes the answer, on a new canvas and the same KV cache."""
+
+    task: Task
+    params: DecodeParams
+    decision: object = None  # every frame tells it from then on
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from lfm2_diffusion.backends.passes import Pass, Result, SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.decoder import Decoder
+from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.grammar_canvas import GrammarCanvas
-from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.params import DecodeParams
+from lfm2_diffusion.decoding.plan import Handover, Plan, Task
 from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, slot_texts
@@ -20,24 +21,33 @@ MAX_PASSES_PER_SLOT = 16  # no decoder comes near it: a gap's search, the deares
 class DecodeState:
     def __init__(self, scheme: Scheme, tokenizer: Tokenizer, traits: Traits, plan: Plan) -> None:
         self.waiting: Pass | None = None  # None once the answer has ended
-        self.canvas = GrammarCanvas(plan, plan.task.grammar) if plan.task.grammar else Canvas(plan)
-        self._plan, self._tokenizer = plan, tokenizer
+        self._scheme, self._tokenizer, self._traits = scheme, tokenizer, traits
         self._result: object = None
+        self._decision: object = None
         self._prompt_logprobs: tuple[SampledToken, ...] = ()
         self._block = range(0)  # of the last pass: the canvas already has the next one's
-        self._passes_left = most_passes(plan)
-        self._decoder = self._decode(scheme, traits)
-        self._answer = self._detokenize(plan.stopping)
+        self._begin(plan.task, plan)
+
+    def _begin(self, task: Task, params: DecodeParams) -> None:
+        self.canvas = GrammarCanvas(params, task.grammar) if task.grammar else Canvas(params)
+        self.waiting, self._task, self._params = None, task, params
+        self._passes_left = most_passes(task, params)
+        self._decoder = self._decode()
+        self._answer = self._detokenize(params.stopping)
         if not self._answer.finish_reason:
             self.record(None)
 
     def record(self, result: Result | None) -> None:
         """Takes the waiting pass's result, or None to begin. Raises `RequestError` for a grammar that cannot go on."""
-        stopping, self._block = self._plan.stopping, self.canvas.block
+        stopping, self._block = self._params.stopping, self.canvas.block
         try:
             self.waiting = next(self._decoder) if result is None else self._decoder.send(result)
-        except StopIteration:
-            self.waiting, stopping = None, replace(stopping, when_full=True)
+        except StopIteration as ended:
+            if isinstance(ended.value, Handover):
+                task, params, self._decision = ended.value
+                self._begin(task, params)
+                return
+            self.waiting, self._result, stopping = None, ended.value, replace(stopping, when_full=True)
         self._passes_left -= 1
         self._answer = self._detokenize(stopping)
         if self._answer.finish_reason:
@@ -65,7 +75,7 @@ class DecodeState:
         )
         canvas.revealed.clear()
         canvas.corrected.clear()
-        gaps = self._plan.stopping.gaps if answer.finish_reason else ()
+        gaps = self._params.stopping.gaps if answer.finish_reason else ()
         return Frame(
             step=step,
             tokens=tokens,
@@ -84,31 +94,32 @@ class DecodeState:
             unused=frozenset(canvas.unused),
             gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
             result=self._result,
-            seed=self._plan.sampling.seed,
+            decision=self._decision,
+            seed=self._params.sampling.seed,
             prompt_logprobs=self._prompt_logprobs,
         )
 
-    def _decode(self, scheme: Scheme, traits: Traits) -> Decoder:
-        if self._plan.sampling.prompt_logprobs:
+    def _decode(self) -> Passes[object]:
+        if self._params.sampling.prompt_logprobs:
             self._prompt_logprobs = tuple((yield from Prefill(self.canvas).score_prompt()))
-        self._result = yield from self._plan.task.run(scheme, self.canvas, traits)
+        return (yield from self._task.run(self._scheme, self.canvas, self._traits))
 
     def _detokenize(self, stopping: StoppingCriteria) -> Detokenized:
         """Only a valid answer says `stop`, and none ends before its prompt is scored."""
-        plan, grammar = self._plan, self._plan.task.grammar
+        params, grammar = self._params, self._task.grammar
         answer = detokenize(self._tokenizer, self.canvas.ids, stopping)
-        if plan.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(plan.prompt.ids) - 1:
+        if params.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(params.prompt.ids) - 1:
             return replace(answer, finish_reason=None)
         if answer.finish_reason == "stop" and grammar and grammar.check and not grammar.check(answer.text):
             return replace(answer, finish_reason="length")
         return answer
 
 
-def most_passes(plan: Plan) -> int:
+def most_passes(task: Task, params: DecodeParams) -> int:
     """Whatever the task and the scheme."""
-    slots, denoising = len(plan.canvas), plan.denoising
+    slots, denoising = len(params.canvas), params.denoising
     steps = max(denoising.steps, denoising.block_steps * math.ceil(slots / denoising.block_size))
-    return len(plan.prompt.ids) + MAX_PASSES_PER_SLOT * (slots + plan.task.scored_tokens) + steps
+    return len(params.prompt.ids) + MAX_PASSES_PER_SLOT * (slots + task.scored_tokens) + steps
 
 
 def first_frame(tokenizer: Tokenizer, plan: Plan) -> Frame:

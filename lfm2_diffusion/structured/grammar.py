@@ -16,6 +16,7 @@ NO_FORCING = '%llguidance {"no_forcing": true}'
 FORCED_BYTES_PER_TOKEN = 8
 FORCING_SECONDS = 1.0  # of the thread's own processor time, for one run of forced text
 MAX_CAUSE_CHARACTERS = 300
+DIGITS, MAX_DIGITS = b"0123456789", 40  # in a row: any integer of 128 bits fits
 
 
 class Matcher:
@@ -50,11 +51,19 @@ class Grammar:
     ) -> None:
         """`check` judges a whole text, where the matcher is not the last word. Raises `RequestError`."""
         self.field, self.vocabulary, self.check, self._max_tokens = field, vocabulary, check, max_tokens
+        self._beginning = parser.deep_copy()
         self._start = self.ahead_of(parser)
         GrammarMatcher(self, self._start._replace(run=())).refuse_dead_end()
 
     def start(self) -> "GrammarMatcher":
         return GrammarMatcher(self, self._start._replace(parser=self._start.parser.deep_copy()))
+
+    def past(self, lead: str) -> "Grammar":
+        """Of what may follow that text. Raises `RequestError`."""
+        parser, whole = self._beginning.deep_copy(), self.check
+        parser.consume_tokens(self.vocabulary(lead))
+        check = (lambda rest: whole(lead + rest)) if whole else None
+        return Grammar(self.field, parser, self.vocabulary, self._max_tokens, check)
 
     def ahead_of(self, parser: LLMatcher) -> Ahead:
         """Moves the matcher over all that it forces. Raises `RequestError` if no answer has room for that."""
@@ -97,8 +106,9 @@ class Grammar:
 class GrammarMatcher(Matcher):
     """At a dead end it allows only an end token, and does not take that. So a draft may lead there without harm."""
 
-    def __init__(self, grammar: Grammar, place: LLMatcher | Ahead) -> None:
-        self._grammar, self._vocabulary, self._place = grammar, grammar.vocabulary, place
+    def __init__(self, grammar: Grammar, place: LLMatcher | Ahead, digits: int = 0) -> None:
+        """The text so far ends in so many `digits`."""
+        self._grammar, self._vocabulary, self._place, self._digits = grammar, grammar.vocabulary, place, digits
         self._next: dict[int, GrammarMatcher | None] = {}
 
     @cached_property
@@ -122,7 +132,7 @@ class GrammarMatcher(Matcher):
 
     def after(self, token: int) -> "GrammarMatcher | None":
         if token not in self._next:
-            self._next[token] = GrammarMatcher(self._grammar, self._moved(token)) if self._takes(token) else None
+            self._next[token] = self._moved(token) if self._takes(token) else None
         return self._next[token]
 
     def ends_with(self, token: int) -> bool:
@@ -146,7 +156,7 @@ class GrammarMatcher(Matcher):
         (run, parser, mask), vocabulary = self._ahead, self._vocabulary
         if run:
             return vocabulary.mask_of(run[:1])
-        bits = bytearray(mask or parser.compute_bitmask())
+        bits = bytearray(self._ending_the_number or mask or parser.compute_bitmask())
         if parser.is_error():
             return None
         if (closing := vocabulary.closing_id) is not None and self.ends_with(closing):
@@ -154,16 +164,29 @@ class GrammarMatcher(Matcher):
         early = [token for token in vocabulary.eos_token_ids if _has(bits, token) and not self.ends_with(token)]
         return _without(bits, [*vocabulary.suppress_tokens, *early])
 
+    @cached_property
+    def _ending_the_number(self) -> bytes | None:
+        """The grammar's bitmask without digits, once a number is too long and may end. In free text none is."""
+        if self._digits < MAX_DIGITS:
+            return None
+        mask, vocabulary = self._ahead.mask or self._ahead.parser.compute_bitmask(), self._vocabulary
+        others = int.from_bytes(mask, "little") & ~vocabulary.beginning_with(DIGITS)
+        return others.to_bytes(len(mask), "little") if others and not others & vocabulary.beginning_with(b"z") else None
+
     def _takes(self, token: int) -> bool:
         run, parser, _ = self._ahead
-        return token == run[0] if run else _takes(parser, token, self._vocabulary)
+        if run:
+            return token == run[0]
+        return _takes(parser, token, self._vocabulary) and (not (mask := self._ending_the_number) or _has(mask, token))
 
-    def _moved(self, token: int) -> LLMatcher | Ahead:
+    def _moved(self, token: int) -> "GrammarMatcher":
+        text = self._vocabulary.tokens[token]
+        digits = self._digits + len(text) if text.isdigit() else len(text) - len(text.rstrip(DIGITS))
         if self._ahead.run:
-            return self._ahead._replace(run=self._ahead.run[1:])
+            return GrammarMatcher(self._grammar, self._ahead._replace(run=self._ahead.run[1:]), digits)
         parser = self._ahead.parser.deep_copy()
         parser.consume_token(token)
-        return parser
+        return GrammarMatcher(self._grammar, parser, digits)
 
 
 def refusal(field: str, cause: str) -> RequestError:

@@ -54,6 +54,10 @@ class Vocabulary:
             mask[token // 8] |= 1 << token % 8
         return bytes(mask)
 
+    def beginning_with(self, firsts: bytes) -> int:
+        """A bit for each token whose first byte is one of these."""
+        return sum(self._beginning.get(byte, 0) for byte in set(firsts))
+
     def common_start(self, mask: bytes) -> int | None:
         """The token of the byte that all in the bitmask begin with, or else one of them. None if they differ."""
         bits = int.from_bytes(mask, "little")

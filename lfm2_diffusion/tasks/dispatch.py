@@ -1,6 +1,6 @@
 """Which task a request's own fields ask for. A route with a task of its own hands that to the planner instead."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from lfm2_diffusion.errors import RequestError
@@ -25,15 +25,20 @@ def lay_out_request(planning: Planning) -> Layout:
 
 
 def lay_out_structured(planning: Planning, spec: GrammarSpec, examples: Sequence[LabelledText] = ()) -> Layout:
+    refuse_rivals(planning, spec)
+    return (
+        choice.lay_out(planning, spec, examples) if spec.labels else _direct(generate.lay_out_grammar(planning, spec))
+    )
+
+
+def refuse_rivals(planning: Planning, spec: GrammarSpec, spared: Collection[str] = ()) -> None:
     given = {name: getattr(planning.request, name) for name in RIVALS}
     given |= {"suffix": planning.prompt.suffix, "stop_token_ids": planning.stop_token_ids}
     rivals = [other.field for other in planning.request.grammar_specs() if other != spec]
     for rival in rivals + [name for name, value in given.items() if value]:
-        raise RequestError(rival, f"Give {spec.field} or {rival}, not both.")
+        if rival not in spared:
+            raise RequestError(rival, f"Give {spec.field} or {rival}, not both.")
     planning.need_grammars(spec.field)
-    return (
-        choice.lay_out(planning, spec, examples) if spec.labels else _direct(generate.lay_out_grammar(planning, spec))
-    )
 
 
 def lay_out_canvas(planning: Planning) -> Layout:

@@ -54,14 +54,16 @@ def lay_out(planning: Planning, field: str, items: Sequence[int | str | None]) -
     )
 
 
-def lay_out_grammar(planning: Planning, spec: GrammarSpec) -> Layout:
+def lay_out_grammar(planning: Planning, spec: GrammarSpec, shown: GrammarSpec | None = None) -> Layout:
+    """The model may be `shown` only a part of the spec."""
     request, config = planning.request, planning.config
     [grammar] = planning.compile([spec])
+    hint = (shown or spec).hint() if request.show_schema and isinstance(planning.prompt, Chat) else ""
     return Layout(
         task=Generate(grammar),
         slots=(None,) * (request.max_tokens or config.open_ended_tokens),
         stopping=StoppingCriteria(ids=planning.stop_ids),  # nothing may cut or trim it
-        framing=Framing(hint=spec.hint() if request.show_schema and isinstance(planning.prompt, Chat) else ""),
+        framing=Framing(hint=hint),
         elastic=not request.max_tokens,
         tolerance=1.0 if config.tolerance else None,  # a value must not be merely plausible
     )

@@ -9,10 +9,8 @@ from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.checks import check_ids, cleaned, encode, refuse_huge
 from lfm2_diffusion.tasks.request import Request
-from lfm2_diffusion.text.chat import ChatTemplate, Message
+from lfm2_diffusion.text.chat import ChatTemplate, Message, Turn
 from lfm2_diffusion.text.tokenizer import Tokenizer
-
-Turn = tuple[str, str]  # a role, and its content
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +24,7 @@ class Chat(Prompt):
     """The request's own `prompt` or `messages`, through the chat template."""
 
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    tool_turns: tuple[Turn, ...] = ()  # the messages with calls and results as such, for a template that takes tools
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,14 @@ class Raw(Prompt):
 
     content: str | tuple[int, ...]
     add_special_tokens: bool = True  # before text, if the tokenizer has a start token
+
+
+class Offer(NamedTuple):
+    """Tools for a template that takes them. The prompt ends within a call of one, or else within a plain answer."""
+
+    tools: list[dict[str, object]]
+    called: str | None = None
+    tokens: int | None = None  # it is cut to so many
 
 
 class Framing(NamedTuple):
@@ -46,6 +53,7 @@ class Framing(NamedTuple):
     prefill: str = ""  # the start of the assistant's turn
     is_bare: bool = False  # the caller lays out the whole turn, so no empty thought goes before it
     is_direct: bool = False  # the answer's form leaves no room for a thought
+    offer: Offer | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,9 @@ class PromptEncoder:
                 "continue_final_message", "continue_final_message needs a last message of the assistant's."
             )
         if isinstance(prompt, Chat):
-            ids = self._chat_ids(self._turns(messages, framing), prompt, framing, request.continue_final_message)
+            ids = self._chat_ids(
+                self._turns(messages, prompt, framing), prompt, framing, request.continue_final_message
+            )
         else:
             ids = self._raw_ids(prompt)
         if not ids:
@@ -97,20 +107,22 @@ class PromptEncoder:
             raise RequestError(field, "empty prompt")
         return tuple(messages)
 
-    def _turns(self, messages: tuple[Message, ...], framing: Framing) -> list[Turn]:
-        if framing.turns:
-            characters = len(framing.prefill) + sum(len(content) for _, content in framing.turns)
-            refuse_huge("prompt", characters, self.max_prompt_tokens)
-            return [(role, cleaned("prompt", content)) for role, content in framing.turns]
+    def _turns(self, messages: tuple[Message, ...], chat: Chat, framing: Framing) -> list[Turn]:
         turns: list[Turn] = [(message.role, message.content) for message in messages]
+        if given := framing.turns or (chat.tool_turns if chat.tool_turns and self.chat.takes_tools else ()):
+            refuse_huge("prompt", len(framing.prefill) + sum(len(turn[1]) for turn in given), self.max_prompt_tokens)
+            turns = [(turn[0], cleaned("prompt", turn[1]), *turn[2:]) for turn in given]
         if framing.hint or framing.form:
-            asked = turns.pop()[1] if messages[-1].role == "user" else ""
+            asked = turns.pop()[1] if turns[-1][0] == "user" else ""
             turns.append(("user", "\n\n".join(filter(None, (framing.hint, asked, framing.form)))))
         return turns
 
     def _chat_ids(self, turns: list[Turn], chat: Chat, framing: Framing, continues: bool) -> list[int]:
         if continues:
             return self.chat.encode(turns, chat.chat_template_kwargs, continue_final_message=True)
+        if offer := framing.offer:
+            options = {**chat.chat_template_kwargs, "tools": offer.tools}
+            return self.chat.encode_opening(turns, options, offer.called)[: offer.tokens]
         ids, thought = self.chat.encode(turns, chat.chat_template_kwargs), list(self.config.empty_thought_ids)
         thinks = chat.chat_template_kwargs.get("enable_thinking", self.config.thinks and not framing.is_direct)
         if not (framing.is_bare or thinks or ids[-len(thought) :] == thought):

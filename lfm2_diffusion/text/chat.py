@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Literal, NoReturn
+from functools import cached_property
+from typing import Literal, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
@@ -19,6 +20,14 @@ from lfm2_diffusion.text.tokenizer import BREAK, REASONING_TAGS, Tokenizer
 _HERE = "\udffe"  # finds the end of a turn's content in the rendered text
 _NO_TOOLS: dict[str, object] = {"tools": None, "documents": None}  # as `transformers` passes them
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: object
+
+
+Turn = tuple[str, str, *tuple[ToolCall, ...]]  # a role, its content, and any calls
 
 
 class Message(BaseModel):
@@ -73,9 +82,9 @@ class ChatTemplate:
             raise LoadError(f"The chat template is not valid Jinja ({error}): fetch that file again.") from error
 
     def encode(
-        self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], continue_final_message: bool = False
+        self, turns: Sequence[Turn], options: Mapping[str, object], continue_final_message: bool = False
     ) -> list[int]:
-        """`turns` are (role, content), and `options` are variables of the template. Raises `RequestError`.
+        """`options` are variables of the template. Raises `RequestError`.
 
         With `continue_final_message` the ids end within the last turn, in place of opening another.
         """
@@ -83,24 +92,42 @@ class ChatTemplate:
             self._around_end(turns, options)[0] if continue_final_message else self._render(turns, options, True)
         )
 
+    def encode_opening(self, turns: Sequence[Turn], options: Mapping[str, object], tool: str | None) -> list[int]:
+        """Up to the arguments of a call of that tool, or with None up to a plain answer. Raises `RequestError`."""
+        if tool is None:
+            return self.encode([*turns, ("assistant", "")], options, continue_final_message=True)
+        called = self._render([*turns, ("assistant", "", ToolCall(tool, {_HERE: 0}))], options, False)
+        before, found, _ = called.partition(f'{{"{_HERE}')
+        if not found:
+            raise RequestError("tools", "The model's chat template leaves out a call's arguments.")
+        return self._tokenizer.encode_marked(before.removesuffix(" "))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """It shows tools, their results, and calls with their arguments in JSON."""
+        function = {"name": "probe", "description": "<purpose>", "parameters": {"type": "object", "properties": {}}}
+        turns: list[Turn] = [("user", "Hi"), ("assistant", "", ToolCall("probe", {_HERE: 0})), ("tool", "<result>")]
+        try:
+            text = self._render(turns, {"tools": [{"type": "function", "function": function}]}, True)
+        except RequestError:
+            return False
+        return all(part in text for part in ("<purpose>", f'{{"{_HERE}', "<result>"))
+
     def closing(self) -> str:
         """What the template writes after an answer. Raises `RequestError`."""
         return self._around_end([("user", "Hi"), ("assistant", "Hello")], {})[1]
 
-    def _around_end(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object]) -> tuple[str, str]:
-        *earlier, (role, content) = turns
+    def _around_end(self, turns: Sequence[Turn], options: Mapping[str, object]) -> tuple[str, str]:
+        *earlier, (role, content, *_) = turns
         before, found, after = self._render([*earlier, (role, content + _HERE)], options, False).partition(_HERE)
         if not found:
             raise RequestError("messages", "The model's chat template leaves out the last message.")
         return before, after
 
-    def _render(self, turns: Sequence[tuple[str, str]], options: Mapping[str, object], opens_answer: bool) -> str:
+    def _render(self, turns: Sequence[Turn], options: Mapping[str, object], opens_answer: bool) -> str:
         if self._default_system and turns[0][0] != "system":
             turns = [("system", self._default_system), *turns]
-        messages = [
-            {"role": role, "content": self._defuse(content, REASONING_TAGS if role == "assistant" else ())}
-            for role, content in turns
-        ]
+        messages = [self._message(*turn) for turn in turns]
         variables = _NO_TOOLS | {name: self._defuse(value) for name, value in options.items()}
         try:
             return self._template.render(
@@ -111,6 +138,11 @@ class ChatTemplate:
                 raise
             field = "chat_template_kwargs" if options else "messages"
             raise RequestError(field, f"The model's chat template cannot use these {field}.") from error
+
+    def _message(self, role: str, content: str, *calls: ToolCall) -> dict[str, object]:
+        message = {"role": role, "content": self._defuse(content, REASONING_TAGS if role == "assistant" else ())}
+        tool_calls = [{"type": "function", "function": call._asdict()} for call in calls]
+        return message | ({"tool_calls": self._defuse(tool_calls)} if calls else {})
 
     def _defuse(self, value: object, spared: Sequence[str] = ()) -> object:
         if isinstance(value, dict):

@@ -42,6 +42,7 @@ class StoppingCriteria:
     fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
     min_tokens: int = 0  # slots, within which no text ends the answer
+    healed: int = 0  # characters at the start of the first slot that are the prompt's
 
     def first_end(self, ids: Sequence[int | None], slots: range) -> int | None:
         part = ids[slots.start : slots.stop]
@@ -73,6 +74,8 @@ def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | No
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:
     """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
     tokens = slot_texts(tokenizer, ids)
+    if stopping.healed:
+        tokens[0] = (tokens[0] or "")[stopping.healed :]
     pieces = _settled_pieces(tokens, ids, stopping)
     raw, settled = "".join(pieces), len(pieces)
     offsets = list(accumulate(map(len, pieces), initial=0))  # where each piece begins, and where the last one ends

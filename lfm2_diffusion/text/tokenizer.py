@@ -2,7 +2,9 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -140,6 +142,15 @@ class Tokenizer:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]
+
+    def longer_tokens(self, start: bytes) -> list[int]:
+        """The ordinary ones whose text begins so, and goes on."""
+        ids, key = self._ids_by_text, self.token_bytes
+        return ids[bisect_right(ids, start, key=key) : bisect_left(ids, start + b"\xff", key=key)]
+
+    @cached_property
+    def _ids_by_text(self) -> list[int]:
+        return sorted(set(range(self.size)).difference(self._added_bytes), key=self.token_bytes)
 
     def _spell(self, token_id: int) -> bytes:
         if token_id in self._added_bytes:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lfm2_diffusion import Request, load
+from lfm2_diffusion.tasks.classify import Classification
 from tests.models.test_nemotron import ministral
 
 LABELS = ["very good", "very", " odd, 語 ", "bad"]
@@ -24,10 +25,33 @@ def test_the_likeliest_label_is_written_whatever_their_order(engine):
 def test_a_label_is_scored_by_all_its_tokens(causal_folder):
     engine, library = load(causal_folder, backend="float", threads=1), ministral(causal_folder)
     plan = engine.plan(Request(prompt="How was it?", structured_outputs={"choice": LABELS}))
+
+    def logprob(prompt, ids):
+        logits = library(torch.tensor([[*prompt, *ids[:-1]]])).logits[0, -len(ids) :].detach()
+        return float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum())
+
     for label, found in chosen(engine, LABELS).result.items():
-        ids = engine.tokenizer.encode(f" {label}.")
-        logits = library(torch.tensor([[*plan.prompt.ids, *ids[:-1]]])).logits[0, -len(ids) :].detach()
-        assert found == pytest.approx(float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum()), abs=1e-3)
+        ids, [blank] = engine.tokenizer.encode('very".' if label == "very" else label), plan.task.blanks
+        assert found == pytest.approx(logprob(plan.prompt.ids, ids) - logprob(blank, ids), abs=1e-3)
+
+
+def test_more_labels_take_no_more_passes_and_256_are_allowed(causal_engine):
+    labels = [f"label {number}" for number in range(256)]
+    assert chosen(causal_engine, labels[:20]).step == chosen(causal_engine, labels[:2]).step
+    assert len(chosen(causal_engine, labels).scores) == 256
+    with pytest.raises(ValueError, match="at most 256"):
+        chosen(causal_engine, [*labels, "more"])
+
+
+def test_examples_count_in_any_order_and_are_read_once(causal_engine):
+    examples = [{"text": f"It was {label}, I think.", "label": label} for label in LABELS]
+    asked = Classification(question="How was it?", labels=LABELS, texts=["A", "B"], examples=examples, cache_salt="new")
+    first, second = causal_engine.finish_all(plans := asked.plans(causal_engine.planner))
+    assert second.cached_tokens > 0.7 * len(plans[1].prompt.ids)
+    [plain], [shown] = (causal_engine.classify("How was it?", LABELS, ["A"], some) for some in ([], examples[::-1]))
+    assert plain != shown == asked.result(first)
+    with pytest.raises(ValueError, match=r"examples\.0\.label"):
+        causal_engine.classify("How was it?", ["a", "b"], ["A"], examples)
 
 
 def test_a_sampled_label_follows_its_score(causal_engine):
@@ -38,10 +62,10 @@ def test_a_sampled_label_follows_its_score(causal_engine):
     )
 
 
-def test_classifying_takes_out_the_bias_and_texts_do_not_bear_on_each_other(engine):
-    nothing, some = engine.classify("How was it?", LABELS, ["N/A", "Fine."])
-    assert nothing["scores"] == pytest.approx(dict.fromkeys(LABELS, 0.25))
-    assert some["scores"] != pytest.approx(nothing["scores"]) and some["label"] == max(LABELS, key=some["scores"].get)
+def test_classifying_scores_as_choice_does_and_texts_do_not_bear_on_each_other(engine):
+    other, some = engine.classify("How was it?", LABELS, ["Poor.", "Fine."])
+    assert some["scores"] == pytest.approx(chosen(engine, LABELS, "How was it?\n\nFine.").scores)
+    assert some["scores"] != pytest.approx(other["scores"]) and some["label"] == max(LABELS, key=some["scores"].get)
     [alone] = engine.classify("How was it?", LABELS[::-1], [" Fine.\r\n"])
     assert alone == some
 

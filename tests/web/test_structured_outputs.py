@@ -140,3 +140,13 @@ def test_classify_answers_in_order_and_refuses_by_name(server):
     assert len({result["scores"]["Rome"] for result in results}) > 1
     refused = server.post("/api/classify", body | {"texts": ["a"] * 65})
     assert (refused.status_code, refused.json()["field"]) == (400, "texts")
+
+
+def test_extract_answers_each_text_and_refuses_by_name(server):
+    body = {"texts": ["Ann is 30.", "Hi"], "fields": ["name", {"name": "age", "type": "integer"}]}
+    first, second = server.post("/api/extract", body).json()["results"]
+    assert [*first["values"]] == [*first["spans"]] == [*first["confidence"]] == ["name", "age"]
+    assert (second["values"]["age"], second["spans"]["age"]) == (None, [])
+    for field, value in {"texts": [" "], "fields": [{}], "examples": [{"text": "a", "values": {"name": "b"}}]}.items():
+        refused = server.post("/api/extract", body | {field: value})
+        assert (refused.status_code, refused.json()["field"]) == (400, field)

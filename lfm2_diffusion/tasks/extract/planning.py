@@ -101,9 +101,10 @@ def _as_written(field: WantedField, item: Item, text: str, converter: Converter)
     """An example must show the model a span, though it may give the number or the date that this stands for."""
     if field.options:
         spellings = dict(zip(field.options, wording.spellings(field), strict=True))
-        if item not in spellings:
+        loosely = {str(name).casefold(): spelt for option, spelt in spellings.items() for name in (option, spelt)}
+        if not (spelt := spellings.get(item) or loosely.get(str(item).strip().casefold())):
             raise ValueError(f"It is not one of {str(list(field.options))[:200]}.")
-        return spellings[item]
+        return spelt
     if written := converter.written(field.kind, item):
         return " ".join(written.split())
     wanted = " ".join(cleaned("examples", str(item)).split())

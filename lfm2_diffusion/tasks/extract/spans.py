@@ -22,7 +22,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 # A span never begins or ends within a word or a number. Marks between two words are the joint of the second.
 _WORD = regex.compile(
     rf"(?V1)(?P<joint>\s+|(?<=\w)[^\w\s{_UNSPACED}\u3000-\u303f\uff00-\uffef]+(?=\w))?\ufeff?"
-    rf"(?P<word>(?=[{_UNSPACED}])\X|(?:[\w--[{_UNSPACED}]]|(?<=\d)[.,](?=\d))+|(?=\S)\X)"
+    rf"(?P<word>(?=[{_UNSPACED}])\X|(?:[\w--[{_UNSPACED}]]|(?<=\d)[.,:](?=\d))+|(?=\S)\X)"
 )
 _BETWEEN_ITEMS = regex.compile(r"(?<!\d),|,(?!\d)|[;\n、]")
 _YEAR_AFTER_DAY = regex.compile(r"(?<=\b\d\d?), \d{4}\b")

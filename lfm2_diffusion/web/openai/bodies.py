@@ -1,6 +1,7 @@
 """The bodies of the two completions routes, and the plans that they ask for."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -11,14 +12,16 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.dispatch import lay_out_request, lay_out_structured
+from lfm2_diffusion.tasks.dispatch import lay_out_request
+from lfm2_diffusion.tasks.healing import with_healing
 from lfm2_diffusion.tasks.layout import LayOut
 from lfm2_diffusion.tasks.prompt import Chat, Raw
 from lfm2_diffusion.tasks.request import MAX_MESSAGES, Integer, Number, Options, Request
 from lfm2_diffusion.tasks.sampling import Logprobs
-from lfm2_diffusion.text.chat import Message
+from lfm2_diffusion.tasks.tools import plan_tools
+from lfm2_diffusion.text.chat import Message, Turn
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
-from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, forced_call
+from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, offered
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 128
@@ -96,7 +99,7 @@ class Body(Options):
         return self.vllm_xargs.diffusion_samples or self.n
 
     @property
-    def calls_a_tool(self) -> bool:
+    def offers_tools(self) -> bool:
         return False
 
     @property
@@ -114,11 +117,6 @@ class Body(Options):
     def prompts(self) -> Sequence[Chat | Raw]:
         raise NotImplementedError
 
-    def lay_out(self) -> LayOut:
-        """Its task."""
-        read = self.vllm_xargs.read()
-        return read.lay_out if read else lay_out_request
-
     def plans(self, engine: Engine) -> list[Plan]:
         """One per choice, prompt by prompt. Raises `RequestError`."""
         self._check()
@@ -127,17 +125,25 @@ class Body(Options):
             raise RequestError("n", f"That makes {choices} choices; the limit is {MAX_CHOICES}.")
         plan_for = partial(
             engine.plan,
-            lay_out=self.lay_out(),
             shows_canvas=self.diffusing and self.stream,
             logprobs=self._logprobs(),
             stop_token_ids=self.stop_token_ids,
             compiled={},
         )
-        limit = engine.planner.max_model_len
-        plans = [_plan_within(limit, partial(plan_for, prompt=prompt), request) for prompt in prompts]
+
+        def plan_within(prompt: Chat | Raw, lay_out: LayOut) -> Plan:
+            return _plan_within(
+                engine.planner.max_model_len, partial(plan_for, prompt=prompt, lay_out=lay_out), request
+            )
+
+        plans = [self._plan(engine, prompt, partial(plan_within, prompt)) for prompt in prompts]
         if self.listed_tokens is not None:
             _refuse_many_logprobs(choices, max(plans, key=_scored_slots), self.listed_tokens)
         return [plan.with_seed(plan.sampling.seed + sample) for plan in plans for sample in range(self.samples)]
+
+    def _plan(self, engine: Engine, prompt: Chat | Raw, plan_for: Callable[[LayOut], Plan]) -> Plan:
+        read = self.vllm_xargs.read()
+        return plan_for(read.lay_out if read else lay_out_request)
 
     def _check(self) -> None:
         """The fields that need or exclude each other."""
@@ -203,11 +209,23 @@ class ChatMessage(WithContent):
     refusal: str = ""
 
     def message(self) -> Message:
-        said = [part.text for part in self.content] + [self.refusal] * bool(self.refusal)
-        text = "\n".join(said + [call.text for call in self.tool_calls])
+        """With any calls or result as plain text."""
+        text = "\n".join(self._said() + [call.text for call in self.tool_calls])
         if self.role == "tool":
             return Message(role="user", content=f"The result of that call: {text}")
         return Message(role="system" if self.role == "developer" else self.role, content=text)
+
+    def turn(self) -> Turn:
+        role = "system" if self.role == "developer" else self.role
+        return role, "\n".join(self._said()).strip(), *(call.parsed() for call in self.tool_calls)
+
+    def _said(self) -> list[str]:
+        return [part.text for part in self.content] + [self.refusal] * bool(self.refusal)
+
+
+def chat_of(messages: Sequence[ChatMessage], chat_template_kwargs: dict[str, Any]) -> Chat:
+    has_tools = any(message.tool_calls or message.role == "tool" for message in messages)
+    return Chat(chat_template_kwargs, tuple(message.turn() for message in messages) if has_tools else ())
 
 
 def _name_of(tool: object) -> str | None:
@@ -224,7 +242,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template variables, such as `enable_thinking`.")
-    tools: Any = Field(None, description="Used only with a named or required `tool_choice`.")
+    tools: Any = Field(None, description="Functions that the model may call.")
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
 
     @model_validator(mode="before")
@@ -239,27 +257,31 @@ class ChatBody(Body):
         return fields
 
     @property
-    def calls_a_tool(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+    def offers_tools(self) -> bool:
+        return bool(self.tools) if self.tool_choice == "auto" else self.tool_choice != "none"
 
     @property
     def listed_tokens(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def prompts(self) -> list[Chat]:
-        return [Chat(self.chat_template_kwargs, bidirectional_spans=self.vllm_xargs.bidirectional_spans)]
+        chat = chat_of(self.messages, self.chat_template_kwargs)
+        return [replace(chat, bidirectional_spans=self.vllm_xargs.bidirectional_spans)]
 
-    def lay_out(self) -> LayOut:
-        if self.tool_choice == "auto" or self.tool_choice == "none":
-            return super().lay_out()
-        return partial(lay_out_structured, spec=forced_call(self.tools, self.tool_choice))
+    def _plan(self, engine: Engine, prompt: Chat | Raw, plan_for: Callable[[LayOut], Plan]) -> Plan:
+        if not self.offers_tools:
+            return super()._plan(engine, prompt, plan_for)
+        tools = offered(self.tools, self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None)
+        turns = [message.turn() for message in self.messages]
+        return plan_tools(plan_for, tools, turns, engine.planner.chat, may_answer=self.tool_choice == "auto")
 
     def _check(self) -> None:
         super()._check()
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true.")
-        if self.calls_a_tool and (rival := "diffusing" if self.diffusing else "read" if self.vllm_xargs.read() else ""):
-            raise RequestError(rival, f"Give {rival} or a forced tool_choice, not both.")
+        reads = self.vllm_xargs.read() or self.vllm_xargs.bidirectional_spans
+        if self.offers_tools and (rival := "diffusing" if self.diffusing else "read" if reads else ""):
+            raise RequestError(rival, f"Give {rival} or tools, not both.")
 
     def _request(self, config: ModelConfig) -> Request:
         messages = tuple(message.message() for message in self.messages)
@@ -301,6 +323,15 @@ class CompletionBody(Body):
     def prompts(self) -> list[Raw]:
         suffix, spans = self.suffix or "", self.vllm_xargs.bidirectional_spans
         return [Raw(one, self.add_special_tokens, suffix=suffix, bidirectional_spans=spans) for one in self.prompt]
+
+    def _plan(self, engine: Engine, prompt: Chat | Raw, plan_for: Callable[[LayOut], Plan]) -> Plan:
+        """A caller who gives ids, or asks for logprobs, means those very tokens."""
+        plan, is_text = (
+            super()._plan(engine, prompt, plan_for),
+            isinstance(prompt, Raw) and isinstance(prompt.content, str),
+        )
+        heals = is_text and self.logprobs is None and self.length != 0
+        return with_healing(plan, engine.config, engine.tokenizer) if heals else plan
 
     def _check(self) -> None:
         super()._check()

@@ -14,7 +14,7 @@ from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.lines import prediction_usage
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
 from lfm2_diffusion.web.openai.logprobs import LogprobsWriter
-from lfm2_diffusion.web.openai.tools import Call
+from lfm2_diffusion.web.openai.tools import new_call_id, prompt_tokens, tool_of
 
 MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
 
@@ -26,16 +26,15 @@ class Reply:
         self._chat = isinstance(body, ChatBody)
         self._id = ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12)
         self._created = int(time.time())
-        self._calls = [Call() for _ in plans] if body.calls_a_tool else []
+        self._call_ids = [new_call_id() for _ in plans]
 
     def whole(self, steps: Iterable[Step]) -> bytes:
         """Each choice is encoded as it ends: as objects, logprobs take ten times the memory."""
         choices, last_frames = {}, {}
         for index, frame in steps:
             text, slots = self._shown(index, frame)
-            message = (
-                {"content": None, "tool_calls": [self._calls[index].whole(text)]} if self._calls else {"content": text}
-            )
+            tool = tool_of(frame)
+            message = {"content": None, "tool_calls": [self._call(index, tool, text)]} if tool else {"content": text}
             content = {"message": {"role": "assistant"} | message} if self._chat else {"text": text}
             choice = self._choice(index, content, self._logprobs(index, frame, range(slots))) | self._ending(frame)
             choices[index], last_frames[index] = json_line(choice).rstrip(), frame
@@ -53,17 +52,24 @@ class Reply:
                         yield b": queue %d\n\n" % event.ahead
                     continue
                 index, frame = event
+                if self._body.offers_tools and not frame.decision:
+                    continue
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
                 elif (settled := self._shown(index, frame)) != sent.get(index):
                     if self._chat and not sent:
                         # As OpenAI's client needs them: in order, and alone, or it counts their logprobs twice.
                         for choice in range(len(self._plans)):
-                            yield _event(self._delta(choice, "", None, with_role=True))
+                            yield _event(self._opening(choice))
+                    if index not in sent and (tool := tool_of(frame)):
+                        yield _event(self._call_delta(index, self._call(index, tool, ""), None))
                     text, slots = sent.get(index, ("", 0))
                     logprobs = self._logprobs(index, frame, range(slots, settled[1])) if settled[1] > slots else None
-                    if settled[0] != text or logprobs:
-                        yield _event(self._delta(index, settled[0], logprobs, with_role=False, sent=text))
+                    if (news := settled[0][len(text) :]) or logprobs:
+                        if tool_of(frame):
+                            yield _event(self._call_delta(index, {"function": {"arguments": news}}, logprobs))
+                        else:
+                            yield _event(self._delta(index, news, logprobs, with_role=False))
                     sent[index] = settled
                 if frame.finish_reason:
                     # No content, not even "": a client that replaces text would blank the answer.
@@ -120,23 +126,27 @@ class Reply:
             text = text.partition(stop)[0]
         return text.lstrip() if self._chat else text
 
-    def _delta(
-        self, index: int, text: str, logprobs: dict[str, Any] | None, *, with_role: bool, sent: str = ""
-    ) -> dict[str, Any]:
-        news = text[len(sent) :]
-        delta: dict[str, Any] = {"role": "assistant"} if with_role else {}
-        if not self._calls:
-            delta["content"] = news
-        elif calls := self._calls[index].delta(sent, text):
-            delta["tool_calls"] = calls
-        return self._envelope([self._choice(index, {"delta": delta} if self._chat else {"text": news}, logprobs)])
+    def _opening(self, index: int) -> dict[str, Any]:
+        """What may yet be a call has no content."""
+        delta = {"role": "assistant"} | ({} if self._body.offers_tools else {"content": ""})
+        return self._envelope([self._choice(index, {"delta": delta}, None)])
+
+    def _delta(self, index: int, text: str, logprobs: dict[str, Any] | None, *, with_role: bool) -> dict[str, Any]:
+        delta = ({"role": "assistant"} if with_role else {}) | {"content": text}
+        return self._envelope([self._choice(index, {"delta": delta} if self._chat else {"text": text}, logprobs)])
+
+    def _call(self, index: int, tool: str, arguments: str) -> dict[str, Any]:
+        return {"id": self._call_ids[index], "type": "function", "function": {"name": tool, "arguments": arguments}}
+
+    def _call_delta(self, index: int, call: dict[str, Any], logprobs: dict[str, Any] | None) -> dict[str, Any]:
+        return self._envelope([self._choice(index, {"delta": {"tool_calls": [{"index": 0} | call]}}, logprobs)])
 
     @staticmethod
     def _choice(index: int, content: dict[str, Any], logprobs: object) -> dict[str, Any]:
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
 
     def _ending(self, frame: Frame) -> dict[str, Any]:
-        reason = "tool_calls" if self._calls and frame.finish_reason == "stop" else frame.finish_reason
+        reason = "tool_calls" if tool_of(frame) and frame.finish_reason == "stop" else frame.finish_reason
         reason = "length" if self._body.length == 0 else reason
         return {"finish_reason": reason} | ({"scores": frame.scores} if frame.scores else {})
 
@@ -149,14 +159,16 @@ class Reply:
     def _usage(self, last_frames: Mapping[int, Frame]) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
         firsts = range(0, len(self._plans), self._body.samples)
-        prompt = sum(len(self._plans[index].prompt.ids) + len(self._plans[index].prompt.tail_ids) for index in firsts)
+        prompts = {index: prompt_tokens(self._plans[index], last_frames[index]) for index in firsts}
+        prompt = sum(prompts.values())
+        cached = sum(min(last_frames[index].cached_tokens, tokens) for index, tokens in prompts.items())
         completion = sum(self._settled(frame)[1] for frame in last_frames.values())
         predicted = prediction_usage((self._plans[index], frame) for index, frame in last_frames.items())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(last_frames[index].cached_tokens for index in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         } | ({"completion_tokens_details": predicted} if predicted else {})
 
     def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:

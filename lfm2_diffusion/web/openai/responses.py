@@ -16,7 +16,7 @@ from lfm2_diffusion.tasks.request import MAX_MESSAGES, Integer
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.openai.bodies import Body, Lenient, as_text_part
-from lfm2_diffusion.web.openai.tools import Call
+from lfm2_diffusion.web.openai.tools import new_call_id, prompt_tokens, tool_of
 from lfm2_diffusion.web.openai.unsupported import NOT_IN_RESPONSES, refuse_fields
 
 Json = dict[str, Any]
@@ -71,7 +71,7 @@ class ResponsesBody(Lenient):
     instructions: str | None = None
     max_output_tokens: Integer | None = Field(default=None, ge=1)
     text: TextOptions = TextOptions()
-    tools: list[Json] = Field(default=[], description="Used only with a named or required `tool_choice`.")
+    tools: list[Json] = Field(default=[], description="Functions that the model may call.")
     tool_choice: str | Json = "auto"
     metadata: dict[str, str] = Field(default={})
     stream: bool = False
@@ -94,7 +94,7 @@ class ResponsesBody(Lenient):
             | own
             | {
                 "messages": system + [_message(item) for item in self.input if item.type != "reasoning"],
-                "tools": [{"function": tool} for tool in self.tools if tool.get("type") == "function"],
+                "tools": [{"type": tool.get("type"), "function": tool} for tool in self.tools],
                 "tool_choice": _tool_choice(choice),
                 "stream": self.stream,
             }
@@ -121,8 +121,9 @@ def _message(item: Item) -> Json:
 class ResponseReply:
     def __init__(self, model: str, body: ResponsesBody, chat: Body, plan: Plan) -> None:
         """`chat` is what the body comes to as a chat completion."""
-        self._plan, self._call = plan, Call() if chat.calls_a_tool else None
-        self._item_id = ("fc_" if self._call else "msg_") + secrets.token_hex(12)
+        self._plan, self._offers_tools = plan, chat.offers_tools
+        self._key, self._call_id = secrets.token_hex(12), new_call_id()
+        self._tool: str | None = None  # known from the first frame that is shown
         self._numbers = count()
         self._begun: Json = {
             "id": "resp_" + secrets.token_hex(12),
@@ -143,6 +144,7 @@ class ResponseReply:
 
     def whole(self, steps: Iterable[Step]) -> bytes:
         [(_, frame)] = steps
+        self._tool = tool_of(frame)
         return json_line(self._ended(frame))
 
     def stream(self, job: Job) -> Iterator[bytes]:
@@ -155,31 +157,32 @@ class ResponseReply:
                 if isinstance(event, Place):
                     yield b": queue %d\n\n" % event.ahead
                     continue
-                text, finished = event.frame.text, event.frame.finish_reason
-                if self._call and " " not in text and not finished:  # its name is not whole
+                frame = event.frame
+                if self._offers_tools and not frame.decision:
                     continue
                 if sent is None:
-                    yield from self._opening(text)
-                if news := self._body_of(text)[len(sent or "") :]:
+                    self._tool = tool_of(frame)
+                    yield from self._opening()
+                if news := frame.text[len(sent or "") :]:
                     yield self._about_text("delta", delta=news)
-                sent = self._body_of(text)
-                if finished:
-                    yield from self._closing(event.frame)
+                sent = frame.text
+                if frame.finish_reason:
+                    yield from self._closing(frame)
         except Exception as error:
             failure = cut_short(job, error)
             fault = {"code": "server_error", "message": failure.message}
             yield self._event("error", code=failure.code, message=failure.message, param=None, error=fault)
 
-    def _opening(self, text: str) -> Iterator[bytes]:
-        empty: Json = {"arguments": ""} if self._call else {"content": []}
-        yield self._event("response.output_item.added", output_index=0, item=self._item(text, "in_progress") | empty)
-        if not self._call:
+    def _opening(self) -> Iterator[bytes]:
+        empty: Json = {} if self._tool else {"content": []}
+        yield self._event("response.output_item.added", output_index=0, item=self._item("", "in_progress") | empty)
+        if not self._tool:
             yield self._in_item("response.content_part.added", content_index=0, part=_part(""))
 
     def _closing(self, frame: Frame) -> Iterator[bytes]:
         response = self._ended(frame)
         [item] = response["output"]
-        if self._call:
+        if self._tool:
             yield self._about_text("done", name=item["name"], arguments=item["arguments"])
         else:
             yield self._about_text("done", text=frame.text)
@@ -187,19 +190,20 @@ class ResponseReply:
         yield self._event("response.output_item.done", output_index=0, item=item)
         yield self._event(f"response.{response['status']}", response=response)
 
-    def _body_of(self, text: str) -> str:
-        return text.partition(" ")[2] if self._call else text
+    @property
+    def _item_id(self) -> str:
+        return ("fc_" if self._tool else "msg_") + self._key
 
     def _item(self, text: str, status: str) -> Json:
         item = {"id": self._item_id, "status": status}
-        if self._call:
-            return item | {"type": "function_call", "call_id": self._call.id, **self._call.whole(text)["function"]}
+        if self._tool:
+            return item | {"type": "function_call", "call_id": self._call_id, "name": self._tool, "arguments": text}
         return item | {"type": "message", "role": "assistant", "content": [_part(text)]}
 
     def _ended(self, frame: Frame) -> Json:
         is_cut, read, written = (
             frame.finish_reason == "length",
-            len(self._plan.prompt.ids),
+            prompt_tokens(self._plan, frame),
             frame.completion_tokens - frame.unused_slots,
         )
         status = "incomplete" if is_cut else "completed"
@@ -209,7 +213,7 @@ class ResponseReply:
             "output": [self._item(frame.text, status)],
             "usage": {
                 "input_tokens": read,
-                "input_tokens_details": {"cached_tokens": frame.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": min(frame.cached_tokens, read), "cache_write_tokens": 0},
                 "output_tokens": written,
                 "output_tokens_details": {"reasoning_tokens": 0},
                 "total_tokens": read + written,
@@ -217,7 +221,7 @@ class ResponseReply:
         }
 
     def _about_text(self, kind: str, **fields: object) -> bytes:
-        if self._call:
+        if self._tool:
             return self._in_item(f"response.function_call_arguments.{kind}", **fields)
         return self._in_item(f"response.output_text.{kind}", content_index=0, logprobs=[], **fields)
 

@@ -8,11 +8,10 @@ from pydantic import Field
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.tasks.checks import check_ids
-from lfm2_diffusion.tasks.prompt import Chat
 from lfm2_diffusion.tasks.request import MAX_MESSAGES, Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.gate import Gate
-from lfm2_diffusion.web.openai.bodies import ChatMessage, Lenient
+from lfm2_diffusion.web.openai.bodies import ChatMessage, Lenient, chat_of
 from lfm2_diffusion.web.openai.reads import Integers
 
 
@@ -33,7 +32,7 @@ class TokenizeBody(Lenient):
             return engine.tokenizer.encode_raw(self.prompt, self.add_special_tokens)
         messages = tuple(message.message() for message in self.messages)
         request = Request(messages=messages, max_tokens=1, continue_final_message=self.continue_final_message)
-        return list(engine.plan(request, Chat(self.chat_template_kwargs)).prompt.ids)
+        return list(engine.plan(request, chat_of(self.messages, self.chat_template_kwargs)).prompt.ids)
 
 
 class DetokenizeBody(Lenient):

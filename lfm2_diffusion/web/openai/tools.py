@@ -1,15 +1,18 @@
-"""A forced tool call is a structured output of the form `name {arguments}`."""
+"""Tools and their calls, as OpenAI spells them."""
 
 import secrets
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
-from lfm2_diffusion.structured.spec import Form, GrammarSpec, Schema, written
-from lfm2_diffusion.web.body import validate
+from lfm2_diffusion.structured.spec import Schema
+from lfm2_diffusion.tasks.tools import Decision, Declared
+from lfm2_diffusion.text.chat import ToolCall
+from lfm2_diffusion.web.body import parse_object, validate
 
 MAX_TOOLS = 128
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -42,31 +45,36 @@ class EarlierCall(NullIsDefault):
     def text(self) -> str:
         return f"{self.function.name} {self.function.arguments}"
 
+    def parsed(self) -> ToolCall:
+        """A call that was cut short keeps its text."""
+        try:
+            return ToolCall(self.function.name, parse_object(self.function.arguments.encode()))
+        except RequestError:
+            return ToolCall(self.function.name, self.function.arguments)
 
-def forced_call(tools: object, choice: Literal["required"] | Tool) -> GrammarSpec:
-    """Tools are checked only here: those that the model is free not to call are ignored. Raises `RequestError`."""
+
+def offered(tools: object, name: str | None) -> list[Declared]:
+    """All, or the one of that name. Raises `RequestError`."""
     functions = [tool.function for tool in validate(Tools, {"tools": tools}).tools] if tools else []
-    if not (functions := [one for one in functions if choice == "required" or one.name == choice.function.name]):
+    if not (functions := [one for one in functions if name in (None, one.name)]):
         raise RequestError("tool_choice", "tool_choice needs a tool of its name in tools.")
-    forms = tuple(
-        Form(written("tools", {"type": "object"} | (one.parameters or NO_PARAMETERS)), f"{one.name} ", one.description)
-        for one in functions
-    )
-    return GrammarSpec("tools", forms=forms, wish="Answer with a call of this form:\n")
+    if len({one.name for one in functions}) < len(functions):
+        raise RequestError("tools", "Two tools have the same name.")
+    return [
+        Declared(one.name, one.description, {"type": "object"} | (one.parameters or NO_PARAMETERS)) for one in functions
+    ]
 
 
-@dataclass(frozen=True)
-class Call:
-    """One choice's call, as OpenAI spells it."""
+def new_call_id() -> str:
+    return "call_" + secrets.token_hex(12)
 
-    id: str = field(default_factory=lambda: "call_" + secrets.token_hex(12))
 
-    def whole(self, text: str) -> dict[str, Any]:
-        name, _, arguments = text.partition(" ")
-        return {"id": self.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def tool_of(frame: Frame) -> str | None:
+    """That whose arguments the frame's text is."""
+    return frame.decision.tool if isinstance(frame.decision, Decision) else None
 
-    def delta(self, sent: str, text: str) -> list[dict[str, Any]]:
-        """Nothing until the name is whole."""
-        if " " in sent:
-            return [{"index": 0, "function": {"arguments": text[len(sent) :]}}]
-        return [{"index": 0} | self.whole(text)] if " " in text else []
+
+def prompt_tokens(plan: Plan, frame: Frame) -> int:
+    """Of the prompt that was answered."""
+    own = len(plan.prompt.ids) + len(plan.prompt.tail_ids)
+    return frame.decision.prompt_tokens if isinstance(frame.decision, Decision) else own

@@ -16,6 +16,7 @@ HARMLESS: Harmless = {
     "guided_grammar": (),
     "json_schema": (),
     "grammar": ("",),
+    "functions": ([],),
     "function_call": ("auto", "none"),
     "web_search_options": (),
     "modalities": (["text"], []),
