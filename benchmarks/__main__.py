@@ -12,7 +12,22 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import batching, denoising, fidelity, footprint, levers, modes, passes, serving, shapes
+from benchmarks import (
+    batching,
+    denoising,
+    fidelity,
+    footprint,
+    infill,
+    levers,
+    modes,
+    passes,
+    public_fields,
+    public_labels,
+    public_tools,
+    serving,
+    shapes,
+)
+from benchmarks.public_sets import PublicSets
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -35,8 +50,12 @@ MEASURES = {
     "company": (batching.measure_company, batching.company_table),
     "forms": (shapes.measure_forms, shapes.forms_table),
     "grammar": (shapes.measure_grammar, shapes.grammar_table),
-    "gaps": (shapes.measure_gaps, shapes.right_table),
-    "labels": (shapes.measure_labels, shapes.right_table),
+    "gaps": (infill.measure_gaps, infill.table),
+    "library": (infill.measure_library, infill.table),
+    "human-eval": (infill.measure_human_eval, infill.table),
+    "labels": (public_labels.measure, public_labels.table),
+    "fields": (public_fields.measure, public_fields.table),
+    "tools": (public_tools.measure, public_tools.table),
 }
 
 
@@ -57,6 +76,9 @@ def main(argv: Sequence[str]) -> None:
                 measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
             elif name == "denoising":
                 measure = partial(denoising.measure, settings=arguments.settings)
+            elif name in ("labels", "fields", "tools"):
+                sets = PublicSets(arguments.data or sys.exit(f"`{name}` needs --data."), arguments.part)
+                measure = partial(measure, sets=sets, **{"with_peer": arguments.bart} if name == "labels" else {})
             figures = measure(subject)
             (arguments.work / f"{name}{'-avx2' if arguments.avx2 else ''}.json").write_text(json.dumps(figures))
             print(markdown(table(figures)), flush=True)
@@ -76,9 +98,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--settings", nargs="+", choices=denoising.SETTINGS, default=["default"], help="for `denoising`"
     )
-    parser.add_argument("--data", type=Path, help="the folder of the public sets, in place of our own questions")
     peer_in = "`start`, `modes`, `fidelity` and `forms`"
     parser.add_argument("--llama-server", type=Path, help=f"the program, as a peer in {peer_in}")
+    parser.add_argument("--data", type=Path, help="the folder of the public sets")
+    parser.add_argument("--part", choices=["tune", "test"], default="test", help="of those sets")
+    parser.add_argument("--bart", action="store_true", help=f"{public_labels.PEER} as a peer in `labels`")
     parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
     parser.add_argument("--threads", type=int, default=2)

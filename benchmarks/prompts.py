@@ -2,6 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 CASES = Path(__file__).with_name("cases")
 COUNT = 50
@@ -20,22 +23,22 @@ def open_questions() -> list[str]:
 
 def short_prompts(data: Path) -> list[str]:
     """Of all Spec-Bench's categories."""
-    return [first for first, *_ in _spec_bench(data) if len(first) <= SHORT_CHARACTERS]
+    return [first for first, *_ in spec_bench(data) if len(first) <= SHORT_CHARACTERS]
 
 
 def chats(data: Path) -> list[str]:
     """The first turns of Spec-Bench's conversations, which are MT-Bench's."""
-    return [first for first, *later in _spec_bench(data) if later]
+    return [first for first, *later in spec_bench(data) if later]
 
 
 def long_prompts(data: Path) -> list[str]:
     """Spec-Bench's articles to summarise, and its questions about passages."""
-    return [first for first, *_ in _spec_bench(data) if len(first.split()) in LONG_WORDS]
+    return [first for first, *_ in spec_bench(data) if len(first.split()) in LONG_WORDS]
 
 
-def spread(asked: list[str], most: int) -> list[str]:
-    """So many, from all over: Spec-Bench is sorted by category."""
-    return [asked[place] for place in sorted({turn * len(asked) // most for turn in range(most)})]
+def spread(rows: list[T], most: int | None) -> list[T]:
+    """So many, from all over: the public sets are sorted by kind."""
+    return rows if not most or most >= len(rows) else [rows[place * len(rows) // most] for place in range(most)]
 
 
 def edits() -> list[str]:
@@ -44,7 +47,7 @@ def edits() -> list[str]:
     return [f"{instruction}\n\n{text}" for text in texts for instruction in INSTRUCTIONS]
 
 
-def _spec_bench(data: Path) -> list[list[str]]:
+def spec_bench(data: Path) -> list[list[str]]:
     return [json.loads(line)["turns"] for line in _lines(data / "spec_bench" / "question.jsonl")]
 
 

@@ -1,4 +1,4 @@
-"""Forms, gaps and labels on a trained model, against the answers in `cases/`."""
+"""What a schema costs in time, on the forms in `cases/`."""
 
 import json
 import tomllib
@@ -83,29 +83,3 @@ def grammar_table(figures: Figures) -> list[list[str]]:
     ms = {name: 1000 * total(answers, "seconds") / total(answers, "passes") for name, answers in figures.items()}
     rows = [[name, f"{one:.1f}", f"{one / ms['Free']:.2f}x"] for name, one in ms.items()]
     return [["", "A pass, ms", "Against free"], *rows]
-
-
-def measure_gaps(subject: Subject) -> Figures:
-    """A sentence is right if each gap is one of its answers, but for case."""
-    figures: Figures = {}
-    for line in (CASES / "gaps.txt").read_text(encoding="utf-8").splitlines()[1:][: subject.prompts]:
-        template, *answers = line.split(" | ")
-        done = subject.server.generate(template=template)[-1]
-        right = all(gap.lower() in some.lower().split("/") for gap, some in zip(done["gaps"], answers, strict=True))
-        figures.setdefault("One gap" if len(answers) == 1 else "Two gaps", []).append([done["text"], right])
-    return figures
-
-
-def measure_labels(subject: Subject) -> Figures:
-    figures: Figures = {}
-    for question, by_label in tomllib.loads((CASES / "labels.toml").read_text(encoding="utf-8")).items():
-        wanted = [(text, label) for label, texts in by_label.items() for text in texts][: subject.prompts]
-        body = {"question": question, "labels": list(by_label), "texts": [text for text, _ in wanted]}
-        results = subject.server.post("/api/classify", body).json()["results"]
-        figures[question] = [[text, one["label"] == label] for (text, label), one in zip(wanted, results, strict=True)]
-    return figures
-
-
-def right_table(figures: Figures) -> list[list[str]]:
-    groups = figures | {"All": [case for cases in figures.values() for case in cases]}
-    return [["", "Right"], *([name, f"{sum(ok for _, ok in cases)} of {len(cases)}"] for name, cases in groups.items())]

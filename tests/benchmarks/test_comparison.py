@@ -136,7 +136,6 @@ def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, m
         "forms",
         "grammar",
         "gaps",
-        "labels",
     ]
     main([str(causal_folder), *names, "--threads", "1", "--rounds", "1", "--prompts", "2", "--work", str(tmp_path)])
     figures = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in names}
