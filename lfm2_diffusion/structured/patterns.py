@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-import regex  # type: ignore[import-untyped]
+import regex
 from llguidance import regex_to_lark
 
 MAX_SIZE = 100_000  # of all a request's patterns, in atoms: `regex` writes out the least count of each repetition

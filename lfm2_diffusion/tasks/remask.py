@@ -64,7 +64,8 @@ def _around(gap: Gap, old: Sequence[Slot], tokenizer: Tokenizer) -> list[Item]:
     most = max((gap.max_tokens or max(USUAL_TOKENS, gap.min_tokens, 2 * len(old))) - taken, 1)
     least = min(gap.min_tokens, most, max(gap.min_tokens - taken, 1))
     shape = LINES if "\n" in "".join(slot.text for slot in old).strip() or gap.regex or gap.choice else LINE
-    return [*lead, Edit(**dict(gap) | {"min_tokens": least, "max_tokens": most}, shape=shape), *trail]
+    edit = Edit(**dict(gap), shape=shape).model_copy(update={"min_tokens": least, "max_tokens": most})
+    return [*lead, edit, *trail]
 
 
 def _spaces(slots: Sequence[Slot], tokenizer: Tokenizer) -> Iterator[int | str]:

@@ -2,14 +2,26 @@
 
 import json
 
+
+def all_give(spellings, expected):
+    return dict.fromkeys(spellings, expected)
+
+
 NAMES = ["name", "city"]
 AGE = {"name": "age", "type": "integer"}
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}}
 FIELDS = {
-    **dict.fromkeys(
+    **all_give(
         [
             *("name, city", " name,city, ", "name; city", "name\ncity", "name\r\n\r\ncity\r\n", "name\tcity"),
-            *("name and city", "name & city", "name, and city.", "name，city", "name,\u00a0city", "name, city, name"),
+            *(
+                "name and city",
+                "name & city",
+                "name, and city.",
+                "name\uff0ccity",
+                "name,\u00a0city",
+                "name, city, name",
+            ),
             *('["name", "city"]', "['name', 'city']", "[name, city]", '[\n  "name",\n  "city",\n]', "“name”, “city”"),
             *("- name\n- city", "* name\n* city", "•name\n•city", "1. name\n2) city", "- **name**\n- `city`"),
             *('```json\n["name", "city"]\n```', "Here you go:\n```\nname\ncity\n```", "```name, city```"),
@@ -17,7 +29,7 @@ FIELDS = {
         ],
         NAMES,
     ),
-    **dict.fromkeys(
+    **all_give(
         [
             *("name: string, age: integer", "name (text), age (Int)", "name: str and age: int"),
             *('{"name": "string", "age": "integer"}', "{'name': 'str', 'age': 'int'}", "{name: string; age: int}"),
@@ -58,18 +70,18 @@ FAULTY_FIELDS = {
 }
 PRICES = ["over $1,000", "under $1,000"]
 LABELS = {
-    **dict.fromkeys(
+    **all_give(
         [
             *("over $1,000, under $1,000", "over $1,000,under $1,000", "over $1,000\nunder $1,000"),
             *("over $1,000 or under $1,000", "- over $1,000\n- under $1,000", json.dumps(PRICES)),
         ],
         PRICES,
     ),
-    **dict.fromkeys(
+    **all_give(
         ["food, drink\ntravel", "food, drink; travel", '"food, drink", travel', "['food, drink', 'travel']"],
         ["food, drink", "travel"],
     ),
-    **dict.fromkeys(["a, b, c", "a, b or c", "a, b, and c", "a, b,\nc, a", "a | b | c", "a/b/c"], ["a", "b", "c"]),
+    **all_give(["a, b, c", "a, b or c", "a, b, and c", "a, b,\nc, a", "a | b | c", "a/b/c"], ["a", "b", "c"]),
     "1,2,3": ["1", "2", "3"],
     "lost or stolen card, science and technology": ["lost or stolen card", "science and technology"],
     '5" nail, 6" nail, it\'s (big, red)': ['5" nail', '6" nail', "it's (big, red)"],

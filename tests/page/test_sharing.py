@@ -1,4 +1,4 @@
-"""Share links and saved runs. The files in data/ were written by earlier releases and must open forever: never edit them."""
+"""Share links and saved runs. Users have files like those in data/, which must open forever: never edit them."""
 
 import json
 from itertools import pairwise

@@ -107,7 +107,8 @@ class Visitor:
     def call(self, module, name, *arguments):
         """A function of the page's. For a refusal, its message."""
         script = """async ([module, name, given]) => {
-            try { return (await import(`./static/${module}.js`))[name](...given) } catch (error) { return error.message }
+            const functions = await import(`./static/${module}.js`);
+            try { return functions[name](...given) } catch (error) { return error.message }
         }"""
         return self.page.evaluate(script, [module, name, list(arguments)])
 
