@@ -9,7 +9,7 @@ const groups = () => [...byId("composer").querySelectorAll("div")].filter(({ dat
 const boxes = (view = document.body.dataset.view) => [
 	.../** @type {NodeListOf<HTMLTextAreaElement>} */ (document.querySelectorAll(`[data-for="${view}"] textarea`)),
 ];
-const isTouch = () => !matchMedia("(pointer: fine)").matches;
+const isTouch = () => matchMedia("(pointer: coarse)").matches;
 /** What the page, and not the visitor, last put into a box. @type {WeakMap<Element, string>} */
 const offered = new WeakMap();
 

@@ -40,7 +40,8 @@ class Forms:
 
     def is_valid(self, text: str) -> bool:
         """Raises `RequestError`."""
-        forms = [(text.removeprefix(lead), schema) for lead, schema in self._schemas if text.startswith(lead)]
+        trimmed = ((lead.rstrip(), schema) for lead, schema in self._schemas)  # as the text after a lead may be
+        forms = [(text.removeprefix(lead), schema) for lead, schema in trimmed if text.startswith(lead)]
         try:
             return is_valid(forms, self._patterns)
         except TimeoutError:

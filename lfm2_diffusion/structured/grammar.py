@@ -17,6 +17,7 @@ FORCED_BYTES_PER_TOKEN = 8
 FORCING_SECONDS = 1.0  # of the thread's own processor time, for one run of forced text
 MAX_CAUSE_CHARACTERS = 300
 DIGITS, MAX_DIGITS = b"0123456789", 40  # in a row: any integer of 128 bits fits
+BEYOND_ASCII = bytes(range(0x80, 0xF8))  # first bytes of tokens. A regex's `\d` has other scripts' digits too.
 
 
 class Matcher:
@@ -170,7 +171,7 @@ class GrammarMatcher(Matcher):
         if self._digits < MAX_DIGITS:
             return None
         mask, vocabulary = self._ahead.mask or self._ahead.parser.compute_bitmask(), self._vocabulary
-        others = int.from_bytes(mask, "little") & ~vocabulary.beginning_with(DIGITS)
+        others = int.from_bytes(mask, "little") & ~vocabulary.beginning_with(DIGITS + BEYOND_ASCII)
         return others.to_bytes(len(mask), "little") if others and not others & vocabulary.beginning_with(b"z") else None
 
     def _takes(self, token: int) -> bool:

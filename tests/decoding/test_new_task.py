@@ -41,7 +41,13 @@ def test_a_task_may_need_no_pass(toy_engine):
 
 def lay_out(planning):
     ids = (*planning.tokenizer.encode(TEXT), planning.config.closing_ids[0])
-    return Layout(task=Dictate(ids), slots=(None,) * len(ids), stopping=StoppingCriteria(), settings={"dictated": True})
+    return Layout(
+        task=Dictate(ids),
+        slots=(None,) * len(ids),
+        stopping=StoppingCriteria(),
+        scored_rows=len(ids),
+        settings={"dictated": True},
+    )
 
 
 @pytest.mark.parametrize("model", ["toy", "causal"])

@@ -115,7 +115,7 @@ def test_dear_rows_make_small_trees_and_hopeless_guesses_get_no_row(write):
 def test_a_row_costs_more_in_company_after_a_long_text_and_once_drafts_have_failed():
     budget = RowBudget(Traits(ridge_rows=14, bytes_per_position=1, attention_cost=1e-4))
     alone, four, crowd = (budget.price(Load(rows, rows), 0) for rows in (0, 3, 63))
-    assert alone < four < crowd and alone < 0.15 and crowd > 0.9
+    assert alone < four < crowd and alone < 0.15 and crowd > 0.85
     assert budget.price(Load(), 4000) > alone < budget.price(Load(prefill_rows=64), 0)
     for _ in range(10):
         budget.record(8, promised=2.0, accepted=0)

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.schemes.masked import TRAILING_MASKS
 from lfm2_diffusion.engine import cache_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.tasks.prompt import Raw
@@ -192,16 +193,19 @@ def test_a_read_is_about_each_slot(model):
 def test_a_label_is_scored_by_the_chain_rule_on_the_stock_class(model):
     prompt, config, kind = some_ids(31), model.exact.config, model.kind
 
+    labels = ("yes", "no way", "up")
+    width = max(len(model.exact.tokenizer.encode(label)) for label in labels) + 1 + TRAILING_MASKS
+
     def likelihood(label):
         ids, total = [*model.exact.tokenizer.encode(label), config.closing_ids[0]], 0.0
         for slot, token in enumerate(ids):
-            text = [*prompt, *ids[:slot], *[config.blank_id] * (len(ids) - slot)]
+            text = [*prompt, *ids[:slot], *[config.blank_id] * (width - slot)]
             text += [config.blank_id] * (-len(text) % (kind.grid or 1))
             logits = stock_logits(model.stock, kind, text)[len(prompt) + slot - kind.shifted, : config.vocab_size]
             total += float(logits.log_softmax(-1)[token])
         return total
 
-    expected = {label: likelihood(label) for label in ("yes", "no way", "up")}
+    expected = {label: likelihood(label) for label in labels}
     request = Request(structured_outputs={"choice": list(expected)})
     *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
     assert last.result == pytest.approx(expected, abs=1e-3)

@@ -104,11 +104,12 @@ def ids_of(last):
     return [token for token in last.ids[: last.completion_tokens + 1] if token is not None]
 
 
-@pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(5, 1.4), (17, 1.7)], ids=["as_on_avx2", "as_with_vnni"])
+@pytest.mark.parametrize(("ridge_rows", "tokens_a_pass"), [(7, 1.4), (17, 1.7)], ids=["as_on_avx2", "as_with_vnni"])
 def test_speculation_takes_fewer_passes(engine, monkeypatch, ridge_rows, tokens_a_pass):
-    """Drafts are sized by the kernel's cost of a row, so the count of passes holds only at a given cost."""
+    """Drafts are sized by the kernel's cost of a row, and by the load: so these run one at a time, at a given cost."""
     monkeypatch.setattr(engine.backend, "traits", replace(engine.backend.traits, ridge_rows=ridge_rows))
-    answers = short_answers(replace(engine), mode="speculative")  # a new batcher, which reads the traits
+    engine = replace(engine)  # a new batcher, which reads the traits
+    answers = [engine.answer(Request(prompt=prompt, max_tokens=48, mode="speculative")) for prompt in PROMPTS]
     assert sum(len(ids_of(one)) for one in answers) > tokens_a_pass * sum(one.step for one in answers)
 
 

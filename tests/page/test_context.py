@@ -41,7 +41,8 @@ def test_the_next_question_follows_a_change_to_an_earlier_turn(visitor, change):
 def test_an_opened_run_and_a_retried_turn_take_their_places(visit):
     visitor = visit(refused=[502])
     visitor.page.route("**/api/generate", lambda route: route.fulfill(status=502), times=1)
-    visitor.ask(SKY)
+    visitor.send(SKY)
+    expect(visitor.turn.locator(".failure")).to_contain_text("502")
     first, *rest = parse(SAVED)
     past = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
     visitor.open_run(dump([first | {"messages": past + first["messages"]}, *rest]))

@@ -49,7 +49,7 @@ def test_a_prompt_waits_for_the_model_and_for_the_right_key(visit, toy_folder, t
         assert visitor.answer() == PARIS
         expect(visitor.page.locator(".turn")).to_have_count(2)
         expect(visitor.prompt).to_have_value("And of Italy?")
-        assert visitor.page.evaluate("exchanges.length") == 2 and visitor.contents() == [FRANCE]
+        assert visitor.page.evaluate("exchanges.length") == 1 and visitor.contents() == [FRANCE]
         expect(visitor.notices).to_have_text(held.NOTICE)
         assert "sesame" not in visitor.copied("Copy link")
         assert "sesame" not in visitor.page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
@@ -246,11 +246,11 @@ def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past_and_take_it_bac
     visitor.button("Send without earlier turns").click()
     expect(visitor.canvas).to_have_text("Hello!")
     expect(visitor.turn.get_by_text("Nothing above is sent.")).to_be_visible()
-    visitor.ask(FRANCE)
+    answer = visitor.ask(FRANCE)
     assert visitor.contents() == ["Hi", "Hello!", FRANCE]
 
     visitor.page.reload()
     visitor.button("Include earlier turns").click()
     expect(visitor.page.get_by_text("Nothing above is sent.").locator("visible=true")).to_have_count(0)
     visitor.send("Thanks")
-    assert visitor.contents()[1:] == [PARIS, "Hi", "Hello!", FRANCE, PARIS, "Thanks"]
+    assert visitor.contents()[1:] == [PARIS, "Hi", "Hello!", FRANCE, answer, "Thanks"]

@@ -201,7 +201,7 @@ def test_a_date_is_a_day_of_the_calendar(toy_engine):
         except ValueError:
             return False
 
-    check = toy_engine.plan(Request(prompt="Hi", structured_outputs={"json": {"format": "date"}})).grammar.check
+    check = toy_engine.plan(Request(prompt="Hi", structured_outputs={"json": {"format": "date"}})).task.grammar.check
     days = [f"{year:04}-02-29" for year in range(0, 2500, 2)] + ["0000-01-01", "0001-01-01"]
     days += [f"2023-{month:02}-{day:02}" for month in range(14) for day in (0, 1, 19, 28, 29, 30, 31, 32)]
     assert [day for day in days if check(f'"{day}"')] == list(filter(exists, days))
@@ -288,7 +288,7 @@ def test_the_limit_counts_the_callers_text(toy_engine):
         text = f'{{"type":"null","description":"{padding}"}}'
         return toy_engine.plan(Request(prompt="Hi", structured_outputs={"json": text}))
 
-    assert plan(0).grammar
+    assert plan(0).task.grammar
     with pytest.raises(ValueError, match="has 32769 characters; the limit is 32768"):
         plan(1)
 

@@ -109,7 +109,8 @@ def test_a_converted_model_is_trained_further_on_its_own_base(llama, converted, 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_after_an_interruption_the_folder_is_served_and_the_command_goes_on(llama, tmp_path, stop, status, capsys):
     saves_often = "from lfm2_diffusion.training import schedule; schedule.LONGEST_UNSAVED_SECONDS = 0; import sys"
-    program = f"{saves_often}; from lfm2_diffusion.cli import main; sys.exit(main())"
+    as_in_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # not a background job
+    program = f"{saves_often}; {as_in_a_terminal}; from lfm2_diffusion.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "convert", llama, out := tmp_path / "out", "--threads=1", "--minutes=60"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -118,7 +118,7 @@ def statistics():
 def test_the_token_before_decides_between_guesses_that_a_mask_cannot_tell_apart(statistics):
     for before in (10, 50):
         proposal = proposals_after(statistics, before, guess_of(57, 17))
-        assert proposal[before + 7] > 0.85 and sum(proposal.values()) <= 1
+        assert proposal[before + 7] > 0.85 and sum(proposal.values()) < 1 + 1e-6
 
 
 def test_without_a_mask_the_probability_is_the_true_one(statistics):

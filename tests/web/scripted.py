@@ -93,6 +93,9 @@ class Bytes:
     def spell_out(self, ids):
         return list(map(self.token_bytes, ids))
 
+    def longer_tokens(self, start):
+        return []
+
     def token_bytes(self, token):
         return bytes([token]) if token < MASK else b""
 

@@ -14,8 +14,8 @@ import openai
 import pytest
 import requests
 
-from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.web import create_app
 from lfm2_diffusion.web.callers import allowance_of
 from tests.serving import eventually, serve
@@ -147,19 +147,19 @@ def test_connections_that_linger_or_stall_do_not_hold_up_health(scripted):
 
 @pytest.mark.parametrize("path", ["/api/generate", "/v1/completions"])
 def test_large_prompts_are_tokenised_one_at_a_time_and_small_ones_pass_them(monkeypatch, path):
-    threads, proceed, plan = [], threading.Event(), Engine.plan
+    threads, proceed, plan = [], threading.Event(), Planner.plan
 
-    def held_if_large(engine, request, extras=None):
-        if len(request.prompt or extras.raw_prompt) > 100:
+    def held_if_large(planner, request, prompt=None, **others):
+        if len(request.prompt or prompt.content) > 100:
             threads.append(threading.current_thread())
             proceed.wait(60)
-        return plan(engine, request, extras)
+        return plan(planner, request, prompt, **others)
 
     def status(prompt):
         with app.test_client().post(path, json={"prompt": prompt}) as response:
             return response.status_code
 
-    monkeypatch.setattr(Engine, "plan", held_if_large)
+    monkeypatch.setattr(Planner, "plan", held_if_large)
     app = create_app(Settings(), wait=True, load=load)
     with ThreadPoolExecutor(4) as pool:
         large = pool.map(status, ["x" * 10_000] * 4)

@@ -41,8 +41,8 @@ def test_the_page_and_the_spaces_query_denoise(causal_server):
     ],
 )
 def test_openai_clients_get_speculation_unless_they_ask_for_denoising(causal_engine, toy_engine, fields, mode):
-    assert ChatBody(**CHAT, **fields).plans(causal_engine)[0].mode == mode
-    assert ChatBody(**CHAT).plans(toy_engine)[0].mode == "diffusion"
+    assert ChatBody(**CHAT, **fields).plans(causal_engine)[0].denoising.mode == mode
+    assert ChatBody(**CHAT).plans(toy_engine)[0].denoising.mode == "diffusion"
 
 
 def test_in_python_generate_denoises_and_answer_writes_the_text_of_ar(causal_engine):
@@ -55,4 +55,4 @@ def test_in_python_generate_denoises_and_answer_writes_the_text_of_ar(causal_eng
 @pytest.mark.parametrize("shows_canvas", [True, False])
 def test_the_servers_own_default_wins(causal_engine, shows_canvas):
     planner = replace(causal_engine.planner, default_mode="ar")
-    assert planner.plan(Request(prompt="Hi", steps=4), shows_canvas=shows_canvas).mode == "ar"
+    assert planner.plan(Request(prompt="Hi", steps=4), shows_canvas=shows_canvas).denoising.mode == "ar"

@@ -180,7 +180,7 @@ def test_diffusing_replaces_the_text_and_reports_true_progress(echo):
     *frames, finish = chat(echo, "abc", stream=True, max_tokens=8, extra_body={"diffusing": True})
     assert deltas(frames) == ["░b░░░░░░", "ab░░░░░░", "ab░", "abc"]
     assert [frame.diffusion_meta["diffusion_progress"] for frame in frames] == [0.125, 0.25, 0.375, 1]
-    assert {frame.samples[0].delta.role for frame in frames} == {"assistant"}
+    assert {frame.choices[0].delta.role for frame in frames} == {"assistant"}
     assert (finish.choices[0].delta.to_dict(), finish.choices[0].finish_reason) == ({}, "stop")
 
 
@@ -223,7 +223,7 @@ def test_fields_that_change_nothing_are_accepted(toy):
     tools = [{"type": "function", "function": {"name": "f"}}]
     options = {"frequency_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}, "user": "u"}
     extra = {"top_k": 40, "repetition_penalty": 1.0, "vllm_xargs": {"other": 1}}
-    assert chat(toy, tools=tools, tool_choice="auto", extra_body=extra, **options).choices[0].message.content == PARIS
+    assert chat(toy, tools=tools, tool_choice="none", extra_body=extra, **options).choices[0].message.content == PARIS
 
 
 def test_every_choice_is_announced_in_order_before_any_text(toy):

@@ -109,7 +109,7 @@ def test_scores_are_on_every_route(server, client):
     done = server.generate(messages=ASK["messages"], **shape)[-1]
     [reply] = client.chat.completions.create(**ASK, extra_body=shape).choices
     *_, last = client.chat.completions.create(**ASK, extra_body=shape, stream=True)
-    assert done["scores"] == reply.scores == last.samples[0].scores and reply.message.content == done["text"]
+    assert done["scores"] == reply.scores == last.choices[0].scores and reply.message.content == done["text"]
     assert client.completions.create(model="", prompt="It is", extra_body=shape).choices[0].text in done["scores"]
 
 

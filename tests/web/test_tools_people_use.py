@@ -49,7 +49,7 @@ def test_a_response_has_openais_shape_and_takes_its_own_output_back(toy):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_a_streamed_response_adds_up(toy, toy_server, forced):
-    fields = {"model": "any", "input": FRANCE, "tools": [TOOL]} | ({"tool_choice": "required"} if forced else {})
+    fields = {"model": "any", "input": FRANCE, "tools": [TOOL], "tool_choice": "required" if forced else "none"}
     with toy.responses.stream(**fields) as stream:
         deltas = "".join(event.delta for event in stream if event.type.endswith(".delta"))
         [item] = stream.get_final_response().output

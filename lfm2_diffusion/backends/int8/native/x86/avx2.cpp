@@ -27,7 +27,7 @@ PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 
 }  // namespace
 
-extern const Kernels kAvx2 = {"avx2", 5, 2, linear, attention, short_conv, sample};
+extern const Kernels kAvx2 = {"avx2", 7, 2, linear, attention, short_conv, sample};
 
 }  // namespace lfm2
 

@@ -1,0 +1,71 @@
+"""Fields, labels, tools and healing on the real `smol`, through its server. Public data has the figures."""
+
+import pytest
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from tests.serving import serve
+from tests.web.raw import user
+
+
+def tool(name, description, parameter):
+    parameters = {"properties": {parameter: {"type": "string"}}, "required": [parameter], "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+TOOLS = [tool("send_email", "Send an email.", "to"), tool("get_weather", "Get the weather for a city.", "city")]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(model="smol", threads=2) as server:
+        yield server
+
+
+def test_values_are_read_as_written_and_an_absent_one_is_null(server):
+    text = "Hi, this is Maria Gomez. Order 004512 came to 59,95 EUR and was placed on 03/14/2024."
+    fields = ["name", "order number", {"name": "total", "type": "number"}, {"name": "date", "type": "date"}, "email"]
+    [found] = server.post("/api/extract", {"texts": [text], "fields": fields}).json()["results"]
+    assert [*found["values"].values()] == ["Maria Gomez", "004512", 59.95, "2024-03-14", None]
+
+
+def test_a_question_gets_both_answers(server):
+    texts = ["Will it rain in Oslo tomorrow?", "Book me a table for two."]
+    body = {"question": "Does the writer ask about the weather?", "labels": ["yes", "no"], "texts": texts}
+    assert [one["label"] for one in server.post("/api/classify", body).json()["results"]] == ["yes", "no"]
+
+
+def test_the_openai_client_makes_a_whole_round_and_plain_chat_calls_nothing(server, client_of):
+    def reply(messages):
+        return client_of(server).chat.completions.create(model="", messages=messages, tools=TOOLS, max_tokens=40)
+
+    messages = user("What is the weather like in Oslo?")
+    [call] = (asked := reply(messages).choices[0].message).tool_calls
+    assert call.function.name == "get_weather" and "Oslo" in call.function.arguments
+    messages += [asked, {"role": "tool", "tool_call_id": call.id, "content": "It is snowing, at -7 degrees."}]
+    assert "snow" in reply(messages).choices[0].message.content
+    assert "Paris" in reply(user("What is the capital of France?")).choices[0].message.content
+
+
+def test_an_agent_makes_a_whole_round(server):
+    cities = []
+
+    def get_weather(city: str) -> str:
+        """Get the weather for a city."""
+        cities.append(city)
+        return "It is snowing, at -7 degrees."
+
+    def send_email(to: str) -> str:
+        """Send an email."""
+        raise AssertionError(to)
+
+    model = OpenAIChatModel("any", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="none"))
+    agent = Agent(model, tools=[send_email, get_weather], model_settings={"max_tokens": 40})
+    assert "snow" in agent.run_sync("What is the weather like in Oslo?").output
+    assert cities == ["Oslo"]
+
+
+@pytest.mark.parametrize(("prompt", "start"), [("The capital of France is ", "Paris"), ("The capital of Fra", "nce")])
+def test_a_prompt_may_end_in_a_space_or_inside_a_word(server, client_of, prompt, start):
+    assert client_of(server).completions.create(model="", prompt=prompt, max_tokens=3).choices[0].text.startswith(start)
