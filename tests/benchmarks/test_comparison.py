@@ -118,7 +118,7 @@ def test_a_servers_memory_is_in_bytes_and_includes_its_worker():
     command = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, worker]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as master:
         master.stdout.readline()
-        resident = footprint._bytes(SimpleNamespace(process=master), "VmRSS")
+        resident = footprint._bytes(footprint._processes(SimpleNamespace(process=master)), "VmRSS")
         master.communicate(b"\n")
     assert 100e6 < resident < 150e6
 

@@ -206,7 +206,7 @@ def test_a_label_is_scored_by_the_chain_rule_on_the_stock_class(model):
         return total
 
     expected = {label: likelihood(label) for label in labels}
-    request = Request(structured_outputs={"choice": list(expected)})
+    request = Request(structured_outputs={"choice": list(expected)}, cache="none")
     *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
     assert last.result == pytest.approx(expected, abs=1e-3)
     assert last.text == max(expected, key=expected.get)

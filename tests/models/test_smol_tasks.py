@@ -1,6 +1,9 @@
 """Fields, labels, tools and healing on the real `smol`, through its server. Public data has the figures."""
 
+import asyncio
+
 import pytest
+from openai import AsyncOpenAI
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -60,9 +63,13 @@ def test_an_agent_makes_a_whole_round(server):
         """Send an email."""
         raise AssertionError(to)
 
-    model = OpenAIChatModel("any", provider=OpenAIProvider(base_url=f"{server.url}/v1", api_key="none"))
-    agent = Agent(model, tools=[send_email, get_weather], model_settings={"max_tokens": 40})
-    assert "snow" in agent.run_sync("What is the weather like in Oslo?").output
+    async def run():
+        async with AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client))
+            agent = Agent(model, tools=[send_email, get_weather], model_settings={"max_tokens": 40})
+            return await agent.run("What is the weather like in Oslo?")
+
+    assert "snow" in asyncio.run(run()).output
     assert cities == ["Oslo"]
 
 
