@@ -108,7 +108,7 @@ def last_line(server: Server, request: Request) -> Figures:
     """Reads the stream as it comes."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
         body = request.model_dump_json(exclude_unset=True)
-        connection.request("POST", "/api/generate", body, {"Content-Type": "application/json"})
+        connection.request("POST", "/api/generate", body.encode(), {"Content-Type": "application/json"})
         last = json.loads(deque(connection.getresponse(), maxlen=1).pop())
     if "usage" not in last:
         raise RuntimeError(f"The server did not finish the answer: {last}")
