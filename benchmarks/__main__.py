@@ -74,6 +74,8 @@ def main(argv: Sequence[str]) -> None:
             measure, table = MEASURES[name]
             if name == "passes":
                 measure = partial(passes.measure, sizes=arguments.rows, against=arguments.against)
+            elif name == "modes":
+                measure = partial(modes.measure, only_chat=arguments.only_chat)
             elif name == "denoising":
                 measure = partial(denoising.measure, settings=arguments.settings)
             elif name in ("labels", "fields", "tools"):
@@ -100,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     peer_in = "`start`, `modes`, `fidelity` and `forms`"
     parser.add_argument("--llama-server", type=Path, help=f"the program, as a peer in {peer_in}")
+    parser.add_argument("--only-chat", action="store_true", help="for `modes`")
     parser.add_argument("--data", type=Path, help="the folder of the public sets")
     parser.add_argument("--part", choices=["tune", "test"], default="test", help="of those sets")
     parser.add_argument("--bart", action="store_true", help=f"{public_labels.PEER} as a peer in `labels`")

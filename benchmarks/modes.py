@@ -33,7 +33,7 @@ def peer(subject: Subject, url: str, prompt: str) -> Figures:
     return llama_cpp.ask(url, subject.engine.plan(Request(prompt=prompt)).prompt.ids, prompts.MAX_TOKENS)
 
 
-def measure(subject: Subject) -> Figures:
+def measure(subject: Subject, only_chat: bool = False) -> Figures:
     """The costlier kinds get a quarter as many prompts as chat. Only the largest crowd has llama.cpp in it."""
 
     def contenders(*settings: llama_cpp.Setting) -> dict[str, Contender]:
@@ -48,9 +48,9 @@ def measure(subject: Subject) -> Figures:
         kinds[LONG] = prompts.spread(prompts.long_prompts(subject.data), -(-count // 4))
     kinds[EDITS] = prompts.spread(prompts.edits(), -(-count // 4))
     alone = contenders(*(llama_cpp.Setting(one, drafts) for one in llama_cpp.WEIGHTS for drafts in (False, True)))
-    answers = {kind: race(alone, asked) for kind, asked in kinds.items()}
+    answers = {kind: race(alone, asked) for kind, asked in kinds.items() if kind == CHAT or not only_chat}
 
-    for clients in CROWDS:
+    for clients in () if only_chat else CROWDS:
         settings = [llama_cpp.Setting(one, clients=clients) for one in llama_cpp.WEIGHTS if clients == CLIENTS]
         crowds = {name: partial(together, one, clients) for name, one in contenders(*settings).items()}
         asked = [random.Random(turn).sample(chats, ANSWERS_A_CLIENT * clients) for turn in range(subject.long_rounds)]
