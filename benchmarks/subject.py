@@ -93,6 +93,7 @@ class Subject:
     def request(self, prompt_tokens: int, max_tokens: int = 64) -> Request:
         """Two tokens a pass in blocks of 16, after a prompt of exactly this length, its template included."""
         options = {"max_tokens": max_tokens, "steps": max_tokens // 2, "block_size": 16, "threshold": 1.0}
+        options |= {"tolerance": 0.0, "cache": "block"}  # the same passes, whatever the weights say
         if "diffusion" not in self.engine.config.scheme.modes:  # then one token a pass
             options = {"max_tokens": max_tokens, "mode": "ar"}
 

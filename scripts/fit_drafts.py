@@ -21,7 +21,7 @@ def main() -> None:
     engine, began = load(arguments.folder), time.monotonic()
     statistics = fit_drafts(engine, None, Counter(), 0, lambda: (time.monotonic() - began) / (60 * arguments.minutes))
     if not statistics:
-        parser.exit(1, "No answer of this model has a second token, so there is nothing to draft.\n")
+        parser.exit(1, "The answers of this model are too short to fit drafts to.\n")
     Folder(arguments.folder).save_drafts(statistics)
 
 

@@ -1,7 +1,8 @@
 """The last stage of `convert`: counts of the model's own text, and a scorer that is fitted to the trained masks."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics, Evidence
@@ -13,6 +14,8 @@ from lfm2_diffusion.training.counting import Counter
 from lfm2_diffusion.training.prompts import Asked, OwnPrompts, Prompts
 
 SCORED_SLOTS = 12_000  # more do not make the scorer better
+LEAST_SCORED_SLOTS = 400  # even past the time: on under half as many, a scorer is worse than none
+AT_ONCE, MOST_OVERTIME_CHATS = 16, 64
 QUOTING_SHARE, LEAST_QUOTED_TOKENS = 0.3, 30  # of the scorer's chats: those about an earlier answer
 GUESSING_UNTIL, COUNTING_UNTIL = 0.6, 0.85  # shares of the time; fitting takes the rest
 SEED = 1 << 30  # beyond those of training, so that the scorer's chats are not among the counted
@@ -21,18 +24,17 @@ SEED = 1 << 30  # beyond those of training, so that the scorer's chats are not a
 def fit_drafts(
     engine: Engine, given: Prompts | None, counter: Counter, seed: int, share_spent: Callable[[], float]
 ) -> DraftStatistics | None:
-    """`engine` serves the trained model, and `given` are the user's prompts. None if no answer has a second token.
+    """`engine` serves the trained model, and `given` are the user's prompts. None if the answers are too short to fit to.
 
     Only chats of the model's own prompts are counted: counts can be read back as text, and folders are uploaded.
     """
     scheme, rng, own = engine.config.scheme, random.Random(seed), OwnPrompts(engine, None)
     assert isinstance(scheme, Causal) and scheme.drafter
 
-    def chats(asked: Iterable[Asked], until: float) -> Iterator[Chat]:
-        for chat in write_chats(engine, (plan_answer(engine, one, rng) for one in asked)):
-            yield chat
-            if share_spent() >= until:
-                return
+    def chats(asked: Iterator[Asked]) -> Iterator[Chat]:
+        """A few at a time, as the engine would otherwise read far ahead before the first is done."""
+        while True:
+            yield from write_chats(engine, [plan_answer(engine, one, rng) for one in islice(asked, AT_ONCE)])
 
     guessed: list[tuple[Chat, scorer.Guesses]] = []
     own_prompts = own.stream(SEED + seed)
@@ -43,12 +45,19 @@ def fit_drafts(
             is_quoted = LEAST_QUOTED_TOKENS <= len(answer) <= engine.planner.max_model_len // 4
             yield own.about(engine.tokenizer.decode(answer), rng) if is_quoted else next(own_prompts)
 
-    for chat in chats(given.stream(0) if given else with_quotes(), GUESSING_UNTIL):
-        guessed.append((chat, scorer.guess(engine.backend, scheme.drafter, chat, rng)))
-        if sum(len(guesses) for _, guesses in guessed) >= SCORED_SLOTS:
+    slots = 0
+    for chat in chats(given.stream(0) if given else with_quotes()):
+        guessed.append((chat, guesses := scorer.guess(engine.backend, scheme.drafter, chat, rng)))
+        slots += len(guesses)
+        may_stop = slots >= LEAST_SCORED_SLOTS or len(guessed) >= MOST_OVERTIME_CHATS
+        if slots >= SCORED_SLOTS or (share_spent() >= GUESSING_UNTIL and may_stop):
             break
-    for chat in chats(own_prompts, COUNTING_UNTIL):
+    if slots < LEAST_SCORED_SLOTS:
+        return None
+    for chat in chats(own_prompts):
         counter.add(chat)
+        if share_spent() >= COUNTING_UNTIL:
+            break
 
     evidence = Evidence(counter.counts(), engine.config.vocab_size)
     sampling = engine.plan(Request(prompt="Hi")).sampling

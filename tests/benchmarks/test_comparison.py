@@ -126,7 +126,9 @@ def test_a_servers_memory_is_in_bytes_and_includes_its_worker():
 def test_every_measure_of_a_causal_model_runs(causal_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_TOKENS", 8)
     monkeypatch.setattr(batching, "LONG_PROMPT_TOKENS", 600)
+    monkeypatch.setattr(footprint, "PROMPTS", (100, 200))
     names = [
+        "prompts",
         "modes",
         "denoising",
         "levers",

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.training import counting, resources, trainer
+from lfm2_diffusion.training import counting, drafts, resources, trainer
 from tests.causal_checkpoints import UNUSED
 from tests.checkpoints import TOY
 from tests.serving import eventually, serve
@@ -35,6 +35,14 @@ def record_of(out):
 
 def contents(out):
     return {file.name: file.read_bytes() for file in out.iterdir()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def any_scorer_will_do():
+    """These runs have seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drafts, "LEAST_SCORED_SLOTS", 1)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from lfm2_diffusion.decoding.speculative.masks import MaskProposer
 from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
 from lfm2_diffusion.decoding.speculative.rescoring import Evidence, FeatureReader, RescoringProposer
 from lfm2_diffusion.models import drafts_file
-from lfm2_diffusion.training import counting, scorer
+from lfm2_diffusion.training import counting, drafts, scorer
 from lfm2_diffusion.training.chats import Chat
 from tests.causal_checkpoints import write_denoiser
 
@@ -161,6 +161,18 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path, changes, version, cause):
     save_file(tensors, tmp_path / drafts_file.FILE, {"format": version})
     with pytest.raises(LoadError, match=f"{drafts_file.FILE}.*{cause}"):
         drafts_file.read(tmp_path, VOCAB_SIZE)
+
+
+def test_a_scorer_is_never_fitted_to_a_handful_of_slots(llama, tmp_path, monkeypatch):
+    engine, slots, examples = load(write_denoiser(tmp_path / "out", llama), threads=1), [], scorer.examples
+    monkeypatch.setattr(scorer, "examples", lambda *given: slots.append(len(given[-1])) or examples(*given))
+
+    def fit_with_no_time_left():
+        return drafts.fit_drafts(engine, None, counting.Counter(), 0, lambda: 1.0)
+
+    assert fit_with_no_time_left() and sum(slots[:-1]) < drafts.LEAST_SCORED_SLOTS <= sum(slots)
+    monkeypatch.setattr(drafts, "MOST_OVERTIME_CHATS", 2)
+    assert fit_with_no_time_left() is None
 
 
 def test_serving_never_changes_the_text_or_the_counts(llama, tmp_path):
