@@ -24,7 +24,7 @@ SEED = 1 << 30  # beyond those of training, so that the scorer's chats are not a
 def fit_drafts(
     engine: Engine, given: Prompts | None, counter: Counter, seed: int, share_spent: Callable[[], float]
 ) -> DraftStatistics | None:
-    """`engine` serves the trained model, and `given` are the user's prompts. None if the answers are too short to fit to.
+    """`engine` serves the trained model, and `given` are the user's prompts. None if the answers are too short.
 
     Only chats of the model's own prompts are counted: counts can be read back as text, and folders are uploaded.
     """
