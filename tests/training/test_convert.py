@@ -1,11 +1,13 @@
 """`lfm2-diffusion convert`, as a user runs it."""
 
+import itertools
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -15,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.training import counting, drafts, resources, trainer
+from lfm2_diffusion.training import counting, drafts, resources, schedule, trainer
 from tests.causal_checkpoints import UNUSED
 from tests.checkpoints import TOY
 from tests.serving import eventually, serve
@@ -38,9 +40,10 @@ def contents(out):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def any_scorer_will_do():
-    """These runs have seconds."""
+def short_runs():
+    """The clock ticks when it is read, so a run does the same work on every machine."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "time", SimpleNamespace(monotonic=itertools.count(step=0.02).__next__))
         patch.setattr(drafts, "LEAST_SCORED_SLOTS", 1)
         yield
 
