@@ -34,6 +34,7 @@
   "vpaddd %%" mm "12, %%" mm "\\sum, %%" mm "\\sum\n"
 
 DOT_PRODUCTS(avx2, "ymm", 32, WITHOUT_VNNI("ymm"))
+DOT_PRODUCTS(avx_vnni, "ymm", 32, "%{vex%} vpdpbusd %%ymm13, %%ymm14, %%ymm\\sum\n")
 DOT_PRODUCTS(avx512, "zmm", 64, WITHOUT_VNNI("zmm"))
 DOT_PRODUCTS(avx512_vnni, "zmm", 64, "vpdpbusd %%zmm13, %%zmm14, %%zmm\\sum\n")
 
