@@ -202,6 +202,7 @@ def test_a_label_is_scored_by_the_chain_rule_on_the_stock_class(model):
             text = [*prompt, *ids[:slot], *[config.blank_id] * (width - slot)]
             text += [config.blank_id] * (-len(text) % (kind.grid or 1))
             logits = stock_logits(model.stock, kind, text)[len(prompt) + slot - kind.shifted, : config.vocab_size]
+            logits = logits.index_fill(0, torch.tensor(config.blank_id), -torch.inf)  # a mask is never an answer
             total += float(logits.log_softmax(-1)[token])
         return total
 
