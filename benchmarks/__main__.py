@@ -26,6 +26,7 @@ from benchmarks import (
     public_tools,
     serving,
     shapes,
+    whole_answers,
 )
 from benchmarks.public_sets import PublicSets
 from benchmarks.subject import Subject
@@ -44,6 +45,7 @@ MEASURES = {
     "modes": (modes.measure, modes.table),
     "fidelity": (fidelity.measure, fidelity.table),
     "denoising": (denoising.measure, denoising.table),
+    "answers": (whole_answers.measure, whole_answers.table),
     "levers": (levers.measure, levers.table),
     "fairness": (batching.measure_fairness, batching.fairness_table),
     "reuse": (batching.measure_reuse, batching.reuse_table),

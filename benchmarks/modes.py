@@ -23,9 +23,9 @@ Contender = Callable[[str], Figures]  # from a prompt to the answer's `tokens`, 
 
 
 def ours(subject: Subject, prompt: str, **fields: object) -> Figures:
-    """Streamed. With a salt of its own, it reads the whole prompt."""
+    """Streamed and greedy, as the peer is. With a salt of its own, it reads the whole prompt."""
     usual = {"prompt": prompt, "max_tokens": prompts.MAX_TOKENS, "delta": True, "cache_salt": secrets.token_hex()}
-    done = last_line(subject.server, Request.model_validate(usual | fields))
+    done = last_line(subject.server, Request.model_validate(usual | {"temperature": 0} | fields))
     return {"tokens": done["usage"]["completion_tokens"], "passes": done["usage"]["passes"], "text": done["text"]}
 
 

@@ -17,8 +17,12 @@ INSTRUCTIONS = (
 )
 
 
+def own(name: str) -> list[str]:
+    return _lines(CASES / f"{name}.txt")
+
+
 def open_questions() -> list[str]:
-    return _lines(CASES / "questions.txt")[:COUNT]
+    return own("questions")[:COUNT]
 
 
 def short_prompts(data: Path) -> list[str]:
@@ -43,8 +47,7 @@ def spread(rows: list[T], most: int | None) -> list[T]:
 
 def edits() -> list[str]:
     """Most of each answer stands in its prompt."""
-    texts = _lines(CASES / "misspelt.txt")
-    return [f"{instruction}\n\n{text}" for text in texts for instruction in INSTRUCTIONS]
+    return [f"{instruction}\n\n{text}" for text in own("misspelt") for instruction in INSTRUCTIONS]
 
 
 def spec_bench(data: Path) -> list[list[str]]:

@@ -55,10 +55,7 @@ class Sampling:
     min_p: float = 0.0
     penalties: Penalties | None = None
     entropy: bool = False
-
-    def after_drafts(self, drafted: Sequence[Sequence[int]]) -> "Sampling":
-        """By output row, the unsettled ids before it, which the penalties count too."""
-        return replace(self, penalties=self.penalties._replace(drafted=drafted)) if self.penalties else self
+    biases: Sequence[Sequence[tuple[int, float]]] = ()  # by output row: ids, and what their logits get after penalties
 
 
 @dataclass(frozen=True)
@@ -85,6 +82,11 @@ class Pass:
     @property
     def stop(self) -> int:
         return self.start + len(self.ids)
+
+    @property
+    def reach(self) -> int:
+        """The places that its KV cache must have."""
+        return max(self.stop, *self.kv_end)
 
     def cut_at_most(self, rows: int) -> int:
         """The most rows, up to `rows`, that can run ahead of the others, or be left out if the KV cache has them."""

@@ -19,6 +19,9 @@ def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
         return []
     if sampling.penalties:
         logits = _penalized(logits, sampling.penalties)
+    if entries := [(row, *entry) for row, bias in enumerate(sampling.biases) for entry in bias]:
+        *places, changes = (torch.tensor(column, device=logits.device) for column in zip(*entries, strict=True))
+        logits = logits.index_put(tuple(places), changes, accumulate=True)
     listed_ids = torch.tensor(sampling.logprob_token_ids, dtype=torch.long, device=logits.device)
     if sampling.constrained:
         logits = torch.full_like(logits, -torch.inf).index_copy(1, listed_ids, logits[:, listed_ids].clamp(min=-1e30))

@@ -15,7 +15,7 @@ from lfm2_diffusion.tasks.request import Request
 MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
 REQUEST_OPTIONS = (
     *("max_tokens", "steps", "block_size", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
-    *("threshold", "tolerance", "order", "seed", "stop"),
+    *("loop_penalty", "threshold", "tolerance", "order", "seed", "stop"),
 )
 
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import closing, suppress
 
-from lfm2_diffusion.cli.options import checked, shared_options, with_room
+from lfm2_diffusion.cli.options import checked, shared_options
 from lfm2_diffusion.cli.status import showing_progress
 from lfm2_diffusion.cli.terminal import animate, print_plain
 from lfm2_diffusion.decoding.frame import Frame
@@ -52,7 +52,7 @@ def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
 
 def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> str:
     """With `details`, as NDJSON."""
-    request = with_room(options.model_copy(update={"messages": tuple(messages)}), engine.config)
+    request = options.model_copy(update={"messages": tuple(messages)})
     if request.details:
         last = _print_lines(engine, request)
     else:
@@ -60,7 +60,7 @@ def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> st
         with closing(engine.generate(request) if animated else engine.run(engine.plan(request))) as frames:
             last = (animate if animated else print_plain)(frames)
     if last.finish_reason == "length":
-        print(f"Cut off at {request.max_tokens} tokens: --max-tokens allows more.", file=sys.stderr)
+        print(f"Cut off at {len(last.ids)} tokens: --max-tokens allows more.", file=sys.stderr)
     return last.text
 
 

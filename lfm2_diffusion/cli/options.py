@@ -6,7 +6,6 @@ from pydantic import ValidationError
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.settings import SettingError, flag_name
 from lfm2_diffusion.structured.spec import StructuredOutputs
 from lfm2_diffusion.tasks.request import Request
@@ -27,13 +26,6 @@ def shared_options(arguments: Namespace) -> Request:
         raise SettingError(
             f"{flag_name(SHAPE_FLAGS.get(field, field))}: {problem['msg']}, not {problem['input']!r}."
         ) from None
-
-
-def with_room(request: Request, config: ModelConfig) -> Request:
-    """Without a length or a canvas, there is room for a whole answer."""
-    if request.max_tokens or request.canvas or request.template:
-        return request
-    return request.model_copy(update={"max_tokens": config.open_ended_tokens, "grow": True})
 
 
 def checked(text: str) -> str:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from typing import cast
 
 from lfm2_diffusion.backends.passes import Penalties, SampledToken, Sampling
 from lfm2_diffusion.decoding.load import Load
@@ -27,6 +28,7 @@ class Canvas:
         self.corrected: set[int] = set()  # those of them that showed another token before
         self.predicted: Collection[int] = ()  # the slots in which the caller's prediction was right
         self.last_fixed = max((slot for slot, token in enumerate(self.ids) if token is not None), default=-1)
+        self._loop_guard = params.sampling.loop_guard  # it has read the slots before the first mask
 
     def sequence(self) -> list[int | None]:
         """What the model sees: the prompt, the canvas with its masks, and the tail."""
@@ -87,13 +89,17 @@ class Canvas:
             if shown is not None:
                 self.corrected.add(slot)
 
-    def penalties(self, more: Sequence[int] = ()) -> Penalties | None:
+    def penalties(self, more: Sequence[int] = (), drafted: Sequence[Sequence[int]] = ()) -> Penalties | None:
         """With the settled tokens, and `more`, as the answer so far."""
-        penalties = self.params.sampling.penalties
-        return penalties and penalties._replace(answer_ids=[*self.text_before(len(self.ids))[self.offset :], *more])
+        if not (penalties := self.params.sampling.penalties):
+            return None
+        return penalties._replace(answer_ids=[*self.text_before(len(self.ids))[self.offset :], *more], drafted=drafted)
 
-    def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
-        """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass."""
+    def sampling(self, slots: Sequence[int], draw: int = 0, drafted: Sequence[Sequence[int]] = ()) -> Sampling:
+        """A slot's random number depends on the seed, the slot and `draw` alone: not on what else shares the pass.
+
+        `drafted` has, for each of `slots`, the unsettled ids between the first mask and it.
+        """
         params, order = self.params.sampling, self.params.denoising.order
         drawn = slots if params.temperature else ()
         return Sampling(
@@ -106,9 +112,17 @@ class Canvas:
             logprob_token_ids=params.logprob_token_ids,
             constrained=params.constrained,
             bitmasks=[self._all_but_ends if slot < self.params.stopping.min_tokens else None for slot in slots],
-            penalties=self.penalties(),
+            penalties=self.penalties(drafted=drafted),
             entropy=order == "entropy" or callable(order),
+            biases=self._loop_biases(drafted or [()] * len(slots)),
         )
+
+    def _loop_biases(self, drafted: Sequence[Sequence[int]]) -> list[list[tuple[int, float]]]:
+        if not (guard := self._loop_guard):
+            return []
+        for token in self.ids[len(guard.tokens) : self.first_mask()]:
+            guard = self._loop_guard = guard.after(cast(int, token))
+        return guard.biases(drafted)
 
     @cached_property
     def _all_but_ends(self) -> bytes:

@@ -33,7 +33,7 @@ class Frame:
     samples: tuple[SampledToken | None, ...]  # at the reveal, or the present guess; None for a fixed or unseen slot
 
     text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
-    completion_tokens: int  # `text` comes from this many slots at the start of the canvas
+    completion_tokens: int  # this many slots at the start of the canvas are final, and their tokens begin `text`
     finish_reason: FinishReason | None  # set in the last frame alone
     cached_tokens: int = 0  # of the prompt, which prefix caching supplied
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed

@@ -28,9 +28,9 @@ class GrammarCanvas(Canvas):
             super().reveal(slot, sample)
             self._advance()
 
-    def sampling(self, slots: Sequence[int], draw: int = 0) -> Sampling:
+    def sampling(self, slots: Sequence[int], draw: int = 0, drafted: Sequence[Sequence[int]] = ()) -> Sampling:
         bitmasks = [self.matcher.bitmask if slot == self.frontier else None for slot in slots]
-        return replace(super().sampling(slots, draw), bitmasks=bitmasks)
+        return replace(super().sampling(slots, draw, drafted), bitmasks=bitmasks)
 
     def _advance(self) -> None:
         while (slot := self.frontier) < len(self.ids):

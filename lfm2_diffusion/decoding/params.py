@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lfm2_diffusion.backends.passes import Penalties, SampledToken
+from lfm2_diffusion.decoding.loop_guard import LoopGuard
 from lfm2_diffusion.decoding.orders import OrderName, Ranking
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.text.chat import Message
@@ -34,6 +35,7 @@ class SamplingParams:
     top_k: int
     min_p: float
     penalties: Penalties | None
+    loop_guard: LoopGuard | None  # before the answer's first token
     seed: int
 
     top_logprobs: int
@@ -82,4 +84,4 @@ class DecodeParams:
     denoising: DenoisingParams
     stopping: StoppingCriteria
     special: SpecialIds
-    positions: int  # that its KV cache needs
+    positions: int  # the most that its KV cache needs

@@ -42,6 +42,7 @@ class Handover(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Plan(DecodeParams):
     task: Task
+    room: int  # of its `positions`: those that its KV cache gets only if the answer comes so far
     settings: Mapping[str, object]  # those in force, under the request's names, as frame 0 tells them
 
     def with_seed(self, seed: int) -> Self:

@@ -47,7 +47,7 @@ def _score_group(
     named = canvas.params.sampling.logprob_token_ids
     firsts = sorted({ids[0] for lead, ids in group if not lead}.difference(named))
     sampling = replace(
-        canvas.sampling([0] * len(outputs)).after_drafts(before),
+        canvas.sampling([0] * len(outputs), drafted=before),
         scored_ids=wanted,
         logprob_token_ids=(*named, *firsts),
         constrained=False,

@@ -64,7 +64,8 @@ class DecodeState:
         if canvas.drafts and not answer.finish_reason:
             for slot, token in canvas.drafts.items():
                 ids[slot] = token
-            tokens = tuple(slot_texts(self._tokenizer, ids))
+            final = answer.completion_tokens
+            tokens = (*tokens[:final], *slot_texts(self._tokenizer, ids)[final:])
         guesses: list[str | None] = [None] * len(ids)
         for slot in self._block:
             if tokens[slot] is None and (sample := canvas.samples[slot]):

@@ -92,14 +92,14 @@ class VerifiedDenoising:
     def _sampling(self, verified: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
         """A causal row draws with the random number that `ar` has for its slot."""
         params, slots = self._params, [*verified, *masks]
-        sampling = self._canvas.sampling(slots)
+        sampling = self._canvas.sampling(slots, drafted=[run[: slot - verified.start] for slot in slots])
         by_slot = dict(zip(verified, matchers, strict=False))
         bitmasks = [
             (by_slot[slot].bitmask if slot in by_slot else None) or usual
             for slot, usual in zip(slots, sampling.bitmasks, strict=True)
         ]
         return replace(
-            sampling.after_drafts([run[: slot - verified.start] for slot in slots]),
+            sampling,
             top_logprobs=max(sampling.top_logprobs, CANDIDATES),
             bitmasks=bitmasks,
             draft_ids=[*run, *[None] * (len(slots) - len(run))] if params.denoising.tolerance < 1 else (),

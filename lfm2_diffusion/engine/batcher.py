@@ -83,13 +83,16 @@ class Batcher:
         began = time.perf_counter()
         self._close_abandoned()
         outcomes: list[Outcome] = []
+        ready: list[tuple[Sequence, Pass]] = []
         for sequence in self.running:
             try:
                 if self._prepare(sequence):
                     outcomes.append(self._frame(sequence))
+                elif (pass_ := sequence.pass_) and self.kv_cache.grow(sequence.kv_slot, pass_.reach, not ready):
+                    ready.append((sequence, pass_))
             except Exception as error:
                 outcomes.append(self._fail(sequence, error))
-        batch = self._schedule([(sequence, sequence.pass_) for sequence in self.running if sequence.pass_])
+        batch = self._schedule(ready)
         results = self._run(batch) if batch else []
         seconds = time.perf_counter() - began
         # Each sees what those before it have just chosen, or all would take the same spare rows.

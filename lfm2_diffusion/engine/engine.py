@@ -24,7 +24,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from lfm2_diffusion.quantization.fidelity import Fidelity
 
-RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "threshold", "tolerance")
+RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "loop_penalty", "threshold", "tolerance")
 LOOK_AHEAD = 4  # batches' worth of requests, so that one long answer does not leave the others idle
 
 
@@ -202,6 +202,7 @@ class Engine:
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
         if not scheme.is_causal:
             ranges["tolerance"] = (0, 0)
+        ranges |= {name: (0, 0) for name in ranges if name in scheme.refuses}
         if "diffusion" not in scheme.modes:
             ranges |= {"block_size": (1, 1), "threshold": (1, 1), "tolerance": (0, 0)}
         return {
@@ -213,6 +214,7 @@ class Engine:
             "lookahead": scheme.lookahead,
             "shapes": not scheme.noise_is_tokens,
             "approximate_cache": scheme.approximate_cache,
+            "max_model_len": self.planner.max_model_len,
             "defaults": defaults | {"steps_per_token": config.steps_per_token},
             "limits": {"max_tokens": (1, config.max_canvas), **ranges, "prompt_tokens": self.planner.max_prompt_tokens},
             "examples": config.examples,

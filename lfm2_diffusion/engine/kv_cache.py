@@ -10,6 +10,7 @@ from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.plan import Plan
 
+GROWTH = 256  # positions that a KV cache gains at a time
 MAX_IDLE = 256  # each is compared with every new prompt
 
 
@@ -67,8 +68,8 @@ class KVCacheManager:
 
         A sequence that is larger than the whole pool gets its cache once it is alone.
         """
-        capacity = plan.positions + -plan.positions % self._traits.cache_step
-        if self._busy and self._size(capacity + sum(one.capacity for one in self._busy)) > share * self.limit_bytes:
+        capacity = self._rounded(plan.positions - plan.room)
+        if self._busy and not self._has_room(capacity, share):
             return None
         source, shared = self._best_for(plan)
         # Whoever could use these can use the new sequence's cache as well.
@@ -85,6 +86,22 @@ class KVCacheManager:
             if one in self._idle and one.ids:
                 self._drop(one)
         return kv_slot
+
+    def grow(self, kv_slot: KVSlot, positions: int, is_first: bool) -> bool:
+        """Makes it hold so many. False while open sequences leave no room, which never stops the first of them."""
+        if positions <= kv_slot.capacity:
+            return True
+        capacity = self._rounded(max(positions, min(kv_slot.capacity + GROWTH, kv_slot.plan.positions)))
+        if not (is_first or self._has_room(capacity - kv_slot.capacity)):
+            return False
+        self.bytes += self._size(capacity - kv_slot.capacity)
+        while self._idle and self.bytes > self.limit_bytes:
+            self._drop(self._idle[0])
+        smaller, kv_slot.cache = kv_slot.cache, self._backend.new_cache(capacity)
+        self._backend.copy_cache(smaller, kv_slot.cache, kv_slot.capacity)
+        self._backend.drop_cache(smaller)
+        kv_slot.capacity = capacity
+        return True
 
     def catch_up(self, kv_slot: KVSlot) -> None:
         """Copies in more of its prompt, if another KV cache has more."""
@@ -130,6 +147,12 @@ class KVCacheManager:
         self._backend.drop_cache(kv_slot.cache)
         kv_slot.cache = None
         self.bytes -= self._size(kv_slot.capacity)
+
+    def _has_room(self, positions: int, share: float = 1.0) -> bool:
+        return self._size(positions + sum(one.capacity for one in self._busy)) <= share * self.limit_bytes
+
+    def _rounded(self, positions: int) -> int:
+        return positions + -positions % self._traits.cache_step
 
     def _size(self, positions: int) -> int:
         return positions * self._traits.bytes_per_position

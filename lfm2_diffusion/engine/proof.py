@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 
 def trials(engine: Engine) -> Iterator[Trial]:
     for question, known in KNOWN.items():
-        answer = own_answer(engine, Request(prompt=question)).text
+        answer = own_answer(engine, Request(prompt=question, max_tokens=engine.config.max_tokens)).text
         yield Trial(question, answer, bool(re.search(rf"\b({known})\b", answer, re.IGNORECASE)))
 
 

@@ -73,7 +73,7 @@ def read(kind: type[llama.LlamaConfig], source: Source) -> Checkpoint:
         eos_token_ids=eos_token_ids,
         suppress_tokens=(),
         closing_ids=eos_token_ids[:1],
-        open_ended_tokens=512,
+        open_ended_tokens=1024,
         order="left_to_right",
         block_size=1,
         steps_per_token=1.0,

@@ -34,8 +34,8 @@ class ModelConfig:
     order: OrderName = "confidence"
     cache: CacheUse = "block"  # loading turns off an approximate one that hurts
 
-    max_tokens: int = 64
-    open_ended_tokens: int  # the canvas for clients that set no length and expect a whole answer
+    max_tokens: int = 64  # the short canvas: what `steps` are spread over, and what `grow` adds at a time
+    open_ended_tokens: int  # room for a whole answer
     block_size: int
     steps_per_token: float
     threshold: float = 0.9

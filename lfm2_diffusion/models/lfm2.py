@@ -138,7 +138,7 @@ def read(source: Source) -> Checkpoint:
         end_markers=MARKERS if is_released else (marker,) if marker else (),
         closing_ids=closing_ids or (end_id,),
         tidy=is_released,
-        open_ended_tokens=192,
+        open_ended_tokens=512,
         block_size=16,
         steps_per_token=0.5,
         max_canvas=512,

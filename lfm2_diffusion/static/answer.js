@@ -12,6 +12,7 @@ import { Timeline } from "./timeline.js";
 const VIEWS = { plain: "Plain", confidence: "Confidence", order: "Order", markdown: "Markdown" };
 /** @type {Record<string, string[]>} */
 const LEGENDS = { confidence: ["unsure", "sure"], order: ["first", "last"] };
+const SPARE_PIXELS = 96;
 
 /** One run on the page: its canvas, timeline and figures. */
 export class Answer {
@@ -39,7 +40,7 @@ export class Answer {
 		const speed = () => Number(realTime.checked);
 		this.player = new Player(run, speed, () => this.#draw());
 		this.canvas = new Canvas(run);
-		this.timeline = new Timeline(this.player);
+		this.timeline = new Timeline(this.player, () => this.#follow());
 		this.inspector = new Inspector(this.canvas, edits);
 		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
 		const below = [this.#explanation, this.timeline.node, this.#figures, this.tools];
@@ -87,22 +88,32 @@ export class Answer {
 		this.#explanation.textContent = explanationOf(run);
 		const [low, high] = LEGENDS[view] ?? [];
 		this.#legend.replaceChildren(...(low ? [low, element("i"), high] : []));
-		const following = player.playing && this.#activeOverflow() <= 0;
+		// A visitor who has scrolled away from the writing is left there.
+		const following = (player.playing || settling) && player.index !== this.#drawn && !this.#offScreen();
 		canvas.draw(player.index, this.settled, view);
 		// Until the end the canvas only grows, so nothing under it bobs up and down.
 		canvas.node.style.minHeight = this.settled ? "" : `${canvas.node.offsetHeight}px`;
-		if (following && !this.settled) scrollBy(0, Math.max(0, this.#activeOverflow()));
 		if (player.index !== this.#drawn) this.inspector.close();
 		this.#drawn = player.index;
 		this.timeline.draw(view);
 		drawFigures(this.#figures, run);
+		if (following && this.#offScreen() > 0) this.#follow();
 		if (ending) this.onend();
 		if (settling) this.onsettle();
 	}
 
-	/** How far the active block lies below the visible part of the page, in pixels. */
-	#activeOverflow() {
-		const active = this.canvas.node.querySelector(".active")?.getBoundingClientRect();
-		return active?.height ? Math.floor(active.bottom + 64 - byId("dock").getBoundingClientRect().top) : 0;
+	/** In pixels, how far the writing lies below the visible part of the page, or with a minus above it. */
+	#offScreen() {
+		const front = this.canvas.front?.getBoundingClientRect();
+		if (!front) return 0;
+		const top = Math.max(0, byId("top").getBoundingClientRect().bottom);
+		const bottom = byId("dock").getBoundingClientRect().top - this.timeline.node.offsetHeight;
+		return Math.trunc(Math.max(0, front.bottom - bottom) + Math.min(0, front.top - top));
+	}
+
+	/** Scrolls the writing into sight, with some lines to spare. */
+	#follow() {
+		const distance = this.#offScreen();
+		if (distance) scrollBy(0, distance + Math.sign(distance) * Math.min(SPARE_PIXELS, innerHeight / 8));
 	}
 }

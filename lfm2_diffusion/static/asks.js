@@ -93,7 +93,7 @@ export function choose(run, slot, id, model) {
 	if (!run.hasGaps) return onCanvas(canvas, canvas.length, model);
 	// A re-mask of the last words has no text to lead up to, so the model writes on until it ends.
 	const endsAnswer = run.origin && !run.origin.task?.template && used[start.length - 1] === slot;
-	if (endsAnswer) return onCanvas(start, longer(start.length, model), model);
+	if (endsAnswer) return onCanvas(start, longer(run, start.length, model), model);
 	// The new token may need more or fewer after it than the old one had, so each stretch of masks is a gap again.
 	/** @param {number} from */
 	const masksFrom = (from) =>
@@ -115,13 +115,15 @@ export function choose(run, slot, id, model) {
 /** Nothing if there is no room. @param {Run} run @param {Model} model */
 export function goOn(run, model) {
 	const canvas = idsOf(run, usedSlots(run, model));
-	const length = longer(canvas.length, model);
+	const length = longer(run, canvas.length, model);
 	return length > canvas.length ? onCanvas(canvas, length, model) : undefined;
 }
 
-/** @param {number} length @param {Model} model */
-const longer = (length, { limits, defaults }) =>
-	Math.min(limits.max_tokens[1], length + Math.max(settings.max_tokens, defaults.max_tokens));
+/** Room for a whole answer after so many slots. @param {Run} run @param {number} length @param {Model} model */
+function longer({ done }, length, { limits, defaults, max_model_len }) {
+	const most = Math.min(limits.max_tokens[1], max_model_len - (done?.usage.prompt_tokens ?? 0));
+	return Math.min(most, length + Math.max(settings.max_tokens, defaults.max_tokens));
+}
 
 /** @param {number} replaced @param {number} kept @param {Model} model */
 const gapRoom = (replaced, kept, { limits }) => Math.min(2 * replaced + SPARE_TOKENS, limits.max_tokens[1] - kept - 1);

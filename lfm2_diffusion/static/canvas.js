@@ -3,8 +3,8 @@ import { clamp, element } from "./dom.js";
 
 /** The width of a mask whose token is not known yet, in characters. */
 const BLANK_WIDTH = 6;
-/** Under a grammar most of the canvas is only room, so this much is shown past the block. */
-const SLOTS_AHEAD = 16;
+/** Most of a canvas is only room, so this many masks are shown past the block and the last word. */
+export const SLOTS_AHEAD = 16;
 
 /**
  * Where the token that frame `index` has in a slot lies on a colour scale, from 0 to 1.
@@ -38,9 +38,10 @@ export class Canvas {
 		if (!frame) return;
 		this.frame = frame;
 		const [start, stop] = frame.block ?? [0, 0];
-		const lastWord = frame.tokens.findLastIndex((token, slot) => token || run.around(slot, index)[0]);
-		const reached = Math.max(stop, lastWord) + SLOTS_AHEAD;
-		const length = settled ? run.length : Math.min(frame.tokens.length, run.shaped ? reached : Infinity);
+		const lastWord = run.lastWords[index];
+		const reached = Math.max(stop, lastWord + 1) + SLOTS_AHEAD;
+		// A replay keeps the finished answer's layout, in which the slots that it has not reached are unseen.
+		const length = settled ? run.length : Math.min(frame.tokens.length, reached);
 		const last = run.ended && frame === run.latest;
 		const changed = new Set(run.changed);
 		for (let slot = slots.length; slot < length; slot++) {
@@ -66,12 +67,13 @@ export class Canvas {
 			const guess = guessed == null ? "" : guessed.replaceAll("\n", "↵").trim() || "·";
 			const tint = token === null ? undefined : level(run, slot, index, scale);
 			const was = token === null ? gone : run.replaced(slot, index);
-			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot)]);
+			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot), slot >= reached]);
 			if (drawn !== this.#drawn[slot]) {
 				this.#drawSlot(slot, kind, active, room, guess, tint);
 				slots[slot].classList.toggle("corrected", token !== null && was !== undefined);
 				slots[slot].classList.toggle("remasked", gone !== undefined);
 				slots[slot].classList.toggle("changed", token !== null && changed.has(slot));
+				slots[slot].classList.toggle("far", slot >= reached);
 				slots[slot].dataset.was = was?.trim() ?? "";
 			}
 			this.#drawn[slot] = drawn;
@@ -97,6 +99,12 @@ export class Canvas {
 		const width = room === null ? BLANK_WIDTH : word.length;
 		node.style.setProperty("--fit", String(clamp(width / (guess.length || 1), 0.7, 1)));
 		node.style.setProperty("--level", String(tint ?? 0));
+	}
+
+	/** Where the frame on show is being written: the last slot of its block that is drawn. */
+	get front() {
+		const [start = 0, stop = 0] = this.frame?.block ?? [];
+		return this.slots.slice(0, Math.max(stop, start + 1)).findLast((slot) => slot.offsetHeight);
 	}
 
 	/** What the visitor has selected, if that is more than white space. @returns {Selected | undefined} */

@@ -1,5 +1,5 @@
 /**
- * Stored chats, version 1. A reload opens what the tab's own store has, even if that is an empty chat.
+ * Stored chats. A reload opens what the tab's own store has, even if that is an empty chat.
  * So that closing a tab loses nothing, each chat also has an entry in the store that all tabs share. An entry is never
  * changed: a tab removes the one that it came from and adds another, and any tab that still shows the old puts it back.
  */
@@ -7,9 +7,7 @@
 import { parseObject } from "./checks.js";
 import { button, byId, count, element, iconButton } from "./dom.js";
 import { notify } from "./status.js";
-import { keyFor, restoreTurns, stores, write } from "./storage.js";
-
-const VERSION = 1;
+import { keyFor, restoreTurns, stores, VERSION, VERSIONS, write } from "./storage.js";
 
 /** @param {object[]} turns */
 const stored = (turns) => JSON.stringify({ version: VERSION, turns });
@@ -51,7 +49,7 @@ export function keepChat(chat) {
 		chat.onchange = () => {};
 		try {
 			const { version = VERSION, turns } = parseObject(source) ?? {};
-			if (version !== VERSION) throw new Error(`it has version ${version}`);
+			if (!VERSIONS.includes(version)) throw new Error(`it has version ${version}`);
 			restoreTurns(chat, turns);
 			text = source;
 			entry = entries().find((key) => local.getItem(key) === text) ?? (turns.length ? newEntry() : undefined);

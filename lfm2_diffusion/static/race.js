@@ -66,10 +66,9 @@ class Lane {
 		const { ms = 0, tokens } = run.frames[player.index];
 		const shown = tokens.slice(0, run.length).filter((token) => token !== null).length;
 		this.canvas.draw(player.index, true);
-		// On a phone a lane shows only a few lines.
-		const { node, slots } = this.canvas;
-		const newest = slots[Math.max(0, shown - 1)];
-		node.scrollTop = newest ? newest.offsetTop + newest.offsetHeight - node.clientHeight + 4 : 0;
+		// A lane shows only some lines of a long answer.
+		const { node, front } = this.canvas;
+		node.scrollTop = front ? front.offsetTop + front.offsetHeight - node.clientHeight + 4 : 0;
 		this.#method.textContent = this.method + (player.atEnd && run.cutOff ? ". Cut off at the length limit" : "");
 		this.#clock.textContent = `${((player.atEnd ? run.figures.ms : ms) / 1000).toFixed(2)} s`;
 		this.#bar.style.setProperty("--share", String(shown / (run.length || 1)));

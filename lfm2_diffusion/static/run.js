@@ -10,6 +10,7 @@ export class Run {
 	/** @type {Failure | undefined} */ failure;
 	/** By slot, the frame that revealed it. @type {(Frame | undefined)[]} */ reveals = [];
 	/** By slot, the indices of the frames that revealed it. @type {number[][]} */ #revealedAt = [];
+	/** By frame, the last slot that has shown a word so far. @type {number[]} */ lastWords = [];
 	/** What it is waiting for. */ status = "";
 	/** How this tab made its request, so that Retry can repeat it. @type {Build | undefined} */ build;
 	/** That request, before the server settled its settings. @type {Ask | undefined} */ sent;
@@ -31,12 +32,14 @@ export class Run {
 			this.ask = { ...settings, messages, seed, prediction, ...shapeOf(line) };
 			this.first = line;
 			this.frames = [line];
+			this.lastWords = [line.tokens.findLastIndex(Boolean)];
 			this.lines = [];
 		} else {
 			for (const slot of line.revealed) {
 				this.reveals[slot] = line;
 				this.#revealedAt[slot] = [...(this.#revealedAt[slot] ?? []), this.frames.length];
 			}
+			this.lastWords.push(Math.max(this.lastWords.at(-1) ?? -1, line.tokens.findLastIndex(Boolean)));
 			this.frames.push(line);
 		}
 		this.lines.push(given);

@@ -5,6 +5,7 @@ import { Run } from "./run.js";
 
 const FORMAT = 1;
 const MAX_SLOTS = 8192;
+const PACKED_FROM = 50_000;
 export const UNFINISHED = { code: "unfinished", error: "This saved run ends before the answer does." };
 
 /** @type {Check} */ const message = (value) => text(value?.role) && text(value.content);
@@ -81,9 +82,26 @@ export function parseRun(content, origin) {
 	return run;
 }
 
-/** With every frame whole. An edit tells its origin in the first. @param {Run} run */
-export const savedRun = ({ frames: [first, ...frames], done, failure, sharedOrigin }) =>
-	ndjson([{ ...first, edit: sharedOrigin }, ...frames, done ?? failure]);
+/** An edit tells its origin in the first frame. @param {Run} run */
+export const savedRun = ({ lines: [first, ...rest], sharedOrigin }) =>
+	ndjson([{ ...first, edit: sharedOrigin }, ...rest]);
+
+/** @typedef {{ lines?: string, packed?: string }} StoredLines */
+/** @type {WeakMap<Run, StoredLines>} */
+const stored = new WeakMap();
+
+/** Of an ended run, for the browser's storage, which a few long ones would fill as they are. @param {Run} run */
+export function storedLines(run) {
+	if (!stored.has(run)) {
+		const lines = ndjson(run.lines);
+		stored.set(run, lines.length < PACKED_FROM ? { lines } : { packed: LZString.compressToUTF16(lines) });
+	}
+	return stored.get(run);
+}
+
+/** @param {StoredLines & { origin?: Edited }} record */
+export const parseStored = ({ lines, packed = "", origin }) =>
+	parseRun(lines ?? LZString.decompressFromUTF16(packed), origin);
 
 /** @param {unknown[]} lines */
-export const ndjson = (lines) => lines.map((line) => `${JSON.stringify(line)}\n`).join("");
+const ndjson = (lines) => lines.map((line) => `${JSON.stringify(line)}\n`).join("");

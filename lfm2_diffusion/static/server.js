@@ -6,6 +6,8 @@ import { showStatus } from "./status.js";
 const POLL_MS = 1000;
 /** Silence is shown after the first, and ends the wait after the second: the server's own limit for one pass. */
 const [QUIET_S, SILENT_S] = [15, 120];
+/** In tokens: a chat that leaves an answer less drops its oldest turns. */
+const LEAST_ROOM = 256;
 const LOST = { code: "connection", error: "The connection was lost." };
 const SILENT = { code: "silent", error: "The server has stopped answering." };
 const STOPPED = { code: "stopped", error: "Stopped." };
@@ -151,16 +153,39 @@ function fromTheLeft({ mode = "", steps, block_size, threshold, tolerance, order
 	return { ...rest, mode: modes.includes(mode) ? mode : defaults.mode };
 }
 
-/** Streams an answer into `run`. @param {Run} run @param {(model: Model) => Ask} build @param {AbortSignal} signal */
-export async function generate(run, build, signal) {
-	signal.addEventListener("abort", () => run.ended || run.add(STOPPED));
+/** A length that the server chooses yields to a long prompt, and takes no memory. @param {Ask} ask @param {Model} model */
+function withoutUsualLength({ max_tokens, steps, ...rest }, { defaults }) {
+	const isUsual = !rest.canvas && max_tokens === defaults.max_tokens && (steps ?? defaults.steps) === defaults.steps;
+	return isUsual ? rest : { max_tokens, steps, ...rest };
+}
+
+/** The prompt is too long, or leaves too little room for an answer. @param {Line} line @param {Run} run */
+function isCramped(line, { ask }) {
+	if ("error" in line) return ["prompt", "max_tokens"].includes(line.field ?? "");
+	return "format" in line && line.settings.max_tokens < Math.min(LEAST_ROOM, ask.max_tokens ?? 0);
+}
+
+/**
+ * Streams an answer into `run`.
+ * @param {Run} run @param {(model: Model) => Ask} build @param {AbortSignal} stop
+ * @param {() => boolean} shorten Makes the next build's prompt shorter, if it can.
+ * @returns {Promise<void>}
+ */
+export async function generate(run, build, stop, shorten = () => false) {
+	stop.addEventListener("abort", () => run.ended || run.add(STOPPED));
+	const attempt = new AbortController();
+	const signal = AbortSignal.any([stop, attempt.signal]);
 	/** @param {Model} model */
 	const body = (model) => {
 		run.sent = build(model);
 		run.ask = denoises(model) ? run.sent : fromTheLeft(run.sent, model);
-		return { ...run.ask, details: true, delta: true };
+		return { ...withoutUsualLength(run.ask, model), details: true, delta: true };
 	};
 	for await (const line of exchange("api/generate", body, signal, (status) => run.wait(status))) {
+		if (!run.first && isCramped(line, run) && shorten()) {
+			attempt.abort();
+			return generate(run, build, stop, shorten);
+		}
 		if (!run.ended) run.add(line);
 	}
 }

@@ -4,7 +4,7 @@ import { denoises } from "./server.js";
 
 /** Label, increment and help. @type {Record<Ranged, [string, number, string]>} */
 const SLIDERS = {
-	max_tokens: ["Length", 1, "Slots on the canvas. The answer may end sooner."],
+	max_tokens: ["Length", 1, "The most tokens that an answer may have."],
 	steps: ["Steps", 1, "The pace: fewer steps force more tokens out at once."],
 	threshold: ["Threshold", 0.01, "Guesses this sure are revealed together. 1 turns that off."],
 	tolerance: [
@@ -15,6 +15,7 @@ const SLIDERS = {
 	block_size: ["Block", 1, "How many slots the model works on at a time."],
 	temperature: ["Temperature", 0.05, "0 takes the likeliest token. Higher is more varied."],
 	top_p: ["Top-p", 0.01, "Samples only from the likeliest tokens that add up to this share."],
+	loop_penalty: ["Loop guard", 0.25, "How hard an answer that repeats itself is steered away. 0 leaves it alone."],
 };
 
 /** @type {Record<string, string>} */

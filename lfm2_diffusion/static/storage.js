@@ -1,8 +1,12 @@
 /** The browser's storage, and the turns that are kept there. */
 /** @import { Thread } from "./thread.js" */
-import { isChat, parseRun } from "./saved-run.js";
+import { isChat, parseStored } from "./saved-run.js";
 import { notify } from "./status.js";
 import { Turn } from "./turn.js";
+
+/** Of a stored chat or tab, the latest last. Version 2 packs long runs, and has `keeps` for `startsOver`. */
+export const VERSIONS = [1, 2];
+export const VERSION = VERSIONS.at(-1);
 
 /** The tab's own store, and the one that outlives it. A frame may be denied both. */
 export function stores() {
@@ -27,13 +31,16 @@ export function write(store, key, text) {
 	}
 }
 
-/** Adds all of them, or throws an error that names the cause. @param {Thread} thread @param {ReturnType<Turn["record"]>[]} records */
+/**
+ * Adds all of them, or throws an error that names the cause.
+ * @param {Thread} thread @param {(ReturnType<Turn["record"]> & { startsOver?: boolean })[]} records
+ */
 export function restoreTurns(thread, records) {
 	if (!records?.every?.((turn) => isChat(turn?.asked) && turn.runs?.map)) throw new Error("it is damaged");
-	const parsed = records.map(({ runs }) => runs.map(({ lines, origin }) => parseRun(lines, origin)));
-	for (const [index, { asked, task, startsOver, shown }] of records.entries()) {
+	const parsed = records.map(({ runs }) => runs.map(parseStored));
+	for (const [index, { asked, task, keeps, startsOver, shown }] of records.entries()) {
 		const turn = thread.add(new Turn(thread, asked, task));
-		if (startsOver) turn.startOver(true);
+		turn.keep(startsOver ? 0 : (keeps ?? Infinity));
 		turn.restore(parsed[index], shown);
 	}
 	thread.turns.at(-1)?.node.scrollIntoView();

@@ -1,4 +1,4 @@
-/** What a tab keeps across a reload beside its chat, version 1. None of it outlives the tab. */
+/** What a tab keeps across a reload beside its chat. None of it outlives the tab. */
 import { ACTIVITIES, TOOLS } from "./activities.js";
 import { parseObject } from "./checks.js";
 import { draft, setDraft } from "./composer.js";
@@ -6,10 +6,8 @@ import { byId } from "./dom.js";
 import { readResult } from "./result.js";
 import { chosen, restoreSettings } from "./settings.js";
 import { notify } from "./status.js";
-import { keyFor, restoreTurns, stores, write } from "./storage.js";
+import { keyFor, restoreTurns, stores, VERSION, VERSIONS, write } from "./storage.js";
 import { showView, threads, view } from "./views.js";
-
-const VERSION = 1;
 
 const realTime = () => /** @type {HTMLInputElement} */ (byId("real-time"));
 
@@ -21,7 +19,8 @@ function record() {
 
 /** @param {ReturnType<typeof record> | undefined} tab */
 function restore(tab) {
-	if (tab?.version !== VERSION) throw new Error(tab ? `it has version ${tab.version}` : "it is damaged");
+	if (!tab || !VERSIONS.includes(tab.version ?? 0))
+		throw new Error(tab ? `it has version ${tab.version}` : "it is damaged");
 	for (const name of Object.keys(ACTIVITIES)) setDraft(tab.drafts[name] ?? {}, name);
 	restoreSettings(tab.settings);
 	realTime().checked = tab.realTime;

@@ -44,17 +44,21 @@ export class Thread {
 		this.onchange();
 	}
 
-	/** What the screen shows down to `turn`'s prompt, less the turns that have no answer. @param {Turn} turn */
+	/** What the screen shows down to `turn`'s prompt, less the turns that have no answer or no longer fit. @param {Turn} turn */
 	messagesFor(turn) {
 		const above = this.isChat ? this.turns.slice(0, this.turns.indexOf(turn)) : [];
 		/** @type {Message[]} */ let messages = [];
 		for (const other of [...above, turn]) {
-			if (other.startsOver) messages = [];
-			const asked = other.startsOver ? other.asked.slice(-1) : other.asked;
 			const content = other.answer?.run.text;
-			if (other === turn) messages.push(...asked);
-			else if (content) messages.push(...asked, { role: "assistant", content });
+			if (other === turn || content) messages = lastTurns([...messages, ...other.asked], other.keeps + 1);
+			if (other !== turn && content) messages.push({ role: "assistant", content });
 		}
 		return messages;
 	}
+}
+
+/** From the prompt that is so many from the end. A system message stays. @param {Message[]} messages @param {number} count */
+function lastTurns(messages, count) {
+	const first = messages.flatMap(({ role }, index) => (role === "user" ? [index] : [])).at(-count) ?? 0;
+	return messages.filter(({ role }, index) => index >= first || role === "system");
 }

@@ -13,10 +13,14 @@ export class Timeline {
 	#mapped = { colours: "", steps: 0, rows: 1 };
 	/** By slot, the mark of the token that stands there. @type {Map<number, Element>} */ #trails = new Map();
 
-	/** @param {Player} player */
-	constructor(player) {
+	/** @param {Player} player @param {() => void} onmove After the visitor has moved the player. */
+	constructor(player, onmove) {
 		this.player = player;
-		this.#slider.oninput = () => player.seek(this.#slider.valueAsNumber);
+		this.onmove = onmove;
+		this.#slider.oninput = () => {
+			player.seek(this.#slider.valueAsNumber);
+			onmove();
+		};
 		this.#slider.onkeydown = (event) => {
 			if (event.key !== " ") return;
 			event.preventDefault();
@@ -29,6 +33,7 @@ export class Timeline {
 	#toggle() {
 		if (this.player.playing) this.player.seek();
 		else this.player.play();
+		this.onmove();
 	}
 
 	/** @param {string} scale */
@@ -54,8 +59,8 @@ export class Timeline {
 	#drawMap(scale) {
 		const { run } = this.player;
 		const steps = run.frames.length - 1;
-		// Colours by order are shares of the run, so they change as it grows.
-		const colours = scale === "order" ? `${scale} ${steps}` : scale;
+		// Colours by order are shares of the run, so they are drawn anew whenever it has grown by a tenth.
+		const colours = scale === "order" ? `${scale} ${run.ended || Math.ceil(10 * Math.log(steps))}` : scale;
 		if (colours !== this.#mapped.colours) {
 			this.#mapped = { colours, steps: 0, rows: 1 };
 			this.#map.replaceChildren();

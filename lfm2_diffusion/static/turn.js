@@ -8,9 +8,12 @@ import { failureNote } from "./failures.js";
 import { startJob } from "./job.js";
 import { remarksOn, sameAgain } from "./remarks.js";
 import { Run } from "./run.js";
-import { ndjson } from "./saved-run.js";
+import { storedLines } from "./saved-run.js";
 import { generate, model, Refusal } from "./server.js";
 import { runButtons } from "./sharing.js";
+
+/** Of the earlier turns, once a chat no longer fits. */
+const KEPT_SHARE = 0.75;
 
 /** Whether an ended run is worth a version beside an earlier one. @param {Run} run */
 const addsSomething = (run) => (run.done ? !run.changedNothing : !run.broke && run.figures.tokens > 0);
@@ -32,7 +35,9 @@ export class Turn {
 	#actions = element("div", "actions");
 	#notes = element("div", { className: "notes", role: "status" });
 	#outdated = element("p", "remark outdated");
-	#cut = element("p", { className: "remark cut", hidden: true }, "Nothing above is sent. ");
+	#cut = element("p", { className: "remark cut", hidden: true });
+	/** How many of the turns before it are sent. Later turns send none of the others either. */
+	keeps = Infinity;
 
 	/** @param {Thread} thread @param {Message[]} asked The prompt, after any that came with it. @param {Task} task */
 	constructor(thread, asked, task = {}) {
@@ -40,7 +45,6 @@ export class Turn {
 		this.asked = asked;
 		this.task = task;
 		this.prompt = asked[asked.length - 1].content;
-		this.#cut.append(button("Include earlier turns", () => this.startOver(false)));
 		const heading = promptHeading(this.prompt);
 		this.node = element("article", "turn", this.#cut, heading, this.#body, this.#notes, this.#outdated);
 		if (asked.length < 2) return;
@@ -51,16 +55,19 @@ export class Turn {
 		this.node.prepend(element("details", {}, summary, ...lines));
 	}
 
-	/** Nothing above its prompt is sent. */
-	get startsOver() {
-		return !this.#cut.hidden;
+	/** @param {number} turns */
+	keep(turns) {
+		this.keeps = turns;
+		const sent = turns ? `only the ${count(turns, "turn")} before this one` : "nothing above this prompt";
+		this.#cut.textContent = `The chat has grown too long for the model, so it reads ${sent}.`;
+		this.#cut.hidden = turns === Infinity;
 	}
 
-	/** @param {boolean} startsOver */
-	startOver(startsOver) {
-		this.#cut.hidden = !startsOver;
-		this.draw();
-		this.thread.changed();
+	/** Several at once, as the server must read the rest again. False if none is left. */
+	#dropOldest() {
+		const earlier = this.thread.messagesFor(this).filter(({ role }) => role === "user").length - 1;
+		if (earlier > 0) this.keep(Math.floor(earlier * KEPT_SHARE));
+		return earlier > 0;
 	}
 
 	/** With the present settings. A request that has been answered would give the same again, so it is sampled. */
@@ -75,7 +82,14 @@ export class Turn {
 	async send(build, origin) {
 		const run = Object.assign(new Run({ messages: this.asked }, origin), { build });
 		const signal = this.play(run);
-		await generate(run, (model) => build(model, this.thread.messagesFor(this)), signal);
+		const keeps = this.keeps;
+		await generate(
+			run,
+			(model) => build(model, this.thread.messagesFor(this)),
+			signal,
+			() => this.#dropOldest(),
+		);
+		if (!run.first) this.keep(keeps);
 		const tries = origin?.tries ?? TRIES.length;
 		if (!origin || !run.changedNothing || tries >= TRIES.length || signal.aborted) return;
 		this.send((model, messages) => anotherTry(build(model, messages), tries), { ...origin, tries: tries + 1 });
@@ -118,9 +132,9 @@ export class Turn {
 
 	/** As the stored chat has it. */
 	record() {
-		const runs = this.#versions.map(({ run }) => ({ lines: ndjson(run.lines), origin: run.origin }));
+		const runs = this.#versions.map(({ run }) => ({ ...storedLines(run), origin: run.origin }));
 		const shown = this.#version ? this.#versions.indexOf(this.#version) : -1;
-		return { asked: this.asked, task: this.task, startsOver: this.startsOver, runs, shown };
+		return { asked: this.asked, task: this.task, keeps: this.keeps, runs, shown };
 	}
 
 	/** @param {Run[]} runs Ended ones. @param {number} shown */
@@ -211,19 +225,9 @@ export class Turn {
 		if (this.#attempt?.changedNothing) this.#notes.append(sameAgain(this.#attempt));
 		const failed = this.#attempt?.failure ? this.#attempt : answer.run;
 		const edit = this.thread.isChat ? [editButton(this.prompt)] : [];
-		if (failed.failure) this.#notes.append(failureNote(failed.failure, this.#retryButton(failed), ...edit));
+		const retry = button("Retry", () => this.#retry(failed));
+		if (failed.failure) this.#notes.append(failureNote(failed.failure, retry, ...edit));
 		const isFirst = versions.length === 1 && !this.#attempt && !this.node.previousElementSibling;
 		this.#notes.append(...remarksOn(answer.run, this.#edits(answer.run), isFirst));
-	}
-
-	/** @param {Run} run */
-	#retryButton(run) {
-		const outgrown = ["prompt", "messages"].includes(run.failure?.field ?? "") && run.ask.messages.length > 1;
-		if (!outgrown || this.startsOver) return button("Retry", () => this.#retry(run));
-		return button("Send without earlier turns", () => {
-			this.startOver(true);
-			if (run.origin) this.#retry(run);
-			else this.write();
-		});
 	}
 }

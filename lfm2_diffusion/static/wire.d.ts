@@ -13,6 +13,7 @@ interface Settings {
 	block_size: number;
 	temperature: number;
 	top_p: number;
+	loop_penalty: number;
 	threshold: number;
 	tolerance: number;
 	order: string;
@@ -68,12 +69,13 @@ interface Done {
 	done: true;
 	text: string;
 	finish_reason: string;
-	usage: { completion_tokens: number; passes: number };
+	usage: { prompt_tokens: number; completion_tokens: number; passes: number };
 	timing: { total_ms: number; tokens_per_second: number };
 }
 
 type Line = FirstFrame | Frame | Done | Failure;
-type Ranged = "max_tokens" | "steps" | "block_size" | "temperature" | "top_p" | "threshold" | "tolerance";
+type Ranged =
+	"max_tokens" | "steps" | "block_size" | "temperature" | "top_p" | "loop_penalty" | "threshold" | "tolerance";
 
 interface Model {
 	model: string;
@@ -83,6 +85,7 @@ interface Model {
 	lookahead: "canvas" | "block";
 	shapes: boolean;
 	mask_id: number;
+	max_model_len: number;
 	approximate_cache: boolean;
 	defaults: Settings & { steps_per_token: number };
 	limits: Record<Ranged, [number, number]>;

@@ -52,7 +52,8 @@ def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> Denoisin
     steps = layout.exact_steps or request.steps or scheme.usual_steps(slots, block_size, config.steps_per_token)
     pace = scheme.pace(slots, block_size, min(steps, MAX_STEPS), is_exact=layout.exact_steps is not None)
     tolerance = _tolerance(planning, layout)
-    grows = request.grow and scheme.lookahead == "canvas" and not (layout.needs_diffusion or layout.closed)
+    can_grow = scheme.lookahead == "canvas" and layout.may_loop and not planning.prompt.suffix
+    grows = can_grow and (layout.elastic if request.grow is None else request.grow)
     prediction = cleaned("prediction", request.prediction)
     return DenoisingParams(
         mode=mode,

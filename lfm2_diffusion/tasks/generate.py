@@ -37,7 +37,7 @@ def lay_out(planning: Planning, field: str, items: Sequence[int | str | None]) -
         )
         planning.refuse_wide(field, len(given))
     planning.refuse_over_max_tokens(field, len(given))
-    length = request.max_tokens or len(given) or planning.config.max_tokens
+    length = request.max_tokens or len(given) or planning.length
     slots = (*given, *[None] * (length - len(given)))
 
     fixed, ends_in_text = fixed_span(slots), slots[-1] is not None
@@ -48,6 +48,8 @@ def lay_out(planning: Planning, field: str, items: Sequence[int | str | None]) -
         slots=slots,
         stopping=stopping(planning, slots),
         closed=closed,
+        elastic=planning.wants_room and not given,
+        may_loop=not closed,
         needs_diffusion=bool(fixed or planning.prompt.suffix),
         # Frame 0 tells every length, so a canvas that was closed for want of one must say so.
         settings={"closed": closed} if closed != ends_in_text else {},
@@ -65,6 +67,7 @@ def lay_out_grammar(planning: Planning, spec: GrammarSpec, shown: GrammarSpec | 
         stopping=StoppingCriteria(ids=planning.stop_ids),  # nothing may cut or trim it
         framing=Framing(hint=hint),
         elastic=not request.max_tokens,
+        may_loop=True,
         tolerance=1.0 if config.tolerance else None,  # a value must not be merely plausible
     )
 

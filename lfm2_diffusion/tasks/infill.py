@@ -75,7 +75,7 @@ def lay_out_middle(planning: Planning) -> Layout:
     prompt = planning.prompt
     before = prompt.content if isinstance(prompt, Raw) and isinstance(prompt.content, str) else ""
     [grammar] = planning.compile([gaps.middle(before, prompt.suffix, planning.config.end_markers)])
-    length = planning.request.max_tokens or planning.config.max_tokens
+    length = planning.length
     after = encode(planning.tokenizer, "suffix", prompt.suffix, planning.max_prompt_tokens)
     heals = bool(before) and not prompt.bidirectional_spans
     return _layout(planning, [None] * length, [PlannedGap(range(length), 1, grammar, after, heals, is_middle=True)])

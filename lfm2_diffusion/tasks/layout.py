@@ -23,7 +23,8 @@ class Layout:
     framing: Framing = field(default_factory=Framing)
 
     closed: bool = False  # it is a whole answer, and the model is shown so
-    elastic: bool = False  # its length is only room, which yields to a long prompt
+    elastic: bool = False  # its length is only room: it yields to a long prompt, and costs nothing until it is used
+    may_loop: bool = False  # the model writes on until it chooses to end
     longest: int | None = None  # the most tokens that follow the prompt in a pass, if not one for each slot
     longest_prompt: int = 0  # the tokens of any other prompt that the task runs
     scored_rows: int = 0  # of all the answers that it scores at once: they share a pass as far as there is room
@@ -57,6 +58,17 @@ class Planning:
     @property
     def padding_ids(self) -> frozenset[int]:
         return self.stop_ids.intersection(self.config.padding_ids).difference(self.stop_token_ids)
+
+    @property
+    def wants_room(self) -> bool:
+        """Nothing sets the answer's length. Steps do, as room for a whole answer would spread them far too thin."""
+        return not (self.request.max_tokens or self.request.steps or self.request.closed or self.prompt.suffix)
+
+    @property
+    def length(self) -> int:
+        """Of free text, in slots."""
+        usual = self.config.open_ended_tokens if self.wants_room else self.config.max_tokens
+        return self.request.max_tokens or usual
 
     def prompt_ids(self, framing: Framing) -> tuple[int, ...]:
         """Of the prompt in another framing than the layout's."""

@@ -19,7 +19,7 @@ from lfm2_diffusion.tasks.dispatch import lay_out_request
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning, fixed_span
 from lfm2_diffusion.tasks.prompt import Chat, PromptEncoder, Raw
 from lfm2_diffusion.tasks.request import Request
-from lfm2_diffusion.tasks.sampling import PENALTIES, Logprobs, sampling_params
+from lfm2_diffusion.tasks.sampling import PENALTIES, Logprobs, loop_penalty, sampling_params
 from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -63,14 +63,15 @@ class Planner:
             task=layout.task,
             prompt=encoded,
             canvas=layout.slots,
-            sampling=sampling_params(config, request, logprobs or Logprobs(), encoded.ids, needs_runners_up),
+            sampling=sampling_params(planning, layout, logprobs or Logprobs(), encoded.ids, needs_runners_up),
             denoising=denoising,
             stopping=layout.stopping,
             special=SpecialIds(
                 vocab_size=config.vocab_size, eos_token_id=config.eos_token_ids[0], blank_id=config.blank_id
             ),
             positions=self._positions(planning, layout, encoded, denoising.mode),
-            settings=_settings(request, layout, denoising),
+            room=max(len(layout.slots) - config.max_tokens, 0) if layout.elastic else 0,
+            settings=_settings(planning, layout, denoising),
         )
 
     def _planning(self, request: Request, prompt: Chat | Raw, stop_ids: Sequence[int], compiled: Compiled) -> Planning:
@@ -119,11 +120,13 @@ def _needs_runners_up(layout: Layout, denoising: DenoisingParams) -> bool:
     return bool(may_end_early) or denoising.order == "margin" or callable(denoising.order)
 
 
-def _settings(request: Request, layout: Layout, denoising: DenoisingParams) -> dict[str, object]:
+def _settings(planning: Planning, layout: Layout, denoising: DenoisingParams) -> dict[str, object]:
+    request = planning.request
     return {
         "max_tokens": len(layout.slots),
         **{name: getattr(denoising, name) for name in ("mode", "steps", "block_size")},
         **{name: getattr(request, name) for name in ("temperature", "top_p")},
+        "loop_penalty": loop_penalty(planning, layout),
         **{name: getattr(denoising, name) for name in ("threshold", "tolerance", "order", "cache")},
         "stop": layout.stopping.stops,
         **in_use(request, RARE_SETTINGS),

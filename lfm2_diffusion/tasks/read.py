@@ -63,11 +63,16 @@ class ReadRequest:
         if self.read_only:
             task, stopping = Read(frozenset(self.pinned)), StoppingCriteria(when_full=False)
             return Layout(task=task, slots=slots, stopping=stopping, start_ids=start_ids, block_size=block_size)
-        length = request.max_tokens or len(seed)
+        length = request.max_tokens or max(planning.length, len(seed))
         slots = (*slots, *[None] * (length - len(seed)))[:length]
         stopping = generate.stopping(planning, slots)
         return Layout(
-            task=generate.Generate(), slots=slots, stopping=stopping, start_ids=start_ids, block_size=block_size
+            task=generate.Generate(),
+            slots=slots,
+            stopping=stopping,
+            may_loop=True,
+            start_ids=start_ids,
+            block_size=block_size,
         )
 
     def _seed(self, config: ModelConfig) -> tuple[int | None, ...]:

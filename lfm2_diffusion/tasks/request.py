@@ -59,6 +59,12 @@ class Options(NullIsDefault):
     )
     frequency_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off a logit, for each use in the answer.")
     presence_penalty: Number = Field(default=0.0, ge=-2, le=2, description="Off the logit of a token in the answer.")
+    loop_penalty: Number | None = Field(
+        default=None,
+        ge=0,
+        le=4,
+        description="How hard an answer is steered out of a repeat. By default 1, or 0 if you set temperature 0.",
+    )
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = Field(
         default=None, max_length=MAX_BIASES, description="By token id, what is added to its logit."
     )
@@ -96,7 +102,10 @@ class Options(NullIsDefault):
     closed: bool | None = Field(
         default=None, description="The canvas is the whole answer. By default it is unless `max_tokens` leaves it open."
     )
-    grow: bool = Field(default=False, description="A model that sees all its masks is shown only some at a time.")
+    grow: bool | None = Field(
+        default=None,
+        description="A model that sees all its masks is shown only some at a time, as for a default length.",
+    )
     template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
     continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
     show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
@@ -121,7 +130,11 @@ class Request(Options):
     messages: tuple[Message, ...] | None = Field(
         default=None, max_length=MAX_MESSAGES, fail_fast=True, description="A chat."
     )
-    max_tokens: Integer | None = Field(default=None, ge=1, description="Slots on the canvas.")
+    max_tokens: Integer | None = Field(
+        default=None, ge=1, description="Slots on the canvas. By default, room for a whole answer."
+    )
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
+    model: str = Field(default="", description="Any name. Frame 0 names the model that answers.")
+    stream: bool = Field(default=True, description="With false, the reply is the `done` object alone.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")

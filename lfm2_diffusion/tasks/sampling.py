@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Penalties
+from lfm2_diffusion.decoding.loop_guard import LoopGuard, Source
 from lfm2_diffusion.decoding.params import SamplingParams
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.checks import check_ids, in_use
+from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.request import Request
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
@@ -25,9 +27,10 @@ class Logprobs(NamedTuple):
 
 
 def sampling_params(
-    config: ModelConfig, request: Request, logprobs: Logprobs, prompt_ids: Sequence[int], needs_runners_up: bool
+    planning: Planning, layout: Layout, logprobs: Logprobs, prompt_ids: Sequence[int], needs_runners_up: bool
 ) -> SamplingParams:
     """Raises `RequestError`."""
+    config, request, strength = planning.config, planning.request, loop_penalty(planning, layout)
     check_ids(config, "logprob_token_ids", logprobs.token_ids)
     if logprobs.of_prompt and not config.scheme.is_causal:
         raise RequestError("echo", "Only a model with the mode ar can give logprobs for a prompt.")
@@ -37,12 +40,23 @@ def sampling_params(
         top_k=min(max(request.top_k, 0), config.vocab_size),
         min_p=request.min_p,
         penalties=_penalties(config, request, prompt_ids) if in_use(request, PENALTIES) else None,
+        loop_guard=LoopGuard(Source.of(strength, planning.tokenizer.whole_texts, prompt_ids)) if strength else None,
         seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
         top_logprobs=max(RUNNERS_UP if request.details or needs_runners_up else 0, logprobs.top),
         logprob_token_ids=tuple(dict.fromkeys(logprobs.token_ids)),
         constrained=logprobs.constrained,
         prompt_logprobs=logprobs.of_prompt,
     )
+
+
+def loop_penalty(planning: Planning, layout: Layout) -> float:
+    """A caller who names temperature 0 means the model's own greedy text."""
+    request = planning.request
+    if not layout.may_loop or "loop_penalty" in planning.config.scheme.refuses:
+        return 0.0
+    if request.loop_penalty is not None:
+        return request.loop_penalty
+    return float(bool(request.temperature) or "temperature" not in request.model_fields_set)
 
 
 def _penalties(config: ModelConfig, request: Request, prompt_ids: Sequence[int]) -> Penalties:

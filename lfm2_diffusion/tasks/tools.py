@@ -126,7 +126,9 @@ def plan_tools(
         choosing = plan_for(partial(_lay_out_wishes, branches=branches, tools=wanted, asked=asked))
     plans = [choosing, *branches.values()]
     widest = max((plan.canvas for plan in plans), key=len)
-    return replace(choosing, canvas=(None,) * len(widest), positions=max(plan.positions for plan in plans))
+    positions = max(plan.positions for plan in plans)
+    room = positions - max(plan.positions - plan.room for plan in plans)
+    return replace(choosing, canvas=(None,) * len(widest), positions=positions, room=room)
 
 
 def _still_wanted(tools: Sequence[Declared], since: Sequence[Turn], may_answer: bool) -> Sequence[Declared]:

@@ -3,7 +3,7 @@
 import codecs
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, cast
@@ -25,7 +25,7 @@ PADDING_RUN = 3  # so many end ids in a row are no stray ones
 class Detokenized:
     tokens: tuple[str | None, ...]  # by slot; once finished, cut so that they join to `text`
     text: str  # no later canvas takes any of it back
-    completion_tokens: int
+    completion_tokens: int  # so many `tokens` are final
     finish_reason: FinishReason | None
 
 
@@ -87,11 +87,19 @@ def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: Stoppi
     start, stop = _trimmed(raw[:cut], stopping.trim, finished=reason is not None)
     if fixed_start < fixed_stop:  # none of that is trimmed
         start, stop = min(start, fixed_start) if stop else fixed_start, max(stop, fixed_stop)
-    if reason:
-        kept = [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=False)]
-        tokens = [*kept, *[""] * (len(ids) - settled)]
     count = settled if cut is None else bisect_left(offsets, stop, hi=settled)
+    if reason:
+        tokens = [*_within(pieces, offsets, start, stop), *[""] * (len(ids) - settled)]
+    else:
+        count -= offsets[count] > stop  # the end of that slot may yet be cut off
+        lead = bisect_left(offsets, start, hi=count)
+        tokens[:count] = _within(pieces[:lead], offsets, start, stop) + pieces[lead:count]
     return Detokenized(tuple(tokens), raw[start:stop], count, reason)
+
+
+def _within(pieces: Sequence[str], offsets: Iterable[int], start: int, stop: int) -> list[str]:
+    """Each piece's part of that span of their text."""
+    return [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=False)]
 
 
 def _settled_pieces(tokens: list[str | None], ids: Sequence[int | None], stopping: StoppingCriteria) -> list[str]:
@@ -129,9 +137,7 @@ def _before_marker(pieces: list[str], markers: Sequence[str], whole: bool) -> li
     if (stop := _first_match(text, spellings)) is None:
         begun = _begun_match(text, spellings)
         stop = len(text) - (begun if begun > 1 or not whole else 0)
-    return [
-        piece[: max(stop - at, 0)] for piece, at in zip(pieces, accumulate(map(len, pieces), initial=0), strict=False)
-    ]
+    return _within(pieces, accumulate(map(len, pieces), initial=0), 0, stop)
 
 
 def _trimmed(raw: str, trim: Trim, finished: bool) -> tuple[int, int]:

@@ -32,7 +32,9 @@ class Chat:
 def plan_answer(engine: Engine, asked: Asked, rng: random.Random, is_short: bool = False) -> Plan:
     wanted = SHORT_ANSWER_TOKENS if is_short else rng.choice(ANSWER_TOKENS)
     max_tokens = max(min(wanted, engine.planner.max_model_len - len(asked.ids)), 1)
-    request = Request(mode="ar", max_tokens=max_tokens, temperature=asked.temperature, seed=rng.getrandbits(31))
+    request = Request(
+        mode="ar", max_tokens=max_tokens, temperature=asked.temperature, loop_penalty=0, seed=rng.getrandbits(31)
+    )
     return engine.plan(request, Raw(tuple(asked.ids)), logprobs=Logprobs(top=TOP_TOKENS))
 
 

@@ -1,11 +1,12 @@
 """The app factory."""
 
+import gzip
 import logging
 import re
 from functools import partial
 from pathlib import Path
 
-from flask import Flask, Response
+from flask import Flask, Response, request
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
@@ -50,6 +51,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app.before_request(partial(check_access, settings))  # after telemetry has started its clock
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
     app.add_url_rule("/openapi.json", "openapi", openapi.document)
+    app.after_request(_compress_page)
 
     @app.after_request
     def secure(response: Response) -> Response:
@@ -67,6 +69,15 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     if wait:
         service.wait()
     return app
+
+
+def _compress_page(response: Response) -> Response:
+    if request.endpoint in ("page", "static") and response.status_code == 200:
+        response.vary.add("Accept-Encoding")
+        if request.accept_encodings["gzip"]:
+            response.direct_passthrough, response.content_encoding = False, "gzip"
+            response.data = gzip.compress(response.data, mtime=0)
+    return response
 
 
 def _start_logging() -> None:

@@ -30,6 +30,7 @@ class StepFields(TypedDict):
     step: int
     revealed: tuple[int, ...]
     corrected: NotRequired[tuple[int, ...]]
+    completion_tokens: int
     block: tuple[int, int]
     ms: float
     alternatives: NotRequired[dict[str, list[Alternative]]]
@@ -126,7 +127,12 @@ class ErrorLine(TypedDict):
 
 def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> FrameLine:
     line = FrameLine(
-        step=frame.step, tokens=frame.tokens, revealed=frame.revealed, block=frame.block, ms=round(frame.ms, 2)
+        step=frame.step,
+        tokens=frame.tokens,
+        revealed=frame.revealed,
+        completion_tokens=frame.completion_tokens,
+        block=frame.block,
+        ms=round(frame.ms, 2),
     )
     if frame.corrected:
         line["corrected"] = frame.corrected

@@ -7,7 +7,7 @@ from flask import Blueprint, Response
 from flask.typing import ResponseReturnValue
 
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.engine.job import Job, Place
+from lfm2_diffusion.engine.job import Job, Place, Step
 from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
@@ -30,10 +30,17 @@ def blueprint(gate: Gate) -> Blueprint:
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
-        plan = gate.plan(lambda: engine.plan(request, shows_canvas=True))
-        return gate.stream([plan], lambda job: _lines(engine, request, job), "application/x-ndjson")
+        plan = gate.plan(lambda: engine.plan(request, shows_canvas=request.stream))
+        if request.stream:
+            return gate.stream([plan], lambda job: _lines(engine, request, job), "application/x-ndjson")
+        return Response(gate.finish([plan], lambda steps: _done(steps, flask.g.job)), mimetype="application/json")
 
     return routes
+
+
+def _done(steps: Iterator[Step], job: Job) -> bytes:
+    [(_, frame)] = steps
+    return json_line(done_line(frame, job.plans[0], job.wait_seconds or 0))
 
 
 def _lines(engine: Engine, request: Request, job: Job) -> Iterator[bytes]:

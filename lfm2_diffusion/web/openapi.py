@@ -73,7 +73,8 @@ def document() -> Json:
 
 def _native_paths() -> Json:
     line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
-    stream = _response("One JSON object a line.", {"application/x-ndjson": line})
+    media = {"application/x-ndjson": line, "application/json": _reference(DoneLine)}
+    stream = _response("One JSON object a line, or without `stream` the last one alone.", media)
     classified, extracted = (
         _response("One result for each text.", {"application/json": _reference(kind)})
         for kind in (ClassifyReply, ExtractReply)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.tasks.request import Request
+
+T = TypeVar("T")
 
 
 class Option(NamedTuple):
@@ -26,7 +28,7 @@ DEFAULT_STEPS = 32
 
 
 def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
-    def option(name: str, default: int) -> int:
+    def option(name: str, default: T) -> int | T:
         try:
             value = float(query.get(name, ""))
         except ValueError:
@@ -34,14 +36,12 @@ def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
         return max(OPTIONS[name].low, min(int(value), OPTIONS[name].high)) if math.isfinite(value) else default
 
     slots = min(option("mnt", DEFAULT_SLOTS), config.max_canvas)
-    prompt, temperature = query.get("prompt", ""), option("temp", 0) / 100
-    if "diffusion" not in config.scheme.modes:  # clamped to the one way that it writes
-        return Request(prompt=prompt, max_tokens=slots, temperature=temperature)
-    return Request(
-        prompt=prompt,
-        max_tokens=slots,
-        steps=option("steps", slots if config.steps_per_token >= 1 else DEFAULT_STEPS),
-        block_size=option("blk", config.block_size),
-        temperature=temperature,
-        threshold=option("tau", 0) / 100 or None,
-    )
+    temperature = option("temp", None)
+    fields = {"prompt": query.get("prompt", ""), "max_tokens": slots, "temperature": temperature and temperature / 100}
+    if "diffusion" in config.scheme.modes:  # any other model is clamped to the one way that it writes
+        fields |= {
+            "steps": option("steps", slots if config.steps_per_token >= 1 else DEFAULT_STEPS),
+            "block_size": option("blk", config.block_size),
+            "threshold": option("tau", 0) / 100 or None,
+        }
+    return Request.model_validate(fields)

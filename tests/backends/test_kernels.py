@@ -318,6 +318,7 @@ def test_the_fused_head_chooses_as_torch_does(models, kernel, temperature, top_p
         {"logprob_token_ids": [9, 0, 300], "constrained": True},
         {"top_k": 7, "top_p": 0.7},
         {"min_p": 0.4, "top_k": 10**6},
+        {"biases": [[(300 + row, 9.0), (5, -3.0)] * (row % 3) for row in range(40)], "top_logprobs": 2},
         {"top_k": 3, "draft_ids": range(200, 240), "tolerance": 1e-6},
         {
             "penalties": Penalties(

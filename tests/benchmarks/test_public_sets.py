@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import public_fields, public_labels
+from benchmarks import public_fields, public_labels, whole_answers
 from benchmarks.__main__ import main
 from benchmarks.public_sets import PublicSets, Row
 
@@ -48,9 +48,16 @@ def test_a_value_is_found_if_it_overlaps_and_is_not_much_longer(span, found):
     )
 
 
+def test_a_loop_is_a_sentence_that_comes_three_times_outside_code():
+    line = "Go for a walk in the park"
+    assert whole_answers.loops(f"1. {line}\n2. Read\n3. {line}\n4. {line}.")
+    assert not whole_answers.loops(f"{line}. Then rest. {line}.") and not whole_answers.loops(f"    {line}\n" * 3)
+
+
 def test_the_measures_print_their_tables(folder, causal_folder, capsys):
     flags = ["--threads", "1", "--prompts", "2", "--data", str(folder), "--work", str(folder / "work")]
-    main([str(causal_folder), "labels", "fields", "tools", *flags])
+    main([str(causal_folder), "labels", "fields", "tools", "answers", *flags])
     shown = capsys.readouterr().out
+    assert "| Everyday requests, `speculative` | 2 |" in shown
     for start in ("| SNIPS, 7 intents |", "| restaurant8k, three examples |", "| The right tool, under `auto` |"):
         assert "% of " in next(line for line in shown.splitlines() if line.startswith(start))

@@ -86,14 +86,14 @@ def test_a_stop_string_neither_leaks_nor_swallows_text(decode, script, stop, tex
 
 
 def test_the_default_budget_reveals_two_a_pass_and_refreshes_once_a_block(toy_engine):
-    frames, passes = play(toy_engine, WORDS, threshold=1)
+    frames, passes = play(toy_engine, WORDS, max_tokens=64, threshold=1)
     assert [len(frame.revealed) for frame in frames[1:]] == [2] * 32
     whole = len(passes[0].ids)
     assert [len(pass_.ids) for pass_ in passes] == [
         rows for first in (whole, 64, 48, 32) for rows in [first] + [16] * 7
     ]
     assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
-    assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, cache="none")[1]} == {whole}
+    assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, max_tokens=64, cache="none")[1]} == {whole}
 
 
 def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
@@ -139,6 +139,17 @@ def test_a_growing_canvas_shows_the_model_64_slots_at_a_time(toy_engine):
     assert list(dict.fromkeys(pass_.kv_end[0] - prompt for pass_ in passes)) == [64, 128, 192]
     assert list(frames[-1].ids[:150]) == WORDS[:150] and frames[-1].finish_reason == "stop"
     assert {pass_.kv_end[0] - prompt for pass_ in play(toy_engine, WORDS[:5], max_tokens=192)[1]} == {192}
+
+
+def test_room_that_is_not_used_changes_no_pass(toy_engine, causal_engine):
+    for engine in (toy_engine, causal_engine):
+        roomy, short = (play(engine, WORDS[:20], max_tokens=length)[1] for length in (None, 64))
+        assert [(pass_.ids, pass_.kv_end) for pass_ in roomy] == [(pass_.ids, pass_.kv_end) for pass_ in short]
+
+
+def test_a_growing_canvas_shows_all_its_fixed_text(toy_engine):
+    _, passes = play(toy_engine, WORDS[:80], canvas=[None, *WORDS[1:70]], max_tokens=512, grow=True)
+    assert {pass_.kv_end[0] for pass_ in passes} == {len(toy_engine.plan(Request(prompt="Hi")).prompt.ids) + 128}
 
 
 @pytest.mark.parametrize(

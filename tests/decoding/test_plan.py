@@ -37,7 +37,7 @@ def test_a_prompt_as_people_type_it_is_the_clean_prompt(toy_engine):
 
 def test_steps_follow_the_length_and_a_seed_is_drawn(toy_engine):
     first, second = (toy_engine.plan(Request(prompt="Hi", max_tokens=length)) for length in (None, 101))
-    assert (len(first.canvas), first.denoising.steps) == (64, 32)
+    assert (len(first.canvas), first.denoising.steps) == (512, 256)
     assert second.denoising.steps == 56  # 51, in seven equal blocks
     assert first.sampling.seed != second.sampling.seed
 

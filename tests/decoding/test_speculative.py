@@ -20,6 +20,7 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back home 
 @pytest.fixture(scope="module", params=[True, False], ids=["shifted", "in place"])
 def write(request, causal_engine):
     def write(script, mode="speculative", **options):
+        options = {"max_tokens": 64} | options
         return play(causal_engine, script, denoiser={"logit_shift": int(request.param)}, mode=mode, **options)
 
     write.tokenizer, write.config = causal_engine.tokenizer, causal_engine.config

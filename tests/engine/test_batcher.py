@@ -270,3 +270,31 @@ def test_after_ctrl_c_inside_a_step_the_engine_still_answers(causal_engine, monk
         patch.setattr(engine.backend, "run", interrupted)
         list(engine.generate(request))
     assert content([*engine.generate(request)][-1]) == content([*fresh(causal_engine).generate(request)][-1])
+
+
+def roomy(engine, count):
+    """Answers that use 300 slots of their room."""
+    config = replace(engine.config, open_ended_tokens=300)
+    planner = replace(engine.planner, config=config)
+    return [
+        planner.plan(Request(ignore_eos=True, seed=at, temperature=1), Raw(TEXT[at : at + 20])) for at in range(count)
+    ]
+
+
+@pytest.mark.parametrize("name", ["toy_engine", "causal_engine"])
+def test_a_cache_that_grows_changes_no_bit(request, name):
+    engine = request.getfixturevalue(name)
+    [plan] = roomy(engine, 1)
+    grown, reserved = (alone(engine, one) for one in (plan, replace(plan, room=0)))
+    assert plan.room > 200 and grown.completion_tokens == 300 and grown.samples == reserved.samples
+
+
+def test_room_takes_no_place_from_others_and_a_full_pool_ends_every_answer(causal_engine):
+    plans, position = roomy(causal_engine, 8), causal_engine.backend.traits.bytes_per_position
+    batcher = fresh(causal_engine, pool_bytes=8 * 128 * position).batcher
+    sequences, last = [batcher.open(plan) for plan in plans], {}
+    assert all(sequences)
+    while batcher.sequences:
+        last.update(batcher.step())
+        assert batcher.kv_cache.bytes <= (8 * 128 + 256) * position  # one answer's growth more
+    assert [last[one].ids for one in sequences] == [alone(causal_engine, plan).ids for plan in plans]

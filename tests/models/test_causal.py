@@ -269,7 +269,7 @@ def test_qwen3_thinks_with_room_unless_told_not_to_or_given_a_form(folders):
     assert prompt_of(structured_outputs={"regex": "a+"}) == direct
     assert prompt_of(structured_outputs={"choice": ["a", "b"]})[: len(direct)] == direct
     assert engine.tokenizer.decode(prompt_of(template="It is ___.")).endswith("</think>\n\n")
-    assert (len(engine.plan(Request(prompt="Hi")).canvas), engine.config.open_ended_tokens) == (1024, 2048)
+    assert [len(engine.plan(Request(prompt="Hi", steps=steps)).canvas) for steps in (None, 1024)] == [2048, 1024]
     assert read(folders / "qwen2").config.max_tokens == 64
 
 
@@ -278,7 +278,7 @@ def test_a_thought_that_the_template_opens_is_closed_before_a_form(copy_of):
     edit_tokenizer_config(folder := copy_of("qwen3"), chat_template=template)
     engine = load(folder, backend="float")
     free, formed = (engine.plan(Request(prompt="Hi", structured_outputs=spec)) for spec in (None, {"regex": "a+"}))
-    assert engine.tokenizer.decode(free.prompt.ids).endswith("<think>\n") and len(free.canvas) == 1024
+    assert engine.tokenizer.decode(free.prompt.ids).endswith("<think>\n") and len(free.canvas) == 2048
     assert engine.tokenizer.decode(formed.prompt.ids).endswith("<think>\n\n</think>\n\n")
 
 

@@ -374,6 +374,8 @@ def test_ndjson_streams_the_answer_of_generate(server, engine, library):
     assert (ready["modes"], ready["mask_id"], ready["limits"]["tolerance"]) == (["diffusion"], MASK, [0, 0])
     # As the page asks: with every default spelt out.
     settings = {name: value for name, value in ready["defaults"].items() if name != "steps_per_token"}
+    assert (settings["max_tokens"], settings["loop_penalty"], ready["limits"]["loop_penalty"]) == (1024, 0, [0, 0])
+    settings |= {"max_tokens": 16, "steps": settings["steps"] // 64}
     first, *frames, done = server.generate(messages=CHAT, details=True, seed=3, **settings)
     ids, _ = generate(library, engine.plan(Request(prompt=QUESTION)).prompt.ids, 3, 16)
     assert (first["tokens"], first["settings"]) == ([None] * 16, settings | {"stop": []})

@@ -126,7 +126,7 @@ def test_the_network_matches_the_stock_class(model):
 def test_the_decoder_writes_the_makers_tokens(model, prompt_length):
     prompt = some_ids(prompt_length, seed=prompt_length)
     length = 32 + -prompt_length % 32
-    options = {"max_tokens": length, "ignore_eos": True, "cache": "none"}
+    options = {"max_tokens": length, "ignore_eos": True, "cache": "none", "temperature": 0}
     if model.name == "dream":
         options["block_size"] = length
     *_, last = model.exact.run(model.exact.plan(Request(**options), Raw(tuple(prompt))))
@@ -134,7 +134,7 @@ def test_the_decoder_writes_the_makers_tokens(model, prompt_length):
 
 
 def test_the_cache_is_exact_on_a_grid_and_fast_dllms_under_full_attention(model):
-    prompt, request = some_ids(31), Request(max_tokens=65, ignore_eos=True, cache="block")
+    prompt, request = some_ids(31), Request(max_tokens=65, ignore_eos=True, cache="block", temperature=0)
     *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
     exact = Maker(model, prompt, 65)
     exact.write(32)

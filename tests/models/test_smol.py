@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.denoising import watch
 from benchmarks.judge import doubled_words, judge
 from benchmarks.prompts import open_questions
+from benchmarks.whole_answers import loops
 from lfm2_diffusion import Request
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.quantization.calibration import full_check
@@ -212,3 +213,15 @@ def test_texts_get_their_labels(engine):
     texts = {"I was charged twice.": "billing", "I cannot connect to the wifi.": "technical support"}
     results = engine.classify("Which team should handle this ticket?", [*texts.values(), "shipping"], list(texts))
     assert [result["label"] for result in results] == list(texts.values())
+
+
+@pytest.mark.parametrize("mode", ["diffusion", "speculative"])
+def test_answers_that_would_loop_end_by_themselves(engine, mode):
+    asked = ("Write a poem about the sea.", "Give me ideas for a birthday party.", "Write a rap about broccoli.")
+    asked += ("Plan a three-day trip to Rome.", "Write a love poem.", "Write a short play with two characters.")
+    greedy = engine.answer_all(Request(prompt=one, mode=mode, temperature=0, max_tokens=320) for one in asked)
+    looping = [
+        one for one, last in zip(asked, greedy, strict=True) if last.finish_reason == "length" and loops(last.text)
+    ]
+    guarded = engine.answer_all(Request(prompt=one, mode=mode) for one in looping[:2])
+    assert {last.finish_reason for last in guarded} == {"stop"}

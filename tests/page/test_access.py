@@ -98,10 +98,11 @@ def test_done_stays_in_sight_on_a_phone(visit):
     expect(visitor.button("Done")).to_be_in_viewport(ratio=1)
 
 
-def test_the_page_weighs_under_200_kb_before_an_export(visitor):
-    static = ROOT / "lfm2_diffusion/static"
-    files = [path for path in static.rglob("*") if path.is_file() and path.parent != static / "export"]
-    assert 100_000 < sum(path.stat().st_size for path in files) < 200_000
+def test_the_page_is_sent_in_under_90_kb_before_an_export(visitor):
     visitor.ask(FRANCE)
-    loaded = visitor.page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
-    assert len(loaded) > 20 and not any("/export/" in name for name in loaded)
+    entries = visitor.page.evaluate(
+        "performance.getEntries().map(({ name, encodedBodySize }) => [name, encodedBodySize])"
+    )
+    sizes = {name: size for name, size in entries if size and "/api/" not in name}
+    assert len(sizes) > 20 and not any("/export/" in name for name in sizes)
+    assert 50_000 < sum(sizes.values()) < 90_000

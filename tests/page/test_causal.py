@@ -55,7 +55,7 @@ def test_only_the_controls_that_work_are_shown(visitor):
     expect(page.locator("#mode option")).to_have_text(["Left to right", "Speculative"])
     page.locator("#open-settings").click()
     titles = page.locator("#fields .title:visible").evaluate_all("all => all.map(one => one.firstChild.textContent)")
-    assert titles == ["Length", "Temperature", "Top-p", "Seed"]
+    assert titles == ["Length", "Temperature", "Top-p", "Loop guard", "Seed"]
 
 
 @pytest.mark.parametrize("mode", ["ar", "speculative"])

@@ -48,7 +48,7 @@ def test_frames_show_as_they_arrive_even_split_across_reads(visit, relay):
     assert visitor.answer() == BLUE
 
     frame = visitor.reply()[2]
-    assert [slot["masked"] for slot in shown] == [token is None for token in frame["tokens"]]
+    assert [slot["masked"] for slot in shown] == [token is None for token in frame["tokens"][: frame["block"][1] + 16]]
     assert [index for index, slot in enumerate(shown) if slot["active"]] == list(range(*frame["block"]))
     guesses = {index: guess.strip() for index, guess in enumerate(frame["guesses"]) if guess}
     assert guesses

@@ -13,7 +13,8 @@ def test_ranges_defaults_and_presets_come_from_the_server(visitor, toy_server):
     ready = requests.get(f"{toy_server.url}/api/ready").json()
     defaults = {name: value for name, value in ready["defaults"].items() if name != "steps_per_token"}
     visitor.ask(FRANCE)
-    assert defaults.items() <= visitor.request().items()
+    assert visitor.reply()[0]["settings"] == defaults | {"stop": []}
+    assert defaults.keys() - visitor.request().keys() == {"max_tokens", "steps"}  # so the length is only room
 
     visitor.page.locator("#open-settings").click()
     for label, name in {"Length": "max_tokens", "Temperature": "temperature", "Threshold": "threshold"}.items():

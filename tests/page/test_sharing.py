@@ -92,7 +92,7 @@ def test_a_download_is_the_stream_and_plays_when_dropped(visitor):
     with visitor.page.expect_download() as download:
         visitor.button("Download run").click()
     saved = download.value.path().read_text(encoding="utf-8")
-    assert parse(saved) == visitor.reply()
+    assert parse(saved) == parse(visitor.page.evaluate("exchanges[0].reply"))
 
     visitor.button("New chat").click()
     files = visitor.page.evaluate_handle(

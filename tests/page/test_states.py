@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from lfm2_diffusion.web.app import STATIC
 from tests.page import held
-from tests.page.visitor import BLUE, DATA, FRANCE, PARIS, SKY, dump, parse
+from tests.page.visitor import BLUE, FRANCE, PARIS, SKY, dump, parse
 from tests.serving import eventually, serve
 
 
@@ -234,23 +234,3 @@ def test_a_lost_connection_can_be_retried(visit, relay):
     relay.stall_at = None
     visitor.button("Retry").click()
     expect(visitor.canvas).to_have_text(BLUE)
-
-
-def test_a_chat_that_outgrows_the_prompt_limit_can_drop_its_past_and_take_it_back(visit):
-    visitor = visit(refused=[400])
-    first, *rest = parse((DATA / "run-v1.ndjson").read_text(encoding="utf-8"))
-    visitor.open_run(dump([first | {"messages": [{"role": "user", "content": "x " * 5000}]}, *rest]))
-    visitor.answer()
-    visitor.send("Hi")
-    expect(visitor.turn.locator(".failure")).to_contain_text("the limit is")
-    visitor.button("Send without earlier turns").click()
-    expect(visitor.canvas).to_have_text("Hello!")
-    expect(visitor.turn.get_by_text("Nothing above is sent.")).to_be_visible()
-    answer = visitor.ask(FRANCE)
-    assert visitor.contents() == ["Hi", "Hello!", FRANCE]
-
-    visitor.page.reload()
-    visitor.button("Include earlier turns").click()
-    expect(visitor.page.get_by_text("Nothing above is sent.").locator("visible=true")).to_have_count(0)
-    visitor.send("Thanks")
-    assert visitor.contents()[1:] == [PARIS, "Hi", "Hello!", FRANCE, answer, "Thanks"]

@@ -140,7 +140,7 @@ def test_a_version_1_tab_opens(visitor):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 2}', "it has version 2"),
+        ('{"version": 3}', "it has version 3"),
         ('{"version": 1, "tu', "it is damaged"),
         ('{"version": 1, "turns": [0]}', "it is damaged"),
     ],

@@ -78,3 +78,20 @@ def test_an_answer_is_tidied_without_taking_text_back(tokenizer, written, text, 
         reason,
     )
     assert all(text.startswith(detokenize(tokenizer, [*ids[:count], None], stopping).text) for count in range(len(ids)))
+
+
+@given(
+    st.text("ab #é\n.", max_size=14),
+    st.sampled_from(["", "Answer: ", "\n "]),
+    st.text("ab #é", max_size=3),
+    st.randoms(),
+)
+def test_the_final_slots_never_change(tokenizer, text, lead, stop, rng):
+    stopping, final = StoppingCriteria(ids=frozenset([END]), stops=(stop,) if stop else (), trim="tidy"), ()
+    for canvas in canvases([*tokenizer.encode(lead + text), END], rng):
+        answer = detokenize(tokenizer, canvas, stopping)
+        assert answer.tokens[: len(final)] == final and answer.completion_tokens >= len(final)
+        final = answer.tokens[: answer.completion_tokens]
+        if answer.finish_reason:
+            break
+    assert "".join(final) == answer.text

@@ -62,11 +62,17 @@ ELSEWHERE = {
     *("prompt", "messages", "canvas", "template", "suffix", "response_format", "structured_outputs", "show_schema"),
     *("tools", "tool_choice", "continue_final_message", "chat_template_kwargs", "add_special_tokens", "prediction"),
     *("max_tokens", "max_completion_tokens", "n", "grow", "model", "stream", "stream_options", "diffusing", "echo"),
-    *("details", "delta", "logprobs", "top_logprobs", "return_tokens_as_token_ids"),
+    *("details", "delta", "logprobs", "top_logprobs", "return_tokens_as_token_ids", "loop_penalty"),
 }
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 NEUTRAL |= {"logit_bias": {}, "min_tokens": 0, "ignore_eos": False, "stop": [], "tolerance": 0, "details": False}
-NEUTRAL |= {"continue_final_message": False, "response_format": {"type": "text"}, "grow": False, "delta": False}
+NEUTRAL |= {
+    "loop_penalty": 0,
+    "continue_final_message": False,
+    "response_format": {"type": "text"},
+    "grow": False,
+    "delta": False,
+}
 NEUTRAL_IN_V1 = {
     name: values[0] if values else None
     for name, values in (HARMLESS | NOT_IN_CHAT | NOT_IN_COMPLETIONS | NOT_IN_RESPONSES).items()

@@ -60,6 +60,7 @@ class Sampling:
         penalties: Penalties | None,
         logprob_token_ids: Sequence[int],
         constrained: bool,
+        biases: Sequence[Sequence[tuple[int, float]]],
         /,
     ) -> None: ...
 

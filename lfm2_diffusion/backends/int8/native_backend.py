@@ -158,6 +158,7 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
         sampling.penalties and _native.Penalties(*sampling.penalties),
         sampling.logprob_token_ids,
         sampling.constrained,
+        sampling.biases,
     )
 
 

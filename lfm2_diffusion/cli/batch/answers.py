@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict
 from lfm2_diffusion.cli.batch.defaults import Defaults
 from lfm2_diffusion.cli.batch.rows import CUSTOM_ID, Row, is_openai
 from lfm2_diffusion.cli.batch.tables import PROMPT
-from lfm2_diffusion.cli.options import with_room
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
@@ -90,7 +89,7 @@ def _or_its_error(plan_row: Callable[[Row], PlannedRow], row: Row) -> PlannedRow
 
 
 def _plan_own(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
-    request, spec = with_room(_request(row, defaults), engine.config), defaults.options.structured_outputs.spec()
+    request, spec = _request(row, defaults), defaults.options.structured_outputs.spec()
     with_examples = partial(lay_out_structured, spec=spec, examples=defaults.labelled) if spec else lay_out_request
     plan = engine.plan(request, lay_out=with_examples if defaults.labelled else lay_out_request)
 

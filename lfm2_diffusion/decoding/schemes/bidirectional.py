@@ -41,7 +41,8 @@ class Bidirectional(Masked):
         """
         params, block = canvas.params.denoising, canvas.block
         pace, is_exact = (TimedPace if self.timed else EvenPace)(params.block_steps), params.cache == "none"
-        shown = canvas.offset + block.stop + -block.stop % params.growth if params.growth else None
+        needed = max(block.stop, canvas.last_fixed + 1)
+        shown = canvas.offset + needed + -needed % params.growth if params.growth else None
         for spent in itertools.count():
             live = block if is_exact else canvas.up_to_end(block)
             if not (masked := canvas.masked(live)):

@@ -33,7 +33,10 @@ class UniformNoise(Scheme):
 
     noise_is_tokens = True
     refuses: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "ignore_eos"),
+        (
+            *("repetition_penalty", "frequency_penalty", "presence_penalty", "loop_penalty", "logit_bias"),
+            *("min_tokens", "ignore_eos"),
+        ),
         "This model has its own sampler",
     )
     orders = ("confidence", "entropy", "left_to_right")

@@ -105,13 +105,14 @@ class SpeculativeDecoder:
         return next(fixed, len(ids)) - first
 
     def _sampling(self, tree: Tree, matchers: dict[Path, Matcher], slots: Sequence[int]) -> Sampling:
-        sampling, nodes = self._canvas.sampling(slots), (tree.trunk[0], *tree.drafted)
-        bitmasks, drafted = list(sampling.bitmasks), [Path()] * len(slots)
-        for node in nodes:
-            bitmasks[node.output] = matchers[node.path].bitmask or bitmasks[node.output]
-            drafted[node.output] = node.path
+        nodes = (tree.trunk[0], *tree.drafted)
+        paths = {node.output: node.path for node in nodes}
+        sampling = self._canvas.sampling(slots, drafted=[paths.get(output, ()) for output in range(len(slots))])
+        bitmasks = list(sampling.bitmasks)
+        for output, path in paths.items():
+            bitmasks[output] = matchers[path].bitmask or bitmasks[output]
         top_logprobs = max(sampling.top_logprobs, LISTED if any(node.guesses for node in nodes) else 0)
-        return replace(sampling.after_drafts(drafted), bitmasks=bitmasks, top_logprobs=top_logprobs)
+        return replace(sampling, bitmasks=bitmasks, top_logprobs=top_logprobs)
 
     def _show_guesses(self) -> None:
         """The last pass's, in their masks."""

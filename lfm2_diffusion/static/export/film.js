@@ -1,6 +1,7 @@
 /** Draws a run as an animated GIF. The page loads this folder only for an export. */
 /** @import { Run } from "../run.js" */
-import { element } from "../dom.js";
+import { SLOTS_AHEAD } from "../canvas.js";
+import { clamp, element } from "../dom.js";
 import { applyPalette, GIFEncoder, quantize } from "./gifenc.js";
 
 const [WIDTH, MARGIN, LINE, MOST_LINES] = [720, 36, 38, 14];
@@ -8,7 +9,7 @@ const [HEAD, FOOT, BASELINE] = [84, 56, 25];
 /** How far a letter may reach out of its slot. */
 const OVERHANG = 0.5;
 const MOST_FRAMES = 120;
-const DELAY_MS = { first: 600, least: 60, most: 220, run: 6000, last: 2500 };
+const DELAY_MS = { first: 600, least: 60, most: 220, run: 6000, perStep: 25, last: 2500 };
 const COLOURS = {
 	paper: "#faf8f4",
 	ink: "#1e1c19",
@@ -40,14 +41,22 @@ export async function film(run) {
 	Object.assign(canvas, { width, height });
 
 	const count = Math.min(run.frames.length, MOST_FRAMES);
-	const usual = Math.min(Math.max(DELAY_MS.run / count, DELAY_MS.least), DELAY_MS.most);
+	const usual = clamp(
+		Math.max(DELAY_MS.run, DELAY_MS.perStep * run.frames.length) / count,
+		DELAY_MS.least,
+		DELAY_MS.most,
+	);
 	const gif = GIFEncoder();
 	let before = run.frames[0];
 	for (let shot = 0; shot < count; shot++) {
-		const frame = run.frames[Math.round((shot * (run.frames.length - 1)) / (count - 1 || 1))];
+		const index = Math.round((shot * (run.frames.length - 1)) / (count - 1 || 1));
+		const frame = run.frames[index];
 		const isLast = shot === count - 1;
 		drawSurround(pen, run, frame);
-		drawSlots(pen, places, frame, isLast ? frame : before, lines);
+		const front = Math.max(frame.block?.[1] ?? 0, run.lastWords[index] + 1);
+		// A long answer scrolls with the writing.
+		const top = Math.max(0, (places.slice(0, front).at(-1)?.line ?? 0) - lines + 1);
+		drawSlots(pen, places, front + SLOTS_AHEAD, frame, isLast ? frame : before, top, lines);
 		const { data } = pen.getImageData(0, 0, width, height);
 		const palette = quantize(data, 64);
 		const delay = isLast ? DELAY_MS.last : shot ? usual : DELAY_MS.first;
@@ -110,21 +119,17 @@ function drawSurround(pen, run, frame) {
 }
 
 /**
- * A long answer scrolls with its last word.
- * @param {CanvasRenderingContext2D} pen @param {Place[]} places @param {Frame} frame @param {Frame} before
- * @param {number} lines
+ * The slots below `reached`, on so many lines from the line `top`.
+ * @param {CanvasRenderingContext2D} pen @param {Place[]} places @param {number} reached
+ * @param {Frame} frame @param {Frame} before @param {number} top @param {number} lines
  */
-function drawSlots(pen, places, { tokens, guesses }, before, lines) {
-	const newest =
-		places.findLast((_, slot) => tokens[slot] && tokens[slot] !== before.tokens[slot]) ??
-		places.findLast((_, slot) => tokens[slot]);
-	const top = Math.max(0, (newest?.line ?? 0) - lines + 1);
+function drawSlots(pen, places, reached, { tokens, guesses }, before, top, lines) {
 	for (let line = top; line < top + lines; line++) {
 		const slots = [...places.keys()].filter((slot) => places[slot].line === line);
 		const y = HEAD + (line - top) * LINE;
 		/** By colour, the slots that hold their last token. */
 		const settled = { [COLOURS.ink]: new Path2D(), [COLOURS.accent]: new Path2D() };
-		for (const slot of slots.filter((slot) => places[slot].width)) {
+		for (const slot of slots.filter((slot) => places[slot].width && slot < reached)) {
 			const [{ x, width, text }, token, guess] = [places[slot], tokens[slot], guesses?.[slot]];
 			const isNew = token !== before.tokens[slot];
 			pen.fillStyle = guess || isNew ? COLOURS.glow : COLOURS.wash;

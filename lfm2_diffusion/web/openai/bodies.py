@@ -103,10 +103,6 @@ class Body(Options):
         return False
 
     @property
-    def fills_a_middle(self) -> bool:
-        return False
-
-    @property
     def echoes(self) -> bool:
         return False
 
@@ -160,17 +156,8 @@ class Body(Options):
         given = self.model_dump(include=set(Options.model_fields), exclude_unset=True)
         fields: dict[str, Any] = {"repetition_penalty": self.repeat_penalty, "grow": True} | given
         prediction = "".join(part.text for part in self.prediction.content)
-        return Request(max_tokens=self._slots(config), prediction=prediction, **fields)
-
-    def _slots(self, config: ModelConfig) -> int | None:
-        """None where the caller's canvas says how many."""
-        if self.length is not None:
-            return min(max(self.length, 1), config.max_canvas)
-        if self.canvas or self.template:
-            return None
-        # A budget of steps is spread over the canvas, and the open-ended one would spread it far too thin.
-        usual = config.max_tokens if self.steps or self.fills_a_middle else config.open_ended_tokens
-        return min(max(usual, len(self.vllm_xargs.diffusion_seed_canvas or ())), config.max_canvas)
+        slots = None if self.length is None else min(max(self.length, 1), config.max_canvas)
+        return Request(max_tokens=slots, prediction=prediction, **fields)
 
     def _logprobs(self) -> Logprobs:
         return Logprobs(
@@ -311,10 +298,6 @@ class CompletionBody(Body):
     @property
     def listed_tokens(self) -> int | None:
         return self.logprobs
-
-    @property
-    def fills_a_middle(self) -> bool:
-        return bool(self.suffix)
 
     @property
     def echoes(self) -> bool:

@@ -137,7 +137,7 @@ void network(const Kernels &kernels) {
     program.run({causal(cache, row, 1, &alone[row * kVocabulary])});
   Pass sampled = causal(cache, 0, kRows, nullptr);
   sampled.sampling = {0.9f, 0.8f, {},   2,  {},  {}, 0, {},
-                      20,   0.1f, true, {}, {7}, false};
+                      20,   0.1f, true, {}, {7}, false, {}};
   for (int row = 0; row < kRows; ++row)
     sampled.sampling.uniforms.push_back((row + 0.5) / kRows);
   const auto results = program.run({sampled});

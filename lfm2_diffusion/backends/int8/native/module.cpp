@@ -109,10 +109,10 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),
            py::keep_alive<1, 3>());
   py::class_<Penalties>(module, "Penalties")
-      .def(py::init<std::vector<std::pair<int, float>>, float, float, float, Ints, Ints, std::vector<Ints>>());
+      .def(py::init<Bias, float, float, float, Ints, Ints, std::vector<Ints>>());
   py::class_<Sampling>(module, "Sampling")
       .def(py::init<float, float, std::vector<double>, int, Ints, Ints, float, std::vector<std::string>, int, float,
-                    bool, std::optional<Penalties>, Ints, bool>());
+                    bool, std::optional<Penalties>, Ints, bool, std::vector<Bias>>());
   py::class_<Pass>(module, "Pass")
       .def(py::init(&make_pass), "cache"_a, "ids"_a, "start"_a, "kv_end"_a, "outputs"_a, "kv_skip"_a, "use_lora"_a,
            "sampling"_a, "logits"_a.noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 10>());

@@ -18,6 +18,10 @@ bool all_within(const std::vector<int>& values, int low, int high) {
   return std::all_of(values.begin(), values.end(), [&](int value) { return low <= value && value < high; });
 }
 
+bool all_within(const Bias& bias, int low, int high) {
+  return std::all_of(bias.begin(), bias.end(), [&](const auto& one) { return low <= one.first && one.first < high; });
+}
+
 void rule_out(const std::string& bitmask, float* logits, int vocab_size) {
   for (int first = 0; !bitmask.empty() && first < vocab_size; first += 8) {
     const uint8_t bits = bitmask[first / 8];
@@ -51,8 +55,7 @@ void check_penalties(const Penalties& penalties, size_t outputs, int vocab_size)
   require(penalties.drafted.size() == outputs, "drafts must be given for each output");
   bool within = all_within(penalties.prompt_ids, 0, vocab_size) && all_within(penalties.answer_ids, 0, vocab_size);
   for (const auto& ids : penalties.drafted) within &= all_within(ids, 0, vocab_size);
-  for (const auto& bias : penalties.bias) within &= 0 <= bias.first && bias.first < vocab_size;
-  require(within, "a penalised id is outside the vocabulary");
+  require(within && all_within(penalties.bias, 0, vocab_size), "a penalised id is outside the vocabulary");
 }
 
 }  // namespace
@@ -68,7 +71,7 @@ Program::Program(const Kernels& kernels, int threads, Embedding embedding, int h
 
 void Program::record(Step step, int from_width, int to_width, size_t cached) {
   require(logits_ < 0, "the program is finished");
-  require(all_within({step.from, step.to}, 0, kRegisters) && step.from != step.to, "a step needs two registers");
+  require(all_within(std::vector{step.from, step.to}, 0, kRegisters) && step.from != step.to, "a step needs two registers");
   require(from_width > 0 && widths_[step.from] == from_width, "the input register has another width");
   widths_[step.to] = to_width;
   step.cached_before = cached_per_position_;
@@ -187,6 +190,10 @@ void Program::check(const Pass& pass) const {
     require(bits.empty() || bits.size() * 8 >= size_t(vocab_size()), "the allowed ids must cover the vocabulary");
   }
   require(all_within(sampling.logprob_token_ids, 0, vocab_size()), "a watched id is outside the vocabulary");
+  require(sampling.biases.size() == pass.outputs.size(), "a bias must be given for each output");
+  for (const Bias& bias : sampling.biases) {
+    require(all_within(bias, 0, vocab_size()), "a biased id is outside the vocabulary");
+  }
   if (sampling.penalties) check_penalties(*sampling.penalties, pass.outputs.size(), vocab_size());
 }
 
@@ -282,6 +289,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
     if (pass.sampling.scored.empty()) pass.sampling.scored.resize(pass.outputs.size(), -1);
     if (pass.sampling.drafts.empty()) pass.sampling.drafts.resize(pass.outputs.size(), -1);
     if (pass.sampling.bitmasks.empty()) pass.sampling.bitmasks.resize(pass.outputs.size());
+    if (pass.sampling.biases.empty()) pass.sampling.biases.resize(pass.outputs.size());
     if (auto& penalties = pass.sampling.penalties; penalties && penalties->drafted.empty()) {
       penalties->drafted.resize(pass.outputs.size());
     }
@@ -304,6 +312,7 @@ std::vector<std::vector<Candidate>> Program::run(std::vector<Pass> passes) {
         for (const int id : suppress_tokens_) logits[id] = -std::numeric_limits<float>::infinity();
       }
       if (sampling.penalties) penalize(*sampling.penalties, output, logits);
+      for (const auto& [id, change] : sampling.biases[output]) logits[id] += change;
       if (sampling.constrained) keep_only(sampling.logprob_token_ids, logits, vocab_size());
       rule_out(sampling.bitmasks[output], logits, vocab_size());
       if (pass.logits) {

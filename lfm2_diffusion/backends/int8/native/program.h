@@ -35,8 +35,10 @@ struct Cache {
   Buffer<float> states;  // the layers' one after another. As one large block, it goes back to the system when freed.
 };
 
+using Bias = std::vector<std::pair<int, float>>;  // ids, and what is added to their logits
+
 struct Penalties {
-  std::vector<std::pair<int, float>> bias;
+  Bias bias;
   float repetition, frequency, presence;
   std::vector<int> prompt_ids, answer_ids;
   std::vector<std::vector<int>> drafted;  // by output, or none at all: ids that count as in the answer too
@@ -55,6 +57,7 @@ struct Sampling {
   std::optional<Penalties> penalties;
   std::vector<int> logprob_token_ids;  // listed before the alternatives
   bool constrained;                    // only they are possible
+  std::vector<Bias> biases;            // by output, or none at all
 };
 
 struct Pass {
