@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 PROSE_RUN = 8  # words, which are a repeat when they come a second time
-ITEM_WORDS = 3  # likewise for a whole item of a numbered list, at least
+ITEM_WORDS = 3  # likewise for a whole item of a numbered list, or a line right after itself
 ANY_RUN = 48  # tokens, likewise a third time: code, tables and JSON repeat much, and with reason
 ASKED_WORDS = 24  # at the prompt's end. A run of these alone is no repeat, as in "Say hello five times."
 
@@ -58,6 +58,7 @@ class LoopGuard(NamedTuple):
         text, tokens = source.texts[token] or "", tokens + chr(token)
         more = int(_surplus(tokens[-ANY_RUN:], self.tokens, source.tokens) > 1)
         if "\n" in text:
+            more += self._is_line_doubled()
             line_start = len(words)
         if text[:1] in (".", ":", ")") and _ITEM_NUMBER.fullmatch(words, line_start):
             words = words[:line_start]
@@ -79,12 +80,19 @@ class LoopGuard(NamedTuple):
         surplus = 0 if MARKUP in spelt else _surplus(spelt, self.words, self.source.words)
         return 0 if surplus and _CHORUS.search(self.words[-CHORUS_CHARACTERS:]) else min(surplus, 2)
 
+    def _is_line_doubled(self) -> bool:
+        line = self.words[self.line_start :]
+        is_doubled = self.words.endswith(2 * line) and MARKUP not in line and self._is_own(line)
+        return is_doubled and 2 * line not in self.source.words
+
     def _item_repeats(self, words: str) -> int:
         """Of the item that `words` end in."""
         earlier, found, item = words.rpartition(ITEM)
-        if not found or item.count(" ") < ITEM_WORDS or self.source.asked.issuperset(item.split()):
-            return 0
-        return ITEM_WORDS * _surplus(f" {item}", earlier, self.source.words)
+        return ITEM_WORDS * _surplus(f" {item}", earlier, self.source.words) if found and self._is_own(item) else 0
+
+    def _is_own(self, words: str) -> bool:
+        """They are enough to tell a repeat by, and not what the prompt asks for."""
+        return words.count(" ") >= ITEM_WORDS and not self.source.asked.issuperset(words.split())
 
     def biases(self, drafted: Iterable[Sequence[int]]) -> list[list[tuple[int, float]]]:
         """For the token after each of these runs of drafts: ids, and what to add to their logits."""

@@ -120,7 +120,8 @@ export class Turn {
 			else this.draw();
 			if (run.done && !run.changedNothing) announce(run.text);
 			// A visitor who has scrolled away is left there, unless it has failed.
-			if (run.failure || (bottom > 0 && bottom < innerHeight)) reveal(this.#notes.querySelector(".note"));
+			const isWatched = bottom > 0 && bottom < innerHeight;
+			if (run.failure || isWatched) reveal(this.#notes.querySelector(".note") ?? this.#actions);
 			reveal(answer.node.querySelector(".changed"));
 		};
 		this.#attempt = run;

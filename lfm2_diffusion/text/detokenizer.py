@@ -57,18 +57,27 @@ class StoppingCriteria:
         return next(runs, None)
 
 
+def used_length(slots: Sequence[object]) -> int:
+    """All entries from here on are None. It is found quickly, so that loops can leave out most of a canvas's room."""
+    stop = len(slots)
+    while stop > 64 and slots[stop // 2 : stop].count(None) == stop - stop // 2:
+        stop //= 2
+    return stop
+
+
 def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | None]:
     """None for a mask. A character that is split over slots shows in its last one, once all of them are revealed."""
+    room, ids = [None] * (len(ids) - (used := used_length(ids))), ids[:used]
     texts = list(map(tokenizer.whole_texts.__getitem__, ids))
     if PARTIAL not in texts:
-        return texts
+        return texts + room
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     for slot, token in enumerate(ids):
         if token is None:
             decoder.reset()
         else:
             texts[slot] = decoder.decode(tokenizer.token_bytes(token))
-    return texts
+    return texts + room
 
 
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:

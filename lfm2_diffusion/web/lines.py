@@ -1,8 +1,8 @@
 """The lines of an NDJSON reply. The types also describe them in the OpenAPI document."""
 
 import math
-from collections.abc import Callable, Iterable
-from itertools import compress, count
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from operator import ne
 from typing import Any, Literal, NotRequired, cast
 
@@ -13,7 +13,7 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.tasks.classify import Classified
 from lfm2_diffusion.tasks.extract.fields import Extracted
 from lfm2_diffusion.tasks.request import Request
-from lfm2_diffusion.text.detokenizer import FinishReason
+from lfm2_diffusion.text.detokenizer import FinishReason, used_length
 
 FORMAT = 1
 # In frame 0, if they were given.
@@ -138,7 +138,9 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
         line["corrected"] = frame.corrected
     if details:
         line["ids"] = frame.ids
-        line["confidence"] = [sample and _probability(sample.logprob) for sample in frame.samples]
+        used = frame.samples[: used_length(frame.samples)]
+        room = [None] * (len(frame.samples) - len(used))
+        line["confidence"] = [sample and _probability(sample.logprob) for sample in used] + room
         line["guesses"] = frame.guesses
         line["alternatives"] = {
             str(slot): [
@@ -156,7 +158,8 @@ def delta_line(line: FrameLine, before: FrameLine) -> DeltaLine:
     changed = {}
     for name in Changed.__annotations__:
         if entries := fields.pop(name, None):
-            slots = compress(count(), map(ne, entries, before.get(name, ())))  # type: ignore[call-overload]
+            earlier = cast(Sequence[object], before.get(name, ()))
+            slots = compress(range(max(used_length(entries), used_length(earlier))), map(ne, entries, earlier))
             changed[name] = {slot: entries[slot] for slot in slots}
     return cast(DeltaLine, fields | {"changed": changed})
 

@@ -40,6 +40,7 @@ def penalty(guard):
         "1. Go for a walk\n2. Read a book\n3. Go for a walk\n4.",
         "".join(f"Step {step}: Check the oven.\n" for step in (9, 10, 11)),
         "".join(f"{number}. Cake\n" for number in range(1, 12)),
+        "- 1 cup of rice\n" * 2,
         "very " * 18,
         "[" + '"a", ' * 40,
     ],
