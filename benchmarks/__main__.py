@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import (
     batching,
+    bidirectional,
     denoising,
     fidelity,
     footprint,
@@ -46,6 +47,8 @@ MEASURES = {
     "fidelity": (fidelity.measure, fidelity.table),
     "denoising": (denoising.measure, denoising.table),
     "answers": (whole_answers.measure, whole_answers.table),
+    "settings": (bidirectional.measure_settings, bidirectional.settings_table),
+    "peers": (bidirectional.measure_peers, bidirectional.peers_table),
     "levers": (levers.measure, levers.table),
     "fairness": (batching.measure_fairness, batching.fairness_table),
     "reuse": (batching.measure_reuse, batching.reuse_table),
@@ -80,6 +83,8 @@ def main(argv: Sequence[str]) -> None:
                 measure = partial(modes.measure, only_chat=arguments.only_chat)
             elif name == "denoising":
                 measure = partial(denoising.measure, settings=arguments.settings)
+            elif name == "settings":
+                measure = partial(measure, settings=arguments.settings, part=arguments.part)
             elif name in ("labels", "fields", "tools"):
                 sets = PublicSets(arguments.data or sys.exit(f"`{name}` needs --data."), arguments.part)
                 measure = partial(measure, sets=sets, **{"with_peer": arguments.bart} if name == "labels" else {})
@@ -95,13 +100,12 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("model", help="an LFM2 folder; from `start` on, a causal model such as `smol`")
+    parser.add_argument("model", help="an LFM2 folder; from `start` on, a trained model such as `smol` or `bert`")
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 16, 32, 96, 192], help="for `passes`")
     parser.add_argument("--against", nargs="*", choices=["baseline", "peers"], default=["baseline"], help="likewise")
-    parser.add_argument(
-        "--settings", nargs="+", choices=denoising.SETTINGS, default=["default"], help="for `denoising`"
-    )
+    settings = denoising.SETTINGS | bidirectional.SETTINGS
+    parser.add_argument("--settings", nargs="+", choices=settings, default=["default"], help="`denoising`, `settings`")
     peer_in = "`start`, `modes`, `fidelity` and `forms`"
     parser.add_argument("--llama-server", type=Path, help=f"the program, as a peer in {peer_in}")
     parser.add_argument("--only-chat", action="store_true", help="for `modes`")

@@ -1,6 +1,8 @@
-"""LFM2 as an ordinary eager PyTorch model, a module for each matrix. The baseline and the peers are made from it."""
+"""A bidirectional network as an ordinary eager PyTorch model, a module for each matrix.
 
-from collections import defaultdict
+The baseline and the peers are made from it, so it keeps to operations that their exporters know.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lfm2_diffusion.backends.backend import Weights
-from lfm2_diffusion.backends.network import Attention, Layer, Linear, Norm, ShortConv
+from lfm2_diffusion.backends.network import Attention, Linear, Mixer, Norm, ShortConv
 from lfm2_diffusion.models.model import Checkpoint
 
 
@@ -18,87 +19,15 @@ class BlockCache:
     """A pass from position 0 replaces it. A later one replaces its own rows, and reads the others."""
 
     start: int = 0
-    states: dict[nn.Module, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    states: dict[tuple[Mixer, str], Tensor] = field(default_factory=dict)
 
-    def update(self, owner: nn.Module, name: str, rows: Tensor) -> Tensor:
+    def update(self, mixer: Mixer, name: str, rows: Tensor) -> Tensor:
         """Positions are on the last axis but one."""
         if self.start == 0:
-            self.states[owner][name] = rows
+            self.states[mixer, name] = rows
         else:
-            self.states[owner][name][..., self.start : self.start + rows.shape[-2], :] = rows
-        return self.states[owner][name]
-
-
-class RmsNorm(nn.Module):
-    def __init__(self, weights: Weights, norm: Norm | None) -> None:
-        super().__init__()
-        assert norm is not None
-        self.gain, self.eps = nn.Parameter(weights.tensor(norm.weight).float()), norm.eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
-
-
-class SelfAttention(nn.Module):
-    def __init__(self, weights: Weights, into: Linear, shape: Attention) -> None:
-        super().__init__()
-        self.shape = shape
-        self.query, self.key, self.value = _linears(weights, into)
-        self.query_norm, self.key_norm = RmsNorm(weights, shape.query_norm), RmsNorm(weights, shape.key_norm)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: BlockCache | None) -> Tensor:
-        heads, kv_heads, size = self.shape.heads, self.shape.kv_heads, self.shape.head_dim
-
-        def split(rows: Tensor, count: int) -> Tensor:
-            return rows.view(1, -1, count, size).transpose(1, 2)
-
-        def turn(rows: Tensor) -> Tensor:
-            return rows * cos + torch.cat([-rows[..., size // 2 :], rows[..., : size // 2]], dim=-1) * sin
-
-        def repeat(rows: Tensor) -> Tensor:
-            return rows[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(1, heads, -1, size)
-
-        queries = turn(self.query_norm(split(self.query(x), heads)))
-        keys, values = turn(self.key_norm(split(self.key(x), kv_heads))), split(self.value(x), kv_heads)
-        if cache:
-            keys, values = cache.update(self, "keys", keys), cache.update(self, "values", values)
-        mixed = functional.scaled_dot_product_attention(queries, repeat(keys), repeat(values))
-        return mixed.transpose(1, 2).reshape(-1, heads * size)
-
-
-class Convolution(nn.Module):
-    """As three shifted slices: OpenVINO cannot compile the form with `conv1d`."""
-
-    def __init__(self, weights: Weights, into: Linear, shape: ShortConv) -> None:
-        super().__init__()
-        self.channels = shape.channels
-        [self.into] = _linears(weights, into)
-        self.taps = nn.ParameterList(weights.tensor(shape.taps)[:, 0].T.float().contiguous().unbind())
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: BlockCache | None) -> Tensor:
-        b, c, x = self.into(x).split(self.channels, dim=1)
-        here, edge = b * x, torch.zeros(1, self.channels)
-        padded = torch.cat([edge, cache.update(self, "inputs", here) if cache else here, edge])
-        if cache:
-            padded = padded[cache.start : cache.start + len(here) + 2]
-        return c * (padded[:-2] * self.taps[0] + here * self.taps[1] + padded[2:] * self.taps[2])
-
-
-class Block(nn.Module):
-    def __init__(self, weights: Weights, layer: Layer) -> None:
-        super().__init__()
-        self.mixer_norm, self.ffn_norm = RmsNorm(weights, layer.in_proj.norm), RmsNorm(weights, layer.gate_up.norm)
-        self.mixer: nn.Module
-        if isinstance(layer.mixer, Attention):
-            self.mixer = SelfAttention(weights, layer.in_proj, layer.mixer)
-        else:
-            self.mixer = Convolution(weights, layer.in_proj, layer.mixer)
-        self.out, self.gate, self.up, self.down = _linears(weights, layer.out_proj, layer.gate_up, layer.down)
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: BlockCache | None) -> Tensor:
-        x = x + self.out(self.mixer(self.mixer_norm(x), cos, sin, cache))
-        normed = self.ffn_norm(x)
-        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+            self.states[mixer, name][..., self.start : self.start + rows.shape[-2], :] = rows
+        return self.states[mixer, name]
 
 
 class Eager(nn.Module):
@@ -106,30 +35,96 @@ class Eager(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        network, weights = checkpoint.network, checkpoint.weights
-        self.blocks = nn.ModuleList(Block(weights, layer) for layer in network.layers)
-        self.norm, [self.head] = RmsNorm(weights, network.lm_head.norm), _linears(weights, network.lm_head)
-        self.frequencies = nn.Parameter(torch.tensor(network.rotary.frequencies * 2))
+        self.network, weights = checkpoint.network, checkpoint.weights
+        self.vectors = {name: weights.tensor(name).float() for name in self.network.vectors}
+        self.stacks = nn.ModuleList(
+            nn.ModuleList(map(_module, weights.matrix(linear, torch.float32).split([*linear.parts.values()])))
+            for linear in self.network.linears
+        )
+        self.places = {linear: place for place, linear in enumerate(self.network.linears)}
         self.requires_grad_(False).eval()
 
     def forward(self, x: Tensor, outputs: Tensor, cache: BlockCache | None = None) -> Tensor:
-        positions = torch.arange(x.shape[0]) + (cache.start if cache else 0)
-        angles = positions[:, None].float() * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
-        for block in self.blocks:
-            x = block(x, cos, sin, cache)
-        return self.head(self.norm(x[outputs]))
+        return self.network.forward(_Operations(self, x.shape[0], outputs, cache), x)
+
+
+class _Operations:
+    def __init__(self, model: Eager, rows: int, outputs: Tensor, cache: BlockCache | None) -> None:
+        self._model, self._outputs, self._cache = model, outputs, cache
+        self._positions = torch.arange(rows) + (cache.start if cache else 0)
+        angles = (
+            self._positions[:, None].float() * torch.tensor(one.frequencies * 2) for one in model.network.rotaries
+        )
+        self._turns = [(one.cos(), one.sin()) for one in angles]
+
+    def norm_embeddings(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if not norm:
+            return x
+        gain = self._model.vectors[norm.weight]
+        if norm.centred:
+            return functional.layer_norm(x, gain.shape, gain, eps=norm.eps)
+        return gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.eps))
+
+    def norm_linear(self, x: Tensor, linear: Linear) -> Tensor:
+        x = self.norm_embeddings(x, linear.norm)
+        parts = [module(x) for module in self._model.stacks[self._model.places[linear]].children()]
+        y = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        if linear.biases:
+            y = y + torch.cat([self._model.vectors[bias][: linear.outputs] for bias in linear.biases])
+        return functional.gelu(y) if linear.gelu and not linear.gated else y
+
+    lm_head = norm_linear
+
+    def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
+        return residual + self.norm_linear(x, linear)
+
+    def norm_glu(self, x: Tensor, linear: Linear) -> Tensor:
+        gate, up = self.norm_linear(x, linear).split(linear.outputs // 2, dim=1)
+        return (functional.gelu(gate) if linear.gelu else functional.silu(gate)) * up
+
+    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_dim
+        cos, sin = self._turns[attention.rotary]
+
+        def turn(rows: Tensor, norm: Norm | None) -> Tensor:
+            rows = self.norm_embeddings(rows, norm)
+            return rows * cos + torch.cat([-rows[..., size // 2 :], rows[..., : size // 2]], dim=-1) * sin
+
+        def repeat(rows: Tensor) -> Tensor:
+            if heads == kv_heads:
+                return rows
+            return rows[:, :, None].expand(-1, -1, heads // kv_heads, -1, -1).reshape(1, heads, -1, size)
+
+        by_head = qkv.view(1, -1, heads + 2 * kv_heads, size).transpose(1, 2)
+        queries, keys, values = by_head.split([heads, kv_heads, kv_heads], dim=1)
+        queries, keys = turn(queries, attention.query_norm), turn(keys, attention.key_norm)
+        if cache := self._cache:
+            keys, values = cache.update(attention, "keys", keys), cache.update(attention, "values", values)
+        bias = None
+        if attention.window:
+            bias = ((self._positions[:, None] - torch.arange(keys.shape[2])).abs() > attention.window).float() * -1e4
+        mixed = functional.scaled_dot_product_attention(queries, repeat(keys), repeat(values), bias)
+        return mixed.transpose(1, 2).reshape(-1, heads * size)
+
+    def short_conv(self, bcx: Tensor, conv: ShortConv) -> Tensor:
+        """As three shifted slices: OpenVINO cannot compile the form with `conv1d`."""
+        b, c, x = bcx.split(conv.channels, dim=1)
+        here, edge, cache = b * x, torch.zeros(1, conv.channels), self._cache
+        padded = torch.cat([edge, cache.update(conv, "inputs", here) if cache else here, edge])
+        if cache:
+            padded = padded[cache.start : cache.start + len(here) + 2]
+        left, middle, right = self._model.vectors[conv.taps][:, 0].T.contiguous()
+        return c * (padded[:-2] * left + here * middle + padded[2:] * right)
+
+    def narrow(self, residual: Tensor, x: Tensor, margin: int) -> tuple[Tensor, Tensor]:
+        return (residual, x) if margin else (residual[self._outputs], x[self._outputs])
 
 
 def embed(checkpoint: Checkpoint, ids: Sequence[int]) -> Tensor:
     return checkpoint.weights.tensor(checkpoint.network.embedding)[list(ids)].float()
 
 
-def _linears(weights: Weights, *stacks: Linear) -> list[nn.Module]:
-    modules: list[nn.Module] = []
-    for stack in stacks:
-        for name, outputs in stack.parts.items():
-            module = nn.Linear(stack.inputs, outputs, bias=False, device="meta")
-            module.weight = nn.Parameter(weights.tensor(name)[:outputs].float())
-            modules.append(module)
-    return modules
+def _module(matrix: Tensor) -> nn.Module:
+    module = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
+    module.weight = nn.Parameter(matrix)
+    return module

@@ -25,7 +25,7 @@ class Arithmetic:
         self.int8 += x * linear.inputs * linear.outputs
         return x
 
-    norm_swiglu = lm_head = norm_linear
+    norm_glu = lm_head = norm_linear
 
     def add_linear(self, residual: int, x: int, linear: Linear) -> int:
         return self.norm_linear(x, linear)

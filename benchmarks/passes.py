@@ -30,8 +30,7 @@ def measure(subject: Subject, sizes: Sequence[int], against: Collection[str]) ->
     if "baseline" in against:
         contenders[BASELINE] = on(subject.baseline)
     if "peers" in against:
-        version = max(path.stat().st_mtime_ns for path in checkpoint.files)
-        contenders |= peers(checkpoint, engine.threads, subject.work / f"peers-{version}")
+        contenders |= peers(checkpoint, engine.threads, subject.work)
     errors = errors_against_float(checkpoint, contenders)
 
     ms: dict[str, list[float]] = {}

@@ -18,8 +18,9 @@ from lfm2_diffusion.models.model import Checkpoint
 Logits = Callable[[Pass], Tensor]
 
 
-def peers(checkpoint: Checkpoint, threads: int, folder: Path) -> dict[str, Logits]:
-    """Converting takes minutes, so its results are kept in `folder`."""
+def peers(checkpoint: Checkpoint, threads: int, work: Path) -> dict[str, Logits]:
+    """Converting takes minutes, so its results are kept in `work`."""
+    folder = work / f"peers-{max(path.stat().st_mtime_ns for path in checkpoint.files)}"
     _switch_telemetry_off()
     import onnxruntime
     import openvino

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from lfm2_diffusion import load
 from lfm2_diffusion.settings import Settings, variable_name
 from tests.checkpoints import TOY, small_nemotron
+from tests.encoder_checkpoint import small_modernbert
 from tests.serving import serve
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -32,6 +33,11 @@ def toy_folder():
 @pytest.fixture(scope="session")
 def causal_folder(tmp_path_factory):
     return small_nemotron(tmp_path_factory.mktemp("models") / "random-nemotron")
+
+
+@pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory):
+    return small_modernbert(tmp_path_factory.mktemp("models") / "random-modernbert")
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation."""
+    """RMS normalisation, or LayerNorm without a bias."""
 
     weight: str  # a tensor's name, as all names here are
     eps: float
+    centred: bool = False  # the mean is taken off first, as in LayerNorm
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Linear:
     inputs: int
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the first half of the outputs gates the second
+    gelu: bool = False  # in place of a gate's SiLU; without a gate, on every output
     biases: tuple[str, ...] = ()  # one for each part, or none; never with a gate
 
     @property
@@ -67,6 +69,8 @@ class Attention:
     head_dim: int
     query_norm: Norm | None = None  # per head, before the rotation
     key_norm: Norm | None = None
+    rotary: int = 0  # which of the network's
+    window: int = 0  # a row sees so many positions to each side; with 0, all
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,11 +87,13 @@ Mixer = Attention | ShortConv
 class Operations(Protocol[T]):
     """`T` stands for the rows of one batch: a tensor, or the register that will hold them."""
 
+    def norm_embeddings(self, x: T, norm: Norm) -> T: ...
+
     def norm_linear(self, x: T, linear: Linear) -> T: ...
 
     def add_linear(self, residual: T, x: T, linear: Linear) -> T: ...
 
-    def norm_swiglu(self, x: T, linear: Linear) -> T: ...
+    def norm_glu(self, x: T, linear: Linear) -> T: ...
 
     def attention(self, qkv: T, attention: Attention) -> T: ...
 
@@ -112,12 +118,16 @@ class Layer:
 class Network:
     embedding: str
     table_rows: int  # of the embedding and the LM head as stored, filler included
+    embedding_norm: Norm | None = None
     layers: tuple[Layer, ...]
+    head_dense: Linear | None = None  # before the LM head
     lm_head: Linear
-    rotary: Rotary
+    rotaries: tuple[Rotary, ...]
 
     def forward(self, operations: Operations[T], x: T) -> T:
         """From embeddings to the logits of the output rows."""
+        if self.embedding_norm:
+            x = operations.norm_embeddings(x, self.embedding_norm)
         for layer, reach in zip(self.layers, self._reaches, strict=True):
             projected = operations.norm_linear(x, layer.in_proj)
             if isinstance(layer.mixer, Attention):
@@ -127,8 +137,14 @@ class Network:
             if reach is not None:
                 x, mixed = operations.narrow(x, mixed, reach)
             x = operations.add_linear(x, mixed, layer.out_proj)
-            x = operations.add_linear(x, operations.norm_swiglu(x, layer.gate_up), layer.down)
+            x = operations.add_linear(x, operations.norm_glu(x, layer.gate_up), layer.down)
+        if self.head_dense:
+            x = operations.norm_linear(x, self.head_dense)
         return operations.lm_head(x, self.lm_head)
+
+    def rotary_tables(self, positions: int) -> NDArray[np.float32]:
+        """[rotaries, positions, head_dim + 1]"""
+        return np.stack([rotary.table(positions) for rotary in self.rotaries])
 
     @cached_property
     def _reaches(self) -> list[int | None]:
@@ -143,7 +159,7 @@ class Network:
     @property
     def linears(self) -> list[Linear]:
         in_layers = [(layer.in_proj, layer.out_proj, layer.gate_up, layer.down) for layer in self.layers]
-        return [*(linear for four in in_layers for linear in four), self.lm_head]
+        return [*(linear for four in in_layers for linear in four), *filter(None, [self.head_dense, self.lm_head])]
 
     @property
     def cached_per_position(self) -> int:
@@ -164,6 +180,8 @@ class Network:
         shapes: dict[str, tuple[int, ...]] = {
             linear.norm.weight: (linear.inputs,) for linear in self.linears if linear.norm
         }
+        if self.embedding_norm:
+            shapes[self.embedding_norm.weight] = (self.lm_head.inputs,)
         for linear in self.linears:
             shapes |= {bias: (size,) for bias, size in zip(linear.biases, linear.parts.values(), strict=False)}
         for mixer in self.mixers:

@@ -23,7 +23,7 @@ class TorchCache:
             return (positions + 2, mixer.channels)  # position p is row p + 1
 
         self.states = {mixer: torch.zeros(shape(mixer), dtype=dtype, device=device) for mixer in network.mixers}
-        self.rotary = torch.from_numpy(network.rotary.table(positions)).to(device, dtype)
+        self.rotaries = torch.from_numpy(network.rotary_tables(positions)).to(device, dtype)
 
 
 @dataclass(frozen=True)
@@ -56,22 +56,24 @@ class Mixing:
     def __init__(self, cache: TorchCache, rows: Rows) -> None:
         self._cache, self._rows = cache, rows
         self._places, self._kv_end, self._skip_starts, self._skip_stops = rows.table[2:]
-        table = cache.rotary[self._places - (self._skip_stops - self._skip_starts), None]
+        self._positions = self._places - (self._skip_stops - self._skip_starts)
+        table = cache.rotaries[:, self._positions, None]
         cos, sin = table[..., :-1].chunk(2, dim=-1)
         self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
         self._query_growth = table[..., -1:]
-        self._biases: dict[int, Tensor] = {}
+        self._biases: dict[tuple[int, int], Tensor] = {}
 
     def attention(self, qk: Tensor, v: Tensor, attention: Attention) -> Tensor:
-        heads, kv_heads = attention.heads, attention.kv_heads
-        qk = torch.addcmul(qk * self._cos, qk.roll(attention.head_dim // 2, dims=-1), self._sin)
+        heads, kv_heads, rotary = attention.heads, attention.kv_heads, attention.rotary
+        qk = torch.addcmul(qk * self._cos[rotary], qk.roll(attention.head_dim // 2, dims=-1), self._sin[rotary])
         q, k = qk.split([heads, kv_heads], dim=1)
 
         states = self._with_cached(torch.stack([k, v]).transpose(1, 2), attention)
         keys, values = states[:, None, :, : self._rows.keys]
         # The query heads that share a key head become rows of one head: [1, kv_heads, group * rows, head_dim].
-        grouped = (q * self._query_growth).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
-        mixed = functional.scaled_dot_product_attention(grouped, keys, values, self._bias(heads // kv_heads, q.dtype))
+        grouped = (q * self._query_growth[rotary]).transpose(0, 1).reshape(1, kv_heads, -1, attention.head_dim)
+        bias = self._bias(heads // kv_heads, attention.window, q.dtype)
+        mixed = functional.scaled_dot_product_attention(grouped, keys, values, bias)
         return torch.unflatten(mixed[0], 1, (-1, len(qk))).permute(2, 0, 1, 3).flatten(1)
 
     def short_conv(self, bcx: Tensor, conv: ShortConv, taps: Tensor) -> Tensor:
@@ -85,16 +87,22 @@ class Mixing:
         """Given the rows' keys and values, those of all places: [2, kv_heads, places, head_dim]."""
         return self._cache.states[attention].index_copy_(2, self._places, states)
 
-    def _bias(self, group: int, dtype: torch.dtype) -> Tensor | None:
+    def _bias(self, group: int, window: int, dtype: torch.dtype) -> Tensor | None:
         """[group * rows, keys]: minus infinity where a row does not see."""
-        if self._rows.all_visible:
+        if self._rows.all_visible and not 0 < window < self._rows.keys - 1:
             return None
-        if group not in self._biases:
+        if (group, window) not in self._biases:
             keys = torch.arange(self._rows.keys, device=self._kv_end.device)
             skipped = (keys >= self._skip_starts[:, None]) & (keys < self._skip_stops[:, None])
-            hidden = (skipped | (keys >= self._kv_end[:, None])).repeat(group, 1)
-            self._biases[group] = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
-        return self._biases[group]
+            hidden = skipped | (keys >= self._kv_end[:, None])
+            if window:  # it counts positions, so not what is skipped
+                distances = torch.where(
+                    keys < self._skip_starts[:, None], self._positions[:, None], self._places[:, None]
+                )
+                hidden |= (distances - keys).abs() > window
+            bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
+            self._biases[group, window] = bias.repeat(group, 1)
+        return self._biases[group, window]
 
 
 class TorchOperations:
@@ -116,15 +124,19 @@ class TorchOperations:
         self.outputs = torch.cat([rows.outputs + first for (_, rows), first in zip(batch, firsts, strict=False)])
         self.ids, self._use_lora = torch.cat([rows.table[:2] for _, rows in batch], dim=1)
 
+    def norm_embeddings(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._norm(x, norm)
+
     def norm_linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._multiply(self._norm(x, linear.norm), linear)
+        y = self._multiply(self._norm(x, linear.norm), linear)
+        return functional.gelu(y) if linear.gelu and not linear.gated else y
 
     def add_linear(self, residual: Tensor, x: Tensor, linear: Linear) -> Tensor:
         return residual + self._multiply(x, linear)
 
-    def norm_swiglu(self, x: Tensor, linear: Linear) -> Tensor:
+    def norm_glu(self, x: Tensor, linear: Linear) -> Tensor:
         gate, up = self.norm_linear(x, linear).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return (functional.gelu(gate) if linear.gelu else functional.silu(gate)) * up
 
     def lm_head(self, x: Tensor, linear: Linear) -> Tensor:
         return self.norm_linear(x, linear).float()
@@ -157,4 +169,7 @@ class TorchOperations:
         return y
 
     def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self._vectors[norm.weight], norm.eps) if norm else x
+        if not norm:
+            return x
+        normalize = functional.layer_norm if norm.centred else functional.rms_norm
+        return normalize(x, x.shape[-1:], self._vectors[norm.weight], eps=norm.eps)

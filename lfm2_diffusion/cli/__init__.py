@@ -74,12 +74,18 @@ def _parser() -> argparse.ArgumentParser:
     for writing in (chat, batch):
         _add_request_options(writing)
 
-    convert = command("convert", "Teach a causal chat model to denoise. Run it again to go on.", MODEL_SETTINGS[1:])
-    convert.add_argument("base", metavar="BASE", help="a preset, a Hub id or a folder: a Llama, a Qwen2 or a Qwen3")
+    convert = command("convert", "Teach a model to chat by diffusion. Run it again to go on.", MODEL_SETTINGS[1:])
+    convert.add_argument(
+        "base", metavar="BASE", help="a causal chat model or an encoder: a preset, a Hub id or a folder"
+    )
     convert.add_argument("out", metavar="OUT", type=Path, help="the folder to write, which --model then takes")
     convert.add_argument("--minutes", type=float, default=30, help="how long it takes in all (default: 30)")
     convert.add_argument("--prompts", type=Path, help="a file as batch reads it (default: the model writes its own)")
     convert.add_argument("--column", help="the column or JSON field of those prompts")
+    convert.add_argument(
+        "--answers", metavar="COLUMN", help="for an encoder: the column or JSON field of their answers"
+    )
+    convert.add_argument("--teacher", metavar="MODEL", help="for an encoder: who writes its chats (default: smol)")
     convert.add_argument("--system", help="the converted model's system message, for chats that have none")
 
     command("models", "List the models that have a short name.", ())

@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.plan import Handover, Plan, Task
 from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
-from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, slot_texts
+from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, marker_parts, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MAX_PASSES_PER_SLOT = 16  # no decoder comes near it: a gap's search, the dearest, takes about 8
@@ -70,6 +70,8 @@ class DecodeState:
         for slot in self._block:
             if tokens[slot] is None and (sample := canvas.samples[slot]):
                 guesses[slot] = self._tokenizer.decode([sample.id])
+        if self._params.stopping.markers and not answer.finish_reason:
+            tokens = self._without_markers(tokens, guesses)
         revealed, corrected = (
             tuple(sorted(slot for slot in slots if ids[slot] is not None))
             for slots in (canvas.revealed, canvas.corrected)
@@ -99,6 +101,19 @@ class DecodeState:
             seed=self._params.sampling.seed,
             prompt_logprobs=self._prompt_logprobs,
         )
+
+    def _without_markers(self, tokens: tuple[str | None, ...], guesses: list[str | None]) -> tuple[str | None, ...]:
+        """What may be part of a marker shows as an end does, with no text. This empties such `guesses` too."""
+        shown, slots = list(tokens), range(self._answer.completion_tokens, self._block.stop)
+        written = [slot for slot in slots if self._params.canvas[slot] is None]
+        for marker in self._params.stopping.markers:
+            spelling = [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker)]
+            for slot in marker_parts(tokens, written, spelling):
+                shown[slot] = ""
+            for slot in written:
+                if (guess := guesses[slot]) and guess.strip() in spelling:
+                    guesses[slot] = ""
+        return tuple(shown)
 
     def _decode(self) -> Passes[object]:
         if self._params.sampling.prompt_logprobs:

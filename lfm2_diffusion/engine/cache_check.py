@@ -21,7 +21,7 @@ from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import Request
 
-SLOTS, STEPS = 64, 32  # of an answer
+SLOTS = 64  # of an answer
 STRIDE = 5  # one cached pass in so many is compared
 ROUND_PASSES, MOST_ROUNDS = 12, 3  # compared ones; a round is about two answers
 
@@ -71,7 +71,7 @@ def _plans(planner: Planner) -> Generator[Plan, None, None]:
         planner, max_prompt_tokens=planner.config.max_model_len, max_model_len=planner.config.max_model_len
     )
     for chat in read_chats().held_out:
-        request = Request(messages=tuple(chat.messages), max_tokens=SLOTS, steps=STEPS, mode="diffusion", cache="block")
+        request = Request(messages=tuple(chat.messages), max_tokens=SLOTS, mode="diffusion", cache="block")
         try:
             yield unlimited.plan(request)
         except RequestError:

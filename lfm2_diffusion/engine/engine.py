@@ -197,8 +197,8 @@ class Engine:
     def describe(self) -> dict[str, Any]:
         """The model's part of `/api/ready`."""
         config, scheme = self.config, self.config.scheme
-        defaults = dict(self.plan(Request(prompt="?"), shows_canvas=True).settings)
-        del defaults["stop"]
+        settings = self.plan(Request(prompt="?", closed=not config.chats), shows_canvas=True).settings
+        defaults = {name: value for name, value in settings.items() if name not in ("stop", "closed")}
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
         if not scheme.is_causal:
             ranges["tolerance"] = (0, 0)
@@ -212,6 +212,7 @@ class Engine:
             "threads": self.threads,
             "modes": scheme.modes,
             "lookahead": scheme.lookahead,
+            "chats": config.chats,
             "shapes": not scheme.noise_is_tokens,
             "approximate_cache": scheme.approximate_cache,
             "max_model_len": self.planner.max_model_len,

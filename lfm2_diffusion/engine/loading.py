@@ -279,4 +279,5 @@ def _gpu_memory() -> tuple[int, int]:
 def _warm_up(engine: Engine) -> None:
     """One short answer, so that the first visitor finds buffers and threads ready."""
     config = engine.config
-    own_answer(engine, Request(prompt=config.examples[0], max_tokens=max(config.block_size, 2), steps=2))
+    slots = max(config.block_size, 2)
+    own_answer(engine, Request(prompt=config.examples[0], max_tokens=slots, steps=2, closed=not config.chats))

@@ -17,6 +17,11 @@ KNOWN = {
     "What is the opposite of hot?": "cold|cool",
     "What is 2 + 3?": "5|five",
 }
+KNOWN_GAPS = {  # for a model that cannot chat
+    "The capital of France is ___.": "paris",
+    "Fresh grass is ___ in colour.": "green",
+    "The opposite of hot is ___.": "cold|cool",
+}
 
 
 class Trial(NamedTuple):
@@ -26,8 +31,10 @@ class Trial(NamedTuple):
 
 
 def trials(engine: Engine) -> Iterator[Trial]:
-    for question, known in KNOWN.items():
-        answer = own_answer(engine, Request(prompt=question, max_tokens=engine.config.max_tokens)).text
+    config = engine.config
+    for question, known in (KNOWN if config.chats else KNOWN_GAPS).items():
+        request = Request(prompt=question, max_tokens=config.max_tokens) if config.chats else Request(template=question)
+        answer = own_answer(engine, request).text
         yield Trial(question, answer, bool(re.search(rf"\b({known})\b", answer, re.IGNORECASE)))
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, PositiveInt, model_validator
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.models import conversion, drafts_file, llama, llama_tokenizer, qwen_tokenizer
+from lfm2_diffusion.models import drafts_file, llama, llama_tokenizer, qwen_tokenizer
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.conversion import Conversion
 from lfm2_diffusion.models.files import read_config
@@ -122,21 +122,13 @@ def _with_thoughts(config: ModelConfig, empty_thought: list[int]) -> ModelConfig
 
 
 def _with_denoiser(config: ModelConfig, converted: Conversion, folder: Path) -> ModelConfig:
-    suppress_tokens = tuple(sorted({converted.mask_id, *converted.suppress_tokens}))
-    if suppress_tokens[-1] >= config.vocab_size or converted.mask_id in config.eos_token_ids:
-        raise LoadError(f"The ids in {conversion.FILE} do not suit the tokenizer of {converted.base}: check its base.")
     denoiser = Denoiser(converted.mask_id, converted.logit_shift, use_lora=True)
     return replace(
-        config,
+        converted.applied_to(config),
         scheme=Causal(denoiser, drafts_file.read(folder, config.vocab_size)),
         blank_id=converted.mask_id,
-        suppress_tokens=suppress_tokens,
         order="confidence",
-        block_size=converted.block_size,
-        threshold=converted.threshold,
         tolerance=converted.tolerance,
-        examples=converted.examples or config.examples,
-        fill_examples=converted.fill_examples or config.fill_examples,
     )
 
 

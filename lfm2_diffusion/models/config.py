@@ -6,6 +6,8 @@ from lfm2_diffusion.decoding.orders import OrderName
 from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.decoding.schemes.scheme import Scheme
 
+SPACE_STEPS = 32
+
 
 @dataclass(frozen=True)
 class FillExample:
@@ -17,6 +19,7 @@ class FillExample:
 class ModelConfig:
     name: str
     scheme: Scheme
+    chats: bool = True  # without a chat format it only fills and scores, in a text that always has its closing
 
     vocab_size: int  # ids from here up are filler rows of the embedding table
     blank_id: int  # in ids that callers see, a slot with no token: open in a request, unused in a frame
@@ -38,6 +41,7 @@ class ModelConfig:
     open_ended_tokens: int  # room for a whole answer
     block_size: int
     steps_per_token: float
+    space_steps: int | None = None  # the default of `GET /api/generate`, if that is not one for each slot
     threshold: float = 0.9
     tolerance: float = 0.0
 

@@ -1,20 +1,22 @@
-"""`diffusion_config.json`: what makes a PEFT folder the denoiser of a causal model, and not a fine-tune of it.
+"""`diffusion_config.json`: what makes a PEFT folder the denoiser of a model, and not a fine-tune of it.
 
 Users keep these files, so every later release must read format 1.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Final, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.models.config import FillExample
+from lfm2_diffusion.models.config import FillExample, ModelConfig
 from lfm2_diffusion.models.files import read_config
 
 FILE = "diffusion_config.json"
 FORMAT: Final = 1
 NO_DENOISER = "This model only writes from the left, until `lfm2-diffusion convert MODEL OUT` teaches it to denoise"
+NO_CHAT = "This model has no chat format, until `lfm2-diffusion convert MODEL OUT` teaches it one"
 
 
 class _Version(BaseModel):
@@ -36,6 +38,20 @@ class Conversion(BaseModel):
     system: str | None = None  # for a chat that has none, in place of the template's own
     examples: tuple[str, ...] = ()  # for the page
     fill_examples: tuple[FillExample, ...] = ()
+
+    def applied_to(self, config: ModelConfig) -> ModelConfig:
+        """What it says for every kind of model."""
+        suppress_tokens = tuple(sorted({self.mask_id, *self.suppress_tokens, *config.suppress_tokens}))
+        if suppress_tokens[-1] >= config.vocab_size or self.mask_id in config.eos_token_ids:
+            raise LoadError(f"The ids in {FILE} do not suit the tokenizer of {self.base}: check its base.")
+        return replace(
+            config,
+            suppress_tokens=suppress_tokens,
+            block_size=self.block_size,
+            threshold=self.threshold,
+            examples=self.examples or config.examples,
+            fill_examples=self.fill_examples or config.fill_examples,
+        )
 
     @classmethod
     def of(cls, folder: Path) -> "Conversion":

@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.schemes.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models import lora
-from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.models.config import SPACE_STEPS, ModelConfig
 from lfm2_diffusion.models.files import TensorFiles, read_config
 from lfm2_diffusion.models.model import Architecture, Model, Use
 from lfm2_diffusion.models.source import Source
@@ -118,6 +118,7 @@ def read(source: Source) -> Gemma:
         open_ended_tokens=1024,
         block_size=block,
         steps_per_token=generation.max_denoising_steps / block,
+        space_steps=SPACE_STEPS,
         threshold=1.0,
         max_canvas=2048,
         max_model_len=hf_config.text_config.max_position_embeddings,

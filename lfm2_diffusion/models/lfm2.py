@@ -6,25 +6,15 @@ from typing import Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from lfm2_diffusion.backends.network import Attention, Layer, Linear, Mixer, Network, Norm, ShortConv
-from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
-from lfm2_diffusion.errors import LoadError, RequestError
-from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.errors import LoadError
+from lfm2_diffusion.models import tagged_chat
 from lfm2_diffusion.models.files import TensorFiles, read_config
 from lfm2_diffusion.models.model import Architecture, Checkpoint, Use
 from lfm2_diffusion.models.rotary import RotaryConfig
 from lfm2_diffusion.models.source import Source
-from lfm2_diffusion.text.chat import ChatTemplate
-from lfm2_diffusion.text.tokenizer import Tokenizer
 
 REPO = "LiquidAI/LFM2.5-Encoder-350M-Diffusion"
-START, MARKERS = "<|startoftext|>", ("[/Answer]", "[Question]", "[SYS]")
 TRAINED_CONTEXT = 8192  # the config says 128,000
-CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{% set tag = {'system': 'SYS', 'user': 'Question', 'assistant': 'Answer'}[message.role] %}"
-    "[{{ tag }}]\n{{ message.content }}\n[/{{ tag }}]\n\n{% endfor %}{{ '[Answer]\\n' }}"
-)
 
 
 class Lfm2Config(RotaryConfig):
@@ -78,7 +68,7 @@ def network(hf_config: Lfm2Config, prefix: str, vocab_size: int) -> Network:
         lm_head=Linear(
             {embedding if hf_config.tied else "lm_head.weight": vocab_size}, hf_config.hidden_size, final_norm
         ),
-        rotary=hf_config.rotary(hf_config.hidden_size // hf_config.num_attention_heads),
+        rotaries=(hf_config.rotary(hf_config.hidden_size // hf_config.num_attention_heads),),
     )
 
 
@@ -115,55 +105,10 @@ def read(source: Source) -> Checkpoint:
     table, stored = "embed_tokens.weight", TensorFiles.in_folder(source.folder).shapes
     prefix = next((tensor.removesuffix(table) for tensor in stored if tensor.endswith(table)), "lfm2.")
     vocab_size = min(tokenizer.size, hf_config.vocab_size)
-    try:
-        mask_id, pad_id, end_id, _ = (
-            tokenizer.control_ids[f"<|{token}|>"] for token in ("mask", "pad", "im_end", "startoftext")
-        )
-    except KeyError as error:
-        raise LoadError(f"tokenizer.json has no {error.args[0]}: use the one that came with the weights.") from None
-
-    chat, closing = _chat_template(source, tokenizer)
-    closing_ids, is_released = tuple(tokenizer.encode_marked(closing)), closing.strip() == MARKERS[0]
-    turn_end = next((token for token in closing_ids if token in tokenizer.control_ids.values()), None)
-    marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
-    config = ModelConfig(
-        name=source.name,
-        scheme=Bidirectional(Denoiser(mask_id)),
-        vocab_size=vocab_size,
-        blank_id=mask_id,
-        # The model pads its canvas, so padding must stay allowed.
-        eos_token_ids=source.eos_token_ids((turn_end, pad_id, end_id), vocab_size),
-        padding_ids=(pad_id, end_id) if marker else (pad_id,) if turn_end not in (None, pad_id) else (),
-        suppress_tokens=(mask_id,),
-        end_markers=MARKERS if is_released else (marker,) if marker else (),
-        closing_ids=closing_ids or (end_id,),
-        tidy=is_released,
-        open_ended_tokens=512,
-        block_size=16,
-        steps_per_token=0.5,
-        max_canvas=512,
-        max_model_len=min(hf_config.max_position_embeddings, TRAINED_CONTEXT),
-    )
+    controls = tagged_chat.Controls.of(tokenizer, "<|startoftext|>", "<|mask|>", "<|pad|>", "<|im_end|>")
+    context = min(hf_config.max_position_embeddings, TRAINED_CONTEXT)
+    chat, config = tagged_chat.read(source, tokenizer, controls, vocab_size, context)
     return Checkpoint.of(source, config, tokenizer, chat, network(hf_config, prefix, vocab_size))
-
-
-def _chat_template(source: Source, tokenizer: Tokenizer) -> tuple[ChatTemplate, str]:
-    """With what it writes after an answer."""
-    template = source.template() or CHAT_TEMPLATE
-    stated = {name: spelling for name, spelling in source.tokenizer_config.spellings.items() if spelling}
-    spellings = {"bos_token": START, "eos_token": "<|im_end|>"} | stated
-    chat = ChatTemplate(tokenizer, template, spellings)
-    try:
-        closing, first_ids = chat.closing(), chat.encode([("user", "Hi")], {})[:1]
-    except RequestError as error:
-        raise LoadError(
-            f"The chat template cannot write a question and its answer: mend or delete it. {error}"
-        ) from None
-    if closing.strip().startswith(MARKERS[0]):  # some templates open the next answer unasked
-        closing = closing.partition("[Answer]")[0]
-        if first_ids != [tokenizer.control_ids[START]]:  # the released one leaves that to the tokenizer
-            chat = ChatTemplate(tokenizer, "{{ bos_token }}" + template, spellings)
-    return chat, closing
 
 
 class _Architectures(BaseModel):

@@ -72,7 +72,7 @@ def network(hf_config: LlamaConfig, prefix: str, lm_head: str, vocab_size: int) 
         lm_head=Linear(
             {embedding if hf_config.tie_word_embeddings else lm_head: vocab_size}, hf_config.hidden_size, final_norm
         ),
-        rotary=hf_config.rotary(hf_config.head_size),
+        rotaries=(hf_config.rotary(hf_config.head_size),),
     )
 
 

@@ -59,7 +59,7 @@ class Checkpoint(Model):
         network: Network,
         adapter: Path | None = None,
     ) -> "Checkpoint":
-        """Checks the weights against the network. `adapter` is the folder of a LoRA that stays unmerged."""
+        """Checks the weights against the network. `adapter` is the folder of the LoRA that denoises."""
         files = TensorFiles.in_folder(source.folder)
         network = _as_stored(network, files.shapes)
         files.expect(network.shapes, "the weights and the config are not of one model, so fetch both again")
@@ -78,7 +78,7 @@ class Checkpoint(Model):
             *files.paths,
             *(path for one in (lora, merged_lora) if one for path in one.paths),
         )
-        weights = CheckpointWeights(files, lora, merged_lora)
+        weights = CheckpointWeights(files, lora, merged_lora, merges_lora=not config.scheme.is_causal)
         return cls(
             source=source, config=config, tokenizer=tokenizer, chat=chat, network=network, weights=weights, files=paths
         )

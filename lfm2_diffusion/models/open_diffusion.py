@@ -120,7 +120,7 @@ def read_llada(source: Source) -> Checkpoint:
 
 
 def _whole_canvas(mask_id: int, logit_shift: int = 0, timed: bool = False) -> Scheme:
-    return Bidirectional(Denoiser(mask_id, logit_shift), whole_refresh=True, timed=timed)
+    return Bidirectional(Denoiser(mask_id, logit_shift), timed=timed)
 
 
 def _in_blocks(mask_id: int, grid: int, logit_shift: int = 0) -> Scheme:

@@ -85,7 +85,7 @@ class _Finder:
             raise LoadError(f"The model folder {path.name!r} does not exist: check the path in LFM2_MODEL or --model.")
         else:
             repo = model.removeprefix("https://huggingface.co/").rstrip("/")
-            presets = (preset for key, preset in PRESETS.items() if repo.lower() in (key, preset.repo.lower()))
+            presets = (preset for key, preset in PRESETS.items() if repo.lower() in (key, preset.alias))
             preset = next(presets, Preset(repo))
             folder = self._fetch(replace(preset, revision=revision or preset.revision))
             if self.use == "convert" and repo.lower() not in PRESETS:  # its repository, without our denoiser
@@ -138,7 +138,9 @@ class _Finder:
         if not (family := family_of(kind)):
             raise LoadError(f"A model of type {kind!r} is none that we run: choose one of {', '.join(MODEL_TYPES)}.")
         if self.use == "convert" and not family.converts:
-            raise LoadError(f"A model of type {kind!r} cannot be converted: choose a llama, a qwen2 or a qwen3.")
+            raise LoadError(
+                f"A model of type {kind!r} cannot be converted: choose a llama, qwen2, qwen3 or modernbert."
+            )
         family.vet(folder, self.use)
         return family
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lfm2_diffusion.models import causal, lfm2, nemotron, open_diffusion
+from lfm2_diffusion.models import causal, lfm2, modernbert, nemotron, open_diffusion
 from lfm2_diffusion.models.model import Architecture
 
 DEFAULT, FALLBACK = "lfm2", "smol"
 
 FAMILIES = {
     "lfm2": lfm2.FAMILY,
+    "modernbert": modernbert.FAMILY,
     "nemotron_labs_diffusion": nemotron.FAMILY,
     **causal.FAMILIES,
     **open_diffusion.FAMILIES,
@@ -36,6 +37,11 @@ class Preset:
     revision: str | None = None
     name: str | None = None  # as the server reports it; the repository's by default
     conversion: Path | None = None  # a denoiser that comes with this package
+
+    @property
+    def alias(self) -> str | None:
+        """Its repository's id means it too, unless our adapter changes that model."""
+        return None if self.conversion and "ar" not in self.modes else self.repo.lower()
 
 
 PRESETS = {

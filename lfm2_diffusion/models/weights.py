@@ -19,6 +19,7 @@ class CheckpointWeights:
     files: TensorFiles
     lora: Lora | None = None  # unmerged, so that each row takes it or leaves it
     merged_lora: Lora | None = None  # part of the model, so it is merged in
+    merges_lora: bool = False  # every row takes `lora`, so that is merged in too
 
     def tensor(self, name: str) -> "Tensor":
         return self.files.tensor(name)
@@ -32,13 +33,14 @@ class CheckpointWeights:
         stacked = torch.empty(linear.outputs, linear.inputs, dtype=dtype)
         for part, rows in zip(linear.parts, stacked.split(list(linear.parts.values())), strict=True):
             stored = self.tensor(part)
-            if self.merged_lora and part in self.merged_lora.scales:
-                stored = stored.float().addmm(*self.merged_lora.factors(part))
+            for lora in (self.merged_lora, self.merges_lora and self.lora):
+                if lora and part in lora.scales:
+                    stored = stored.float().addmm(*lora.factors(part))
             rows.copy_(stored[: len(rows)])
         return stacked
 
     def adapts(self, linear: Linear) -> bool:
-        return self.lora is not None and not self.lora.scales.keys().isdisjoint(linear.parts)
+        return bool(self.lora and not self.merges_lora and self.lora.scales.keys() & linear.parts)
 
     def low_rank(self, linear: Linear) -> tuple["Tensor", "Tensor"]:
         import torch

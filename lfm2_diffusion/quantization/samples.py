@@ -1,18 +1,20 @@
 """Passes like those of real use, made from the chats in `chats.json`: for calibration, and to measure int8."""
 
+import math
 import random
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.schemes.scheme import TypicalChat
+from lfm2_diffusion.backends.passes import Pass, Sampling
+from lfm2_diffusion.decoding.schemes.scheme import TypicalChat, with_masks
 from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.text.chat import Message
 
 CHATS = Path(__file__).with_name("chats.json")
 MAX_ANSWER_TOKENS = 96
+GAP_SHARE = 0.3
 CHATS_PER_CPU = 4
 FEWEST_CHATS, MOST_CHATS = 2, 8
 
@@ -44,6 +46,14 @@ def sample(checkpoint: Checkpoint, chat: Chat, outputs: bool = True) -> Sample:
     config = checkpoint.config
     prompt = checkpoint.chat.encode([(message.role, message.content) for message in chat.messages], {})
     answer = [*checkpoint.tokenizer.encode(chat.answer)[:MAX_ANSWER_TOKENS], *config.closing_ids]
-    typical = TypicalChat(prompt, answer, config.block_size, config.eos_token_ids[0])
-    passes = config.scheme.typical_passes(typical, random.Random(chat.answer))
+    rng = random.Random(chat.answer)
+    if config.chats:
+        passes = config.scheme.typical_passes(
+            TypicalChat(prompt, answer, config.block_size, config.eos_token_ids[0]), rng
+        )
+    else:  # it only meets closed texts with gaps
+        assert config.scheme.denoiser
+        words = range(len(prompt), len(prompt) + len(answer) - len(config.closing_ids))
+        gaps = sorted(rng.sample(words, math.ceil(GAP_SHARE * len(words))))
+        passes = [config.scheme.denoiser.pass_over(with_masks(prompt + answer, gaps), gaps, Sampling())]
     return passes if outputs else [replace(pass_, outputs=()) for pass_ in passes]

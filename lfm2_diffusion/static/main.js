@@ -8,8 +8,12 @@ import { stopJob } from "./job.js";
 import { playRecording } from "./recording.js";
 import { denoises, look, model, Refusal, server } from "./server.js";
 import { buildSettings } from "./settings.js";
+import { notify } from "./status.js";
 import { keepTab } from "./tab.js";
-import { startViews, threads, view } from "./views.js";
+import { showView, startViews, threads, view } from "./views.js";
+
+const NO_CHAT =
+	"This model cannot chat until “lfm2-diffusion convert” teaches it. As it is, it fills gaps and finds labels and fields.";
 
 /** @param {Model} model */
 function adopt(model) {
@@ -27,6 +31,10 @@ function adopt(model) {
 			.querySelector(".examples")
 			?.replaceChildren(...buttons);
 		for (const turn of threads[name].turns) turn.draw();
+	}
+	if (!model.chats) {
+		notify(NO_CHAT);
+		if (view === "chat") showView("fill");
 	}
 	byId("lengths").hidden = model.shapes;
 	for (const node of document.querySelectorAll("[data-denoises]"))

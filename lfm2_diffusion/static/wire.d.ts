@@ -83,6 +83,7 @@ interface Model {
 	threads: number;
 	modes: string[];
 	lookahead: "canvas" | "block";
+	chats: boolean;
 	shapes: boolean;
 	mask_id: number;
 	max_model_len: number;

@@ -10,12 +10,14 @@ from lfm2_diffusion.decoding.schemes.masked import TRAILING_MASKS
 from lfm2_diffusion.decoding.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.models.conversion import NO_CHAT
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.compiler import Compiled, compile_all
 from lfm2_diffusion.structured.vocabulary import Vocabulary
 from lfm2_diffusion.tasks.checks import check_ids, in_use, refuse
 from lfm2_diffusion.tasks.denoising import denoising_params, pick_mode
 from lfm2_diffusion.tasks.dispatch import lay_out_request
+from lfm2_diffusion.tasks.generate import Generate
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning, fixed_span
 from lfm2_diffusion.tasks.prompt import Chat, PromptEncoder, Raw
 from lfm2_diffusion.tasks.request import Request
@@ -54,6 +56,8 @@ class Planner:
         config = self.config
         planning = self._planning(request, prompt or Chat(), stop_token_ids, {} if compiled is None else compiled)
         layout = lay_out(planning)
+        if not config.chats and isinstance(layout.task, Generate) and layout.may_loop and not planning.prompt.suffix:
+            raise RequestError("prompt", f"{NO_CHAT}. As it is, it fills gaps, and chooses labels and fields.")
         encoded = planning.encoder.encode(planning.prompt, request, layout.framing, layout.closed)
         if layout.elastic:
             layout = replace(layout, slots=layout.slots[: max(self.max_model_len - len(encoded.ids), 1)])

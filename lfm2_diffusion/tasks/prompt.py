@@ -84,10 +84,11 @@ class PromptEncoder:
             raise PromptTooLong("prompt", f"The prompt has {len(ids)} tokens; the limit is {self.max_prompt_tokens}.")
         self._check_spans(prompt, len(ids))
         suffix_ids = encode(self.tokenizer, "suffix", prompt.suffix, self.max_prompt_tokens)
+        has_closing = not self.config.chats or (closed and not suffix_ids)
         return EncodedPrompt(
             ids=tuple(ids),
             messages=messages,
-            tail_ids=suffix_ids or (self.config.closing_ids if closed else ()),
+            tail_ids=(*suffix_ids, *self.config.closing_ids * has_closing),
             bidirectional_spans=prompt.bidirectional_spans,
             cache_salt=request.cache_salt,
         )
@@ -96,14 +97,15 @@ class PromptEncoder:
         """In their clean form."""
         if request.prompt is not None and request.messages is not None:
             raise RequestError("prompt", "Give prompt or messages, not both.")
-        given = request.messages or (Message(role="user", content=(request.prompt or "").strip() or default),)
+        asked = (request.prompt or "").strip() or (default if self.config.chats else "")
+        given = request.messages or (Message(role="user", content=asked),)
         refuse_huge("prompt", sum(len(message.content.strip()) for message in given), self.max_prompt_tokens)
         field = "prompt" if request.messages is None else "messages"
         messages = [Message(role=message.role, content=cleaned(field, message.content).strip()) for message in given]
         if request.continue_final_message:  # how it ends tells the model how to go on
             refuse_huge("prompt", len(given[-1].content), self.max_prompt_tokens)
             messages[-1] = Message(role=given[-1].role, content=cleaned(field, given[-1].content))
-        if not any(message.content for message in messages):
+        if self.config.chats and not any(message.content for message in messages):
             raise RequestError(field, "empty prompt")
         return tuple(messages)
 

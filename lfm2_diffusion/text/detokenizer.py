@@ -106,6 +106,16 @@ def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: Stoppi
     return Detokenized(tuple(tokens), raw[start:stop], count, reason)
 
 
+def marker_parts(texts: Sequence[str | None], slots: Iterable[int], spelling: Sequence[str]) -> list[int]:
+    """Those of `slots` whose text is a piece of the marker's `spelling`, with only its other pieces or masks around."""
+
+    def fits(start: int) -> bool:
+        around = zip(texts[start : start + len(spelling)], spelling, strict=False)
+        return start >= 0 and all(text is None or text.strip() == piece for text, piece in around)
+
+    return [slot for slot in slots if texts[slot] and any(fits(slot - place) for place in range(len(spelling)))]
+
+
 def _within(pieces: Sequence[str], offsets: Iterable[int], start: int, stop: int) -> list[str]:
     """Each piece's part of that span of their text."""
     return [piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, offsets, strict=False)]

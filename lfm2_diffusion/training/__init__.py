@@ -1,1 +1,1 @@
-"""`convert`: teaches a causal chat model to denoise, by a LoRA that is trained on its own chats."""
+"""`convert`: a LoRA that teaches a causal chat model to denoise, or an encoder to chat."""

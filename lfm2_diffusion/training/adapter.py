@@ -18,6 +18,7 @@ class Adapter:
     def __init__(self, network: Network, start: Lora | None, device: torch.device) -> None:
         """Without a `start` it begins as in PEFT: `down` is random and `up` is zero, so it changes nothing yet."""
         self._linears = [linear for linear in network.linears if linear is not network.lm_head]
+        self._is_encoder = network.head_dense is not None
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}  # by the matrix that they adapt: `up` and `down`
         rng = torch.Generator().manual_seed(0)
         for linear in self._linears:
@@ -52,7 +53,7 @@ class Adapter:
     def peft_config(self, base: str, revision: str | None) -> dict[str, Any]:
         return {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": None if self._is_encoder else "CAUSAL_LM",  # PEFT has none for masked models
             "base_model_name_or_path": base,
             "revision": revision,
             "r": RANK,

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
+from typing import Protocol
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
@@ -22,11 +23,15 @@ class Chat:
     prompt: list[int]
     answer: list[int]  # with its end token, if that came
     has_ended: bool
-    likeliest: list[list[tuple[int, float]]]  # by token of the answer: the model's best ids, with their logprobs
+    likeliest: list[list[tuple[int, float]]]  # by token of its own answer: the model's best ids and their logprobs
 
     @property
     def ids(self) -> list[int]:
         return self.prompt + self.answer
+
+
+class Author(Protocol):
+    def __call__(self, asked: Iterable[Asked], rng: random.Random, is_short: bool = False) -> Iterator[Chat]: ...
 
 
 def plan_answer(engine: Engine, asked: Asked, rng: random.Random, is_short: bool = False) -> Plan:
@@ -36,6 +41,11 @@ def plan_answer(engine: Engine, asked: Asked, rng: random.Random, is_short: bool
         mode="ar", max_tokens=max_tokens, temperature=asked.temperature, loop_penalty=0, seed=rng.getrandbits(31)
     )
     return engine.plan(request, Raw(tuple(asked.ids)), logprobs=Logprobs(top=TOP_TOKENS))
+
+
+def own_chats(engine: Engine, asked: Iterable[Asked], rng: random.Random, is_short: bool = False) -> Iterator[Chat]:
+    yield from write_chats(engine, (plan_answer(engine, one, rng, is_short) for one in asked))
+    engine.batcher.kv_cache.shrink(0)
 
 
 def write_chats(engine: Engine, plans: Iterable[Plan]) -> Iterator[Chat]:

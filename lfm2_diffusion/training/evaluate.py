@@ -11,42 +11,40 @@ from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.tasks.prompt import Raw
 from lfm2_diffusion.tasks.request import Request
 
-ANSWER_TOKENS, SAMPLE_TOKENS = 64, 24
+ANSWER_TOKENS, WHOLE_TOKENS, SAMPLE_TOKENS = 64, 256, 24
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    prompts: int
-    tokens_a_pass: float  # in `speculative`
-    speedup: float  # against `ar`
-    kernel: str
+    summary: str
     sample: Sequence[Frame]  # of an answer in `diffusion`
-
-    def summary(self) -> str:
-        return (
-            f"On {self.prompts} held-out prompts, speculative gives {self.tokens_a_pass:.2f} tokens a pass, "
-            f"at {self.speedup:.2f}x the speed of ar ({self.kernel})."
-        )
 
 
 def evaluate(engine: Engine, prompts: Sequence[Sequence[int]], deadline: float) -> Evaluation:
     """On as many of the prompts as there is time for, and at least two."""
+    is_causal = engine.config.scheme.is_causal
+    modes: tuple[Mode, ...] = ("ar", "speculative") if is_causal else ("diffusion",)
 
     def answer(mode: Mode, ids: Sequence[int]) -> Frame:
-        room = engine.planner.max_model_len - len(ids)
-        request = Request(mode=mode, max_tokens=min(ANSWER_TOKENS, room), cache_salt=secrets.token_hex())
+        most = min(ANSWER_TOKENS if is_causal else WHOLE_TOKENS, engine.planner.max_model_len - len(ids))
+        request = Request(mode=mode, max_tokens=most, grow=not is_causal, cache_salt=secrets.token_hex())
         *_, last = engine.run(engine.plan(request, Raw(tuple(ids))))
         return last
 
     sample = list(
         engine.generate(Request(prompt=engine.config.examples[0], mode="diffusion", max_tokens=SAMPLE_TOKENS))
     )
-    plain, drafted, began = list[Frame](), list[Frame](), time.monotonic()
+    answers, began = list[list[Frame]](), time.monotonic()
     for done, ids in enumerate(prompts):
         if done >= 2 and (now := time.monotonic()) + (now - began) / done > deadline:
             break
-        plain.append(answer("ar", ids))
-        drafted.append(answer("speculative", ids))
-    tokens = sum(last.completion_tokens + (last.finish_reason == "stop") for last in drafted)
+        answers.append([answer(mode, ids) for mode in modes])
+    plain, drafted = [one[0] for one in answers], [one[-1] for one in answers]
+    ended = sum(last.finish_reason == "stop" for last in drafted)
+    pace = (sum(last.completion_tokens for last in drafted) + ended) / sum(last.step for last in drafted)
     speedup = sum(last.ms for last in plain) / sum(last.ms for last in drafted)
-    return Evaluation(len(drafted), tokens / sum(last.step for last in drafted), speedup, engine.kernel, sample)
+    gain = f"at {speedup:.2f}x the speed of ar" if is_causal else f"and {ended} answers end by themselves"
+    summary = (
+        f"On {len(answers)} held-out prompts, {modes[-1]} gives {pace:.2f} tokens a pass, {gain} ({engine.kernel})."
+    )
+    return Evaluation(summary, sample)

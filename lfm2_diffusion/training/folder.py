@@ -28,6 +28,7 @@ class Record(BaseModel):
     revision: str | None
     system: str | None
     prompts: str | None  # a checksum of the user's
+    teacher: str | None = None  # who answers an encoder's prompts, where they have no answer
 
     seconds: float = 0.0
     is_finished: bool = False  # it has used all the time that it was given
@@ -38,7 +39,7 @@ class Record(BaseModel):
     best_loss: float | None = None
 
     def check_same(self, asked: "Record", folder: Path) -> None:
-        for name in ("base", "revision", "system", "prompts"):
+        for name in ("base", "revision", "system", "prompts", "teacher"):
             if getattr(self, name) != getattr(asked, name):
                 what = {"system": "another --system", "prompts": "other prompts"}.get(name, f"another {name}")
                 raise LoadError(f"{folder} was begun with {what}: repeat that command, or name a new folder.")

@@ -28,7 +28,7 @@ class Block(NamedTuple):
     start: int  # it sees the chat before this position, and all of itself
     ids: list[int]
     targets: list[Target]
-    is_branch: bool
+    is_branch: bool  # its first target is a first draft
 
 
 def cut_blocks(chat: Chat, denoiser: Denoiser, block_size: int, rng: random.Random) -> list[Block]:

@@ -1,6 +1,7 @@
 """The served network with gradients: `Network.forward` over frozen matrices and a LoRA that learns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -34,18 +35,29 @@ class FrozenNetwork:
     """Only the matrices are in `dtype`. All else is in float32."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
-        network, weights = checkpoint.network, checkpoint.weights
+        network, weights = checkpoint.network, replace(checkpoint.weights, merges_lora=False)
         self.device, self._network = device, network
         self._matrices = {linear: weights.matrix(linear, dtype).to(device) for linear in network.linears}
         self._vectors = {name: weights.tensor(name).to(device, torch.float32, copy=True) for name in network.vectors}
         self._embedding = weights.tensor(network.embedding).to(device)
-        self.lm_head = self._matrices[network.lm_head]
+        self.vocab_size = network.lm_head.outputs
+
+    def logits(self, hidden: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
+        head = self._network.lm_head
+        return sum(
+            (self._vectors[bias][columns] for bias in head.biases), product(hidden, self._matrices[head][columns])
+        )
+
+    def empty_cache(self, positions: int, reach: int) -> TorchCache:
+        """For passes that may run on to the position `reach`."""
+        cache = TorchCache(self._network, positions, torch.float32, self.device)
+        cache.rotaries = torch.from_numpy(self._network.rotary_tables(reach)).to(self.device)
+        return cache
 
     @torch.no_grad()
     def prefill(self, ids: Sequence[int]) -> TorchCache:
         """The base model's keys and values."""
-        cache = TorchCache(self._network, len(ids), torch.float32, self.device)
-        cache.rotary = torch.from_numpy(self._network.rotary.table(len(ids) + SPARE_POSITIONS)).to(self.device)
+        cache = self.empty_cache(len(ids), len(ids) + SPARE_POSITIONS)
         self._forward(_Prefill, {}, [(cache, Pass(ids, 0, range(1, len(ids) + 1), ()))])
         return cache
 

@@ -3,6 +3,7 @@
 import random
 import re
 import tomllib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -19,14 +20,20 @@ from lfm2_diffusion.text.chat import Message
 HELD_OUT = 8
 OPENINGS = Path(__file__).with_name("openings.toml")
 QUESTION_TOKENS, MESSAGE_TOKENS = 24, 72  # the most that the model adds to an opening of each kind
-MESSAGE_SHARE, OTHER_SYSTEM_SHARE = 0.15, 0.2
+MESSAGE_SHARE, OTHER_SYSTEM_SHARE, FOLLOW_UP_SHARE = 0.15, 0.2, 0.14
+MOST_EARLIER_TURNS = 5
 AT_ONCE = 16  # turns, which share their batches
 REPEAT_TEMPERATURE = 0.7  # so that a prompt which comes again gets another answer
 
 
 class Asked(NamedTuple):
-    ids: Sequence[int]
+    ids: Sequence[int]  # for the model that wrote or encoded it
     temperature: float = 0.0
+    messages: tuple[Message, ...] = ()  # for any other
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.messages) and self.messages[-1].role == "assistant"
 
 
 class Prompts(Protocol):
@@ -35,24 +42,28 @@ class Prompts(Protocol):
     def stream(self, start: int) -> Iterator[Asked]:
         """Endless. `start` is how many earlier runs have used."""
 
+    def answered(self, messages: tuple[Message, ...]) -> None:
+        """A chat that a later prompt may go on with."""
+        return
 
-class GivenPrompts:
-    def __init__(self, prompts: Sequence[Sequence[int]]) -> None:
-        distinct = list(dict.fromkeys(map(tuple, prompts)))
+
+class GivenPrompts(Prompts):
+    def __init__(self, prompts: Sequence[Asked], held_out: int = HELD_OUT) -> None:
+        distinct = list(dict.fromkeys(prompts))
         if len(distinct) < 2 * HELD_OUT:
             raise RequestError("", f"There are {len(distinct)} different prompts: give at least {2 * HELD_OUT}.")
         random.Random(0).shuffle(distinct)
-        self.held_out: Sequence[Asked] = [Asked(ids) for ids in distinct[:HELD_OUT]]
-        self._rest = distinct[HELD_OUT:]
+        held_out = min(held_out, max(len(distinct) // 10, HELD_OUT))
+        self.held_out, self._rest = distinct[:held_out], distinct[held_out:]
 
     def stream(self, start: int) -> Iterator[Asked]:
         for turn in count(start):
             epoch, place = divmod(turn, len(self._rest))
-            yield Asked(self._rest[place], REPEAT_TEMPERATURE if epoch else 0.0)
+            yield self._rest[place]._replace(temperature=REPEAT_TEMPERATURE if epoch else 0.0)
 
 
 class _Opening(NamedTuple):
-    system: tuple[Message, ...]
+    before: tuple[Message, ...]
     text: str
     is_question: bool  # which ends with its first sentence
 
@@ -66,11 +77,12 @@ class _Opening(NamedTuple):
         return sentence[0] if sentence else text
 
 
-class OwnPrompts:
+class OwnPrompts(Prompts):
     """The model writes the user's turn too, from a few random words that open it."""
 
-    def __init__(self, engine: Engine, system: str | None) -> None:
+    def __init__(self, engine: Engine, system: str | None, held_out: int = HELD_OUT) -> None:
         self._engine, self._system = engine, system
+        self._answered = deque[tuple[Message, ...]](maxlen=AT_ONCE)
         lists = tomllib.loads(OPENINGS.read_text(encoding="utf-8"))
         self._lists = {name: re.split(r"[|\n]", text.strip()) for name, text in lists.items()}
         self._lists["number"] = [str(number) for number in (*range(2, 100), *range(2, 21), *range(10, 500, 10))]
@@ -81,12 +93,16 @@ class OwnPrompts:
             engine.planner.chat.encode([("system", "Hi"), ("user", "Hi")], {})
         except RequestError:  # this template has no system turn
             self._lists["systems"] = [""]
-        self.held_out: Sequence[Asked] = self._write(random.Random("held out"), HELD_OUT)
+        self.held_out = self._write(random.Random("held out"), held_out)
 
     def stream(self, start: int) -> Iterator[Asked]:
         rng = random.Random(start)
         while True:
             yield from self._write(rng, AT_ONCE)
+
+    def answered(self, messages: tuple[Message, ...]) -> None:
+        if len(messages) <= MOST_EARLIER_TURNS and not any(one.messages == messages[:-1] for one in self.held_out):
+            self._answered.append(messages)
 
     def about(self, text: str, rng: random.Random) -> Asked:
         """A task on `text`."""
@@ -100,6 +116,8 @@ class OwnPrompts:
         return [self._asked(opening, frame) for opening, frame in zip(openings, frames, strict=True)]
 
     def _opening(self, rng: random.Random) -> _Opening:
+        if self._answered and rng.random() < FOLLOW_UP_SHARE:
+            return _Opening(self._answered.pop(), self._pick("follow_ups", rng), is_question=True)
         system = self._pick("systems", rng) if rng.random() < OTHER_SYSTEM_SHARE else self._system
         is_question = rng.random() >= MESSAGE_SHARE
         text = self._pick("questions" if is_question else "messages", rng)
@@ -109,7 +127,7 @@ class OwnPrompts:
         return re.sub(r"\{(\w+)\}", lambda field: self._pick(field[1], rng), rng.choice(self._lists[name]))
 
     def _plan(self, opening: _Opening, rng: random.Random) -> Plan:
-        turns = [*((turn.role, turn.content) for turn in opening.system), ("user", opening.text)]
+        turns = [*((turn.role, turn.content) for turn in opening.before), ("user", opening.text)]
         ids = self._engine.planner.chat.encode(turns, {}, continue_final_message=True)
         request = Request(
             mode="ar",
@@ -124,8 +142,8 @@ class OwnPrompts:
     def _asked(self, opening: _Opening, frame: Frame | Exception) -> Asked:
         if isinstance(frame, Exception):
             raise frame
-        return self._encoded(opening.system, opening.completed_by(frame.text))
+        return self._encoded(opening.before, opening.completed_by(frame.text))
 
-    def _encoded(self, system: tuple[Message, ...], text: str) -> Asked:
-        request = Request(messages=(*system, Message(role="user", content=text)), max_tokens=1)
-        return Asked(self._engine.plan(request).prompt.ids)
+    def _encoded(self, before: tuple[Message, ...], text: str) -> Asked:
+        messages = (*before, Message(role="user", content=text))
+        return Asked(self._engine.plan(Request(messages=messages, max_tokens=1)).prompt.ids, messages=messages)

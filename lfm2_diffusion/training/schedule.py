@@ -7,24 +7,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.models.conversion import Conversion
-from lfm2_diffusion.training.chats import Chat, plan_answer, write_chats
+from lfm2_diffusion.training.chats import Author, Chat
 from lfm2_diffusion.training.folder import Folder, Record
-from lfm2_diffusion.training.prompts import Prompts
+from lfm2_diffusion.training.prompts import Asked, Prompts
 from lfm2_diffusion.training.resources import Resources
 from lfm2_diffusion.training.trainer import PIECES, Piece, Score, Trainer
 
-PEAK_RATE, WARM_UP_STEPS = 1e-2, 8
+WARM_UP_STEPS = 8
 SETTLING_STEPS = 50  # after so many, the rate falls as the root of the steps: a short run needs a high one
 DECAY_SHARE = 0.6  # of the time: its last part, in which the rate falls to 0
 SCORES, LONGEST_UNSAVED_SECONDS = 10, 300.0  # in a run; that a kill can lose
 HELD_OUT_ROWS = 48  # of each held-out chat
+ANSWER_TOKENS = 96  # of an average answer
 FIRST_ROUND_TOKENS = 1024  # rounds begin small, until their cost is known
 ROWS_PER_TOKEN = 4.5  # what a token of a round costs at first guess, in prefilled rows
 REPORT_ROWS, REPORT_SHARE = 6000, 0.2  # what calibrating and timing the result cost likewise; at most
-DRAFTS_SHARE = 0.08  # of the time, for fitting the drafts
 
 
 class Status(NamedTuple):
@@ -56,7 +54,7 @@ class Clock:
 
 @dataclass
 class Training:
-    engine: Engine
+    author: Author
     prompts: Prompts
     trainer: Trainer
     converted: Conversion
@@ -67,49 +65,47 @@ class Training:
     clock: Clock
     tell: Callable[[Status], None]
     count: Callable[[Chat], None]
+    drafts_share: float
 
     def run(self) -> None:
         """Leaves a little of the time for the drafts and the report."""
         row_seconds = self._hold_out()
         for_report = min(REPORT_ROWS * row_seconds, REPORT_SHARE * self.clock.allowed)
-        self._stop = (1 - DRAFTS_SHARE) * self.clock.allowed - for_report
+        self._stop = (1 - self.drafts_share) * self.clock.allowed - for_report
         self._steps, token_seconds, most = 0, ROWS_PER_TOKEN * row_seconds, min(FIRST_ROUND_TOKENS, self.round_tokens)
-        self.record.best_loss = None  # another machine writes other held-out chats, so the best is scored again
-        self._score()
         rng, asked = random.Random(self.record.chats), self.prompts.stream(self.record.chats)
-        plans = (plan_answer(self.engine, one, rng) for one in asked)
         while (began := self.clock.spent) < self._stop:
-            tokens = self._round(plans, min(most, (self._stop - began) / token_seconds), rng)
+            tokens = self._round(asked, min(most, (self._stop - began) / token_seconds), rng)
             token_seconds, most = (self.clock.spent - began) / tokens, min(2 * most, self.round_tokens)
         self._score()
 
     def _hold_out(self) -> float:
-        """Returns the seconds that a row of prefill takes."""
+        """Returns the seconds that a row takes without gradients."""
         rng = random.Random(0)
-        plans = [plan_answer(self.engine, asked, rng, is_short=True) for asked in self.prompts.held_out]
-        chats, began = list(write_chats(self.engine, plans)), self.clock.spent
-        self._held_out = [self.trainer.pieces(chat, HELD_OUT_ROWS, random.Random(0))[0] for chat in chats]
-        return (self.clock.spent - began) / sum(len(chat.ids) for chat in chats)
+        chats, began = list(self.author(self.prompts.held_out, rng, is_short=True)), self.clock.spent
+        self._held_out = [self.trainer.pieces(chat, HELD_OUT_ROWS, rng)[0] for chat in chats]
+        self.record.best_loss = None  # another machine writes other held-out chats, so the best is scored again
+        self._score()
+        return (self.clock.spent - began) / sum(piece.cached + piece.rows for piece in self._held_out)
 
-    def _round(self, plans: Iterator[Plan], tokens: float, rng: random.Random) -> int:
+    def _round(self, asked: Iterator[Asked], tokens: float, rng: random.Random) -> int:
         """Writes chats of about so many tokens, and learns from each block of them once. Returns their true number."""
         pieces: list[Piece] = []
         written = 0
 
-        def wanted() -> Iterator[Plan]:
+        def wanted() -> Iterator[Asked]:
             planned = 0
             while not planned or (planned < tokens and self.clock.spent < self._stop):
-                yield (plan := next(plans))
-                planned += len(plan.prompt.ids) + len(plan.canvas) * 2 // 3  # many end early
+                yield (one := next(asked))
+                planned += len(one.ids) + ANSWER_TOKENS
 
-        for chat in write_chats(self.engine, wanted()):
+        for chat in self.author(wanted(), rng):
             pieces += self.trainer.pieces(chat, self.resources.step_rows // PIECES, rng)
             self.count(chat)
             written, self.record.chats = written + len(chat.ids), self.record.chats + 1
             self.tell(Status(self.clock.spent, self.record.slots))
             if self.clock.spent >= self._stop:
                 return written
-        self.engine.batcher.kv_cache.shrink(0)
         for step in self.trainer.steps(pieces, rng):
             if (spent := self.clock.spent) >= self._stop:
                 break
@@ -124,7 +120,11 @@ class Training:
         """Each run warms up, as the optimiser's momentum is not kept."""
         self._steps, self.record.steps = self._steps + 1, self.record.steps + 1
         settled = math.sqrt(min(SETTLING_STEPS / self.record.steps, 1))
-        return PEAK_RATE * settled * min(self._steps / WARM_UP_STEPS, 1, (1 - spent / self._stop) / DECAY_SHARE)
+        return (
+            self.trainer.peak_rate
+            * settled
+            * min(self._steps / WARM_UP_STEPS, 1, (1 - spent / self._stop) / DECAY_SHARE)
+        )
 
     def _score(self) -> None:
         """Keeps the adapter if it is the best so far."""

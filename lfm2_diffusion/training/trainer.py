@@ -1,10 +1,11 @@
-"""Teaches the adapter to restore masked blocks of the base model's own chats."""
+"""Teaches the adapter to restore masked blocks of chats."""
 
 import math
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from torch import Tensor
 from lfm2_diffusion.backends.torch_operations import TorchCache
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.training.adapter import Adapter
+from lfm2_diffusion.training.canvases import Canvases
 from lfm2_diffusion.training.chats import TOP_TOKENS, Chat
 from lfm2_diffusion.training.muon import Muon
 from lfm2_diffusion.training.noise import Block, cut_blocks, pass_over
-from lfm2_diffusion.training.operations import FrozenNetwork, product
+from lfm2_diffusion.training.operations import FrozenNetwork
 
 PIECES = 8  # in a step, each from a random chat
 TEACHER_SHARE, TEACHER_TEMPERATURE = 0.5, 0.5  # the rest of a target is the token that was written
@@ -25,6 +27,7 @@ OTHER_TOKENS = 2048  # stand in the softmax for all that no chat in hand has amo
 class Piece(NamedTuple):
     chat: Chat
     cache: TorchCache
+    cached: int  # positions of the chat
     blocks: list[Block]
 
     @property
@@ -43,26 +46,20 @@ class Score(NamedTuple):
 
 
 @dataclass
-class Trainer:
+class Trainer(ABC):
     network: FrozenNetwork
     adapter: Adapter
-    denoiser: Denoiser
-    block_size: int
+    peak_rate: ClassVar[float]
 
     def __post_init__(self) -> None:
         self._optimizer = Muon(self.adapter.parameters)
 
+    @abstractmethod
     def pieces(self, chat: Chat, rows: int, rng: random.Random) -> list[Piece]:
-        """All the chat's blocks, about so many `rows` at a time. This runs the base model over it."""
-        cache, pieces = self.network.prefill(chat.ids), list[Piece]()
-        for block in cut_blocks(chat, self.denoiser, self.block_size, rng):
-            if not pieces or pieces[-1].rows >= rows:
-                pieces.append(Piece(chat, cache, []))
-            pieces[-1].blocks.append(block)
-        return pieces
+        """The chat's blocks, about so many `rows` at a time."""
 
     def steps(self, pieces: Sequence[Piece], rng: random.Random) -> Iterator[Step]:
-        known_ids = torch.zeros(len(self.network.lm_head), dtype=torch.bool)
+        known_ids = torch.zeros(self.network.vocab_size, dtype=torch.bool)
         for chat in {piece.chat for piece in pieces}:
             known_ids[chat.answer + [token for best in chat.likeliest for token, _ in best]] = True
         shuffled, count = rng.sample(pieces, len(pieces)), math.ceil(len(pieces) / PIECES)
@@ -72,7 +69,7 @@ class Trainer:
         ids, shares, weights = self._targets(step.pieces)
         hidden = self._hidden_states(step.pieces)
         columns, log_counts = _sampled_columns(step.known_ids)
-        logprobs = (product(hidden, self.network.lm_head[columns]) + log_counts).log_softmax(-1)
+        logprobs = (self.network.logits(hidden, columns) + log_counts).log_softmax(-1)
         losses = -(logprobs.gather(1, torch.searchsorted(columns, ids)) * shares).sum(-1)
         (losses @ weights / weights.sum()).backward()
         self._optimizer.step(rate)
@@ -83,7 +80,7 @@ class Trainer:
         ids, _, weights = self._targets(pieces)
         hidden, losses, right = self._hidden_states(pieces), [], []
         for rows, written in zip(hidden.split(128), ids[:, 0].split(128), strict=True):
-            logits = product(rows, self.network.lm_head)
+            logits = self.network.logits(rows)
             losses.append(torch.nn.functional.cross_entropy(logits, written, reduction="none"))
             right += (logits.argmax(-1) == written).tolist()
         blocks = (block for piece in pieces for block in piece.blocks)
@@ -92,23 +89,49 @@ class Trainer:
         return Score(float(torch.cat(losses) @ weights / weights.sum()), sum(firsts) / max(len(firsts), 1))
 
     def _hidden_states(self, pieces: Sequence[Piece]) -> Tensor:
-        batch = [(piece.cache, pass_over(piece.blocks, len(piece.chat.ids))) for piece in pieces]
+        batch = [(piece.cache, pass_over(piece.blocks, piece.cached)) for piece in pieces]
         return self.network.hidden_states(self.adapter.low_rank(), batch)
 
     def _targets(self, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor, Tensor]:
         """By output: the written token and the teacher's likeliest, their shares of the target, and its weight."""
         ids, logprobs, weights = [], [], []
-        for chat, _, blocks in pieces:
+        for chat, *_, blocks in pieces:
             for _, slot, weight in (target for block in blocks for target in block.targets):
-                is_within = slot < len(chat.answer)
-                best = chat.likeliest[slot] if is_within else [(chat.answer[-1], 0.0)] * TOP_TOKENS
-                ids.append([chat.answer[slot if is_within else -1], *(token for token, _ in best)])
+                written = chat.answer[min(slot, len(chat.answer) - 1)]
+                best = chat.likeliest[slot] if slot < len(chat.likeliest) else [(written, 0.0)] * TOP_TOKENS
+                ids.append([written, *(token for token, _ in best)])
                 logprobs.append([logprob for _, logprob in best])
                 weights.append(weight)
         device = self.network.device
         taught = (torch.tensor(logprobs, device=device) / TEACHER_TEMPERATURE).softmax(-1) * TEACHER_SHARE
         shares = torch.nn.functional.pad(taught, (1, 0), value=1 - TEACHER_SHARE)
         return torch.tensor(ids, device=device), shares, torch.tensor(weights, device=device)
+
+
+@dataclass
+class CausalTrainer(Trainer):
+    denoiser: Denoiser
+    block_size: int
+    peak_rate = 1e-2
+
+    def pieces(self, chat: Chat, rows: int, rng: random.Random) -> list[Piece]:
+        """This runs the base model over the chat."""
+        cache, pieces = self.network.prefill(chat.ids), list[Piece]()
+        for block in cut_blocks(chat, self.denoiser, self.block_size, rng):
+            if not pieces or pieces[-1].rows >= rows:
+                pieces.append(Piece(chat, cache, len(chat.ids), []))
+            pieces[-1].blocks.append(block)
+        return pieces
+
+
+@dataclass
+class EncoderTrainer(Trainer):
+    canvases: Canvases
+    peak_rate = 3e-3
+
+    def pieces(self, chat: Chat, rows: int, rng: random.Random) -> list[Piece]:
+        """Nothing can be cached, as every position sees the masks. So a piece is one canvas, however long."""
+        return [Piece(chat, self.network.empty_cache(0, len(one.ids)), 0, [one]) for one in self.canvases(chat, rng)]
 
 
 def _sampled_columns(known_ids: Tensor) -> tuple[Tensor, Tensor]:

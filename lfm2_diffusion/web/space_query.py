@@ -24,7 +24,6 @@ OPTIONS = {
     "tau": Option("Threshold times 100", 50, 100),
 }
 DEFAULT_SLOTS = 64
-DEFAULT_STEPS = 32
 
 
 def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
@@ -40,7 +39,7 @@ def read_query(query: Mapping[str, str], config: ModelConfig) -> Request:
     fields = {"prompt": query.get("prompt", ""), "max_tokens": slots, "temperature": temperature and temperature / 100}
     if "diffusion" in config.scheme.modes:  # any other model is clamped to the one way that it writes
         fields |= {
-            "steps": option("steps", slots if config.steps_per_token >= 1 else DEFAULT_STEPS),
+            "steps": option("steps", config.space_steps or slots),
             "block_size": option("blk", config.block_size),
             "threshold": option("tau", 0) / 100 or None,
         }

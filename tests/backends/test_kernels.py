@@ -21,18 +21,20 @@ from lfm2_diffusion.backends.int8.kernels import int8_backend, usable_kernels
 from lfm2_diffusion.backends.int8.layout import PANEL, ZERO, Int8Matrix, Int8Weights
 from lfm2_diffusion.backends.int8.portable import PortableProduct
 from lfm2_diffusion.backends.int8.rotation import rotate
-from lfm2_diffusion.backends.network import Attention, Linear, Norm, Rotary, ShortConv
+from lfm2_diffusion.backends.network import Attention, Linear, Network, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass, Penalties, Sampling
 from lfm2_diffusion.backends.torch_backend import TorchBackend
 from lfm2_diffusion.quantization.calibration import calibrate
 from lfm2_diffusion.quantization.quantize import quantize, quantize_adapter
 from lfm2_diffusion.settings import Kernel
 from tests.checkpoints import read, small_lfm2, small_nemotron
+from tests.encoder_checkpoint import small_modernbert
 from tests.passes import both_ways, causal, float_backend, logits_of, quantized_backend, relative_error, run, some_ids
 
 SHAPES = {
     "lfm2": small_lfm2,
     "nemotron": small_nemotron,
+    "modernbert": small_modernbert,
     "heads of 6": lambda folder: small_nemotron(folder, head_dim=6, num_attention_heads=7, num_key_value_heads=1),
     "heads of 130": lambda folder: small_nemotron(folder, head_dim=130, num_attention_heads=2),
 }
@@ -52,9 +54,10 @@ def models(tmp_path_factory):
 
 
 def network_of(forward, rotary, **rest):
-    return SimpleNamespace(
-        embedding="x", rotary=rotary, forward=forward, attention_share=0, cached_per_position=0, **rest
-    )
+    rotaries = (rotary, replace(rotary, frequencies=rotary.frequencies[::-1]))
+    graph = SimpleNamespace(embedding="x", rotaries=rotaries, forward=forward, attention_share=0, **rest)
+    graph.cached_per_position, graph.rotary_tables = 0, partial(Network.rotary_tables, graph)
+    return graph
 
 
 def head_alone(linear):
@@ -127,7 +130,8 @@ def test_the_short_convolution_equals_the_float_backends(kernel):
 
 @pytest.mark.parametrize(
     "attention",
-    [Attention(4, 2, 64, Norm("query", 1e-5), Norm("key", 1e-5)), Attention(7, 1, 6), Attention(2, 2, 130)],
+    [Attention(4, 2, 64, Norm("query", 1e-5), Norm("key", 1e-5)), Attention(7, 1, 6), Attention(2, 2, 130)]
+    + [Attention(2, 2, 64, rotary=1, window=window) for window in (9, 64)],
 )
 def test_attention_is_closer_to_float32_than_with_keys_and_values_in_float16(kernel, attention):
     queries, cached = attention.heads * attention.head_dim, 2 * attention.kv_heads * attention.head_dim

@@ -11,9 +11,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import batching, chart, fidelity, footprint, modes, passes, peers, prompts, serving, shapes
+from benchmarks import (
+    batching,
+    bidirectional,
+    chart,
+    fidelity,
+    footprint,
+    modes,
+    passes,
+    peers,
+    prompts,
+    serving,
+    shapes,
+)
 from benchmarks.__main__ import main, markdown
 from benchmarks.baseline import Baseline
+from benchmarks.eager import BlockCache
 from benchmarks.floor import Arithmetic, Floor
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
@@ -219,3 +232,12 @@ def test_a_listing_agrees_with_its_own_logits_and_not_with_others():
     same, other = (fidelity.agreement(reference, ids, logprobs) for reference in (logits, logits.flip(1)))
     assert (same["same_top_token"], same["mean_kl"]) == (1, pytest.approx(0, abs=1e-5))
     assert other["same_top_token"] == 0 and other["mean_kl"] > 1
+
+
+def test_the_eager_model_and_transformers_are_the_float_network_of_an_encoder(encoder_folder, tmp_path):
+    subject = Subject(Settings.read({"model": str(encoder_folder), "threads": 1}), tmp_path, rounds=1)
+    contenders = {
+        "eager": lambda pass_: Baseline(subject.checkpoint, quantized=False).logits(BlockCache(), pass_),
+        "transformers": bidirectional.in_transformers(subject),
+    }
+    assert max(passes.errors_against_float(subject.checkpoint, contenders).values()) < 1e-4

@@ -153,7 +153,7 @@ def test_models_and_the_version_are_listed_as_the_readme_has_them(capsys):
     rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line.strip()}
     readme = (TOY.parents[2] / "README.md").read_text(encoding="utf-8")
     for name, preset in PRESETS.items():
-        assert preset.repo in rows[name] and ("yes" in rows[name]) == (name in ("smol", "smol-1.7b"))
+        assert preset.repo in rows[name] and ("yes" in rows[name]) == (name in ("smol", "smol-1.7b", "bert"))
         assert f"`{name}`" in readme
     with pytest.raises(SystemExit):
         main(["--version"])

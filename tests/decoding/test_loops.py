@@ -85,28 +85,27 @@ def test_a_stop_string_neither_leaks_nor_swallows_text(decode, script, stop, tex
     assert frames[-1].text == text
 
 
-def test_the_default_budget_reveals_two_a_pass_and_refreshes_once_a_block(toy_engine):
-    frames, passes = play(toy_engine, WORDS, max_tokens=64, threshold=1)
-    assert [len(frame.revealed) for frame in frames[1:]] == [2] * 32
+@pytest.mark.parametrize(("steps", "pace"), [(None, 1), (32, 2)])
+def test_a_pass_reveals_one_token_unless_steps_are_set_and_every_fourth_refreshes(toy_engine, steps, pace):
+    frames, passes = play(toy_engine, WORDS, max_tokens=64, threshold=1, steps=steps)
+    assert [len(frame.revealed) for frame in frames[1:]] == [pace] * (64 // pace)
     whole = len(passes[0].ids)
-    assert [len(pass_.ids) for pass_ in passes] == [
-        rows for first in (whole, 64, 48, 32) for rows in [first] + [16] * 7
-    ]
+    assert [len(pass_.ids) for pass_ in passes] == [whole, 16, 16, 16] * (16 // pace)
     assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
     assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, max_tokens=64, cache="none")[1]} == {whole}
 
 
 def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
-    """Across blocks that are fixed in full, too."""
-    _, passes = play(toy_engine, WORDS, canvas=[None] * 16 + [450] * 32, max_tokens=80, steps=5)
-    prompt = len(passes[0].ids) - 80
-    assert [(pass_.start, pass_.stop - prompt) for pass_ in passes] == [(0, 80), (prompt, 80), (prompt + 48, 80)]
+    """Across blocks that are fixed in full, too. Otherwise it reaches 96 rows back."""
+    _, passes = play(toy_engine, WORDS * 3, canvas=[None] * 16 + [450] * 128, max_tokens=176, steps=11)
+    prompt = len(passes[0].ids) - 176
+    assert [(pass_.start, pass_.stop - prompt) for pass_ in passes] == [(0, 176), (prompt, 176), (prompt + 64, 176)]
 
 
 def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
     frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
     assert [frame.revealed for frame in frames[1:]] == [(4, 6), (5,), (0,), (1,), (2,), (3,)]
-    assert [len(pass_.ids) for pass_ in passes[2:]] == [5] * 4
+    assert [len(pass_.ids) for pass_ in passes[2:]] == [5, 5, len(passes[0].ids), 5]
 
 
 @pytest.mark.parametrize("marker", ["\n[/Answer]\n\n", "[Question]", "[SYS]"])

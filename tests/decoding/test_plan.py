@@ -37,8 +37,9 @@ def test_a_prompt_as_people_type_it_is_the_clean_prompt(toy_engine):
 
 def test_steps_follow_the_length_and_a_seed_is_drawn(toy_engine):
     first, second = (toy_engine.plan(Request(prompt="Hi", max_tokens=length)) for length in (None, 101))
-    assert (len(first.canvas), first.denoising.steps) == (512, 256)
-    assert second.denoising.steps == 56  # 51, in seven equal blocks
+    assert (len(first.canvas), first.denoising.steps) == (512, 512)
+    assert second.denoising.steps == 101
+    assert toy_engine.plan(Request(prompt="Hi", max_tokens=101, steps=51)).denoising.steps == 56  # seven equal blocks
     assert first.sampling.seed != second.sampling.seed
 
 

@@ -63,7 +63,7 @@ def test_the_older_spelling_of_a_config_gives_the_same_network():
     old = {key: value for key, value in new.items() if key not in ("layer_types", "rope_parameters")}
     old |= {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "rope_theta": 5e5, "block_ff_dim": 6656, "intermediate_size": 1}
     first, second = (lfm2.network(lfm2.Lfm2Config.model_validate(config), "", 64402) for config in (new, old))
-    assert (first.shapes, first.rotary) == (second.shapes, second.rotary)
+    assert (first.shapes, first.rotaries) == (second.shapes, second.rotaries)
 
 
 def test_the_chat_format(toy_folder):

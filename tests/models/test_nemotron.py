@@ -55,7 +55,7 @@ def test_causal_passes_match_ministral(causal_folder, expected):
 @pytest.mark.parametrize("fault", [{"amplitude": 1.277}, {"query_beta": 0.0}])
 def test_the_match_is_close_enough_to_show_a_rotary_fault(causal_folder, expected, fault):
     checkpoint = read(causal_folder)
-    network = replace(checkpoint.network, rotary=replace(checkpoint.network.rotary, **fault))
+    network = replace(checkpoint.network, rotaries=(replace(checkpoint.network.rotaries[0], **fault),))
     assert (run(float_backend(replace(checkpoint, network=network)), causal(IDS)) - expected).abs().max() > 0.05
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lfm2_diffusion.models.source import Source
-from lfm2_diffusion.text.detokenizer import StoppingCriteria, detokenize, slot_texts
+from lfm2_diffusion.text.detokenizer import StoppingCriteria, detokenize, marker_parts, slot_texts
 from tests.checkpoints import TOY
 
 END = 7
@@ -95,3 +95,18 @@ def test_the_final_slots_never_change(tokenizer, text, lead, stop, rng):
         if answer.finish_reason:
             break
     assert "".join(final) == answer.text
+
+
+@pytest.mark.parametrize(
+    ("texts", "parts"),
+    [
+        (["Hi", "[/", None, "]\n\n"], [1, 3]),
+        (["Hi", None, "Answer", None], [2]),
+        (["Hi", "[/"], [1]),
+        (["a[", "0", "]", None], []),
+        (["The", " Answer", None], []),
+        (["Answer", None], []),
+    ],
+)
+def test_a_piece_of_a_marker_is_text_once_a_neighbour_says_so(texts, parts):
+    assert marker_parts(texts, range(len(texts)), ["[/", "Answer", "]"]) == parts

@@ -20,7 +20,7 @@ from lfm2_diffusion.training.muon import DECAY, MOMENTUM, Muon
 from lfm2_diffusion.training.noise import LOOP_TOKENS, cut_blocks, pass_over
 from lfm2_diffusion.training.operations import FrozenNetwork
 from lfm2_diffusion.training.prompts import HELD_OUT, Asked, GivenPrompts, OwnPrompts
-from lfm2_diffusion.training.trainer import Trainer
+from lfm2_diffusion.training.trainer import CausalTrainer
 from tests import causal_checkpoints
 from tests.checkpoints import read
 from tests.passes import some_ids
@@ -36,7 +36,7 @@ def chat_of(answer, has_ended=True):
 
 def trainer_of(folder, dtype=torch.float32):
     checkpoint = read(folder)
-    return Trainer(FrozenNetwork(checkpoint, dtype, CPU), Adapter(checkpoint.network, None, CPU), DENOISER, 8)
+    return CausalTrainer(FrozenNetwork(checkpoint, dtype, CPU), Adapter(checkpoint.network, None, CPU), DENOISER, 8)
 
 
 def learn(trainer, chat, epochs):
@@ -63,9 +63,9 @@ def test_logits_and_gradients_are_those_of_peft(base, tmp_path):
             cache = theirs(torch.tensor([chat.ids[: block.start]]), use_cache=True).cache
         sees_all = torch.zeros(1, 1, len(block.ids), block.start + len(block.ids))
         logits = theirs(torch.tensor([block.ids]), attention_mask=sees_all, cache=cache).logits[0]
-        expected.append(logits[[target.row for target in block.targets], : len(trainer.network.lm_head)])
+        expected.append(logits[[target.row for target in block.targets], : trainer.network.vocab_size])
     hidden = trainer.network.hidden_states(trainer.adapter.low_rank(), [(piece.cache, pass_over(piece.blocks, 30))])
-    found, expected = hidden @ trainer.network.lm_head.T, torch.cat(expected)
+    found, expected = trainer.network.logits(hidden), torch.cat(expected)
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
 
     for logits in (found, expected):
@@ -135,7 +135,7 @@ def test_chats_are_the_base_models_greedy_answers_to_its_own_prompts(base):
 
 
 def test_given_prompts_are_held_out_for_good_and_go_on_where_they_stopped():
-    prompts = GivenPrompts([(token,) for token in range(20)] * 2)
+    prompts = GivenPrompts([Asked((token,)) for token in range(20)] * 2)
     stream = prompts.stream(0)
     trained = [next(stream) for _ in range(24)]
     assert {one.ids for one in trained} | {one.ids for one in prompts.held_out} == {(token,) for token in range(20)}

@@ -75,6 +75,7 @@ CONFIG = ModelConfig(
     open_ended_tokens=96,
     block_size=16,
     steps_per_token=0.5,
+    space_steps=32,
     max_canvas=512,
     max_model_len=4200,
 )

@@ -18,7 +18,7 @@ def test_ready_describes_the_model(toy_server):
     state = toy_server.get("/api/ready").json()
     assert (state["ready"], state["backend"], state["modes"], state["auth"]) == (True, "int8", ["diffusion"], False)
     assert state["limits"]["max_tokens"][1] >= 512
-    assert state["defaults"].items() >= {"max_tokens": 512, "steps": 256, "block_size": 16, "threshold": 0.9}.items()
+    assert state["defaults"].items() >= {"max_tokens": 512, "steps": 512, "block_size": 16, "threshold": 0.9}.items()
 
 
 def test_the_toy_gives_its_answers_through_both_forms(toy_server, toy_answers):

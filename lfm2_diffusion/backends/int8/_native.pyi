@@ -23,6 +23,8 @@ class Matrix:
         outputs: int,
         norm_eps: float | None,
         gated: bool,
+        centred: bool,
+        gelu: bool,
     ) -> None: ...
 
 class Adapter:
@@ -80,6 +82,7 @@ class Pass:
 
 class Program:
     def __init__(self, kernel: str, threads: int, table: Floats | NDArray[np.uint16], head_dim: int, /) -> None: ...
+    def norm_embeddings(self, weight: Floats, eps: float, centred: bool, /) -> None: ...
     def linear(self, source: int, target: int, matrix: Matrix, adapter: Adapter | None, add: bool, /) -> None: ...
     def attention(
         self,
@@ -91,6 +94,8 @@ class Program:
         query_weight: Floats,
         key_weight: Floats,
         eps: float,
+        rotary: int,
+        window: int,
         /,
     ) -> None: ...
     def short_conv(self, source: int, target: int, taps: Floats, /) -> None: ...

@@ -24,13 +24,17 @@ class _Recorder:
     weights: Weights
     quantized: Int8Weights
 
+    def norm_embeddings(self, x: int, norm: Norm) -> int:
+        self.program.norm_embeddings(self._norm_weight(norm), norm.eps, norm.centred)
+        return x
+
     def norm_linear(self, x: int, linear: Linear) -> int:
         return self._linear(x, PROJECTED, linear)
 
     def add_linear(self, residual: int, x: int, linear: Linear) -> int:
         return self._linear(x, residual, linear, add=True)
 
-    def norm_swiglu(self, x: int, linear: Linear) -> int:
+    def norm_glu(self, x: int, linear: Linear) -> int:
         return self._linear(x, HIDDEN, linear)
 
     def lm_head(self, x: int, linear: Linear) -> int:
@@ -39,9 +43,8 @@ class _Recorder:
     def attention(self, qkv: int, attention: Attention) -> int:
         query_weight, key_weight = self._norm_weight(attention.query_norm), self._norm_weight(attention.key_norm)
         eps = attention.query_norm.eps if attention.query_norm else 0.0
-        self.program.attention(
-            qkv, MIXED, attention.heads, attention.kv_heads, attention.head_dim, query_weight, key_weight, eps
-        )
+        heads = attention.heads, attention.kv_heads, attention.head_dim
+        self.program.attention(qkv, MIXED, *heads, query_weight, key_weight, eps, attention.rotary, attention.window)
         return MIXED
 
     def short_conv(self, bcx: int, conv: ShortConv) -> int:
@@ -80,6 +83,8 @@ class _Recorder:
             outputs=linear.outputs,
             norm_eps=linear.norm.eps if linear.norm else None,
             gated=linear.gated,
+            centred=bool(linear.norm and linear.norm.centred),
+            gelu=linear.gelu,
         )
 
     def _norm_weight(self, norm: Norm | None) -> NDArray[np.float32]:
@@ -96,11 +101,11 @@ class NativeBackend:
         kernel: str,
         threads: int,
     ) -> None:
-        self.kernel, self._rotary = kernel, network.rotary
+        self.kernel, self._network = kernel, network
         # The table stays mapped from the checkpoint, so only the rows that are used take memory.
         table = weights.array(network.embedding)
         table = np.require(table, np.uint16 if table.dtype == np.uint16 else np.float32, "A")
-        self._program = _native.Program(kernel, threads, table, 2 * len(network.rotary.frequencies))
+        self._program = _native.Program(kernel, threads, table, 2 * len(network.rotaries[0].frequencies))
         self._program.finish(network.forward(_Recorder(self._program, weights, quantized), RESIDUAL), suppress_tokens)
         self.traits = Traits(
             ridge_rows=self._program.ridge_rows(),
@@ -112,7 +117,7 @@ class NativeBackend:
 
     def new_cache(self, positions: int) -> _native.Cache:
         positions += -positions % _native.KEY_BLOCK
-        return self._program.new_cache(positions, self._rotary.table(positions))
+        return self._program.new_cache(positions, self._network.rotary_tables(positions))
 
     def copy_cache(self, source: _native.Cache, target: _native.Cache, length: int) -> None:
         self._program.copy_cache(source, target, length)

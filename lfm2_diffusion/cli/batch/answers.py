@@ -81,6 +81,15 @@ def prompt_ids(engine: Engine, row: Row, defaults: Defaults) -> list[tuple[int, 
     return [plan.prompt.ids for plan in planner_of_rows(engine, defaults)(row).plans if isinstance(plan, Plan)]
 
 
+def messages_of(row: Row, defaults: Defaults) -> tuple[Message, ...]:
+    """Raises `RequestError`."""
+    if is_openai(row.fields):
+        raise RequestError("", "An encoder does not read OpenAI's batch format: give each row's messages alone.")
+    request = _request(row, defaults)
+    prompt = (request.prompt or "").strip()
+    return request.messages or ((Message(role="user", content=prompt),) if prompt else ())
+
+
 def _or_its_error(plan_row: Callable[[Row], PlannedRow], row: Row) -> PlannedRow:
     try:
         return plan_row(row)

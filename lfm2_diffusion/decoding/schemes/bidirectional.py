@@ -15,8 +15,6 @@ from lfm2_diffusion.decoding.schemes.masked import Masked
 from lfm2_diffusion.decoding.schemes.scheme import TypicalChat, many_of, with_masks
 from lfm2_diffusion.decoding.unmask import EvenPace, TimedPace, reveal_some
 
-REACH = 8  # rows that a refresh has before its outputs at least: the last convolutions read them
-
 
 @dataclass(frozen=True, kw_only=True)
 class Bidirectional(Masked):
@@ -24,31 +22,36 @@ class Bidirectional(Masked):
     approximate_cache = True
     longest_span = None
 
-    whole_refresh: bool = False  # or else only from the block before
+    refresh_passes: int = 0  # one pass in so many refreshes the KV cache; with 0, only a block's first
+    refresh_reach: int | None = None  # rows before the block that a refresh computes; with None, all
     timed: bool = False  # reveals at Dream's pace
 
     def generate(self, canvas: Canvas, traits: Traits) -> Decoder:
-        slots, size, stale = len(canvas.ids), canvas.params.denoising.block_size, 0
+        slots, size, fresh = len(canvas.ids), canvas.params.denoising.block_size, 0
         for block in filter(canvas.masked, (range(at, min(at + size, slots)) for at in range(0, slots, size))):
             canvas.block = block
-            yield from self._denoise_block(canvas, stale)
-            stale = 0 if self.whole_refresh else max(canvas.offset + min(block.start, block.stop - REACH), 0)
+            yield from self._denoise_block(canvas, fresh)
+            fresh = canvas.offset + block.start
 
-    def _denoise_block(self, canvas: Canvas, stale: int) -> Decoder:
-        """The first pass refreshes the KV cache from the position `stale` on. The others compute the block alone.
+    def _denoise_block(self, canvas: Canvas, fresh: int) -> Decoder:
+        """The KV cache has the tokens before the position `fresh`. A pass refreshes it, or computes the block alone.
 
-        Elsewhere they read states from before the latest reveals: close, but not exact.
+        Such a pass reads the other states as they were before the latest reveals: close, but not exact.
         """
         params, block = canvas.params.denoising, canvas.block
         pace, is_exact = (TimedPace if self.timed else EvenPace)(params.block_steps), params.cache == "none"
         needed = max(block.stop, canvas.last_fixed + 1)
         shown = canvas.offset + needed + -needed % params.growth if params.growth else None
+        stale = 0 if self.refresh_reach is None else max(canvas.offset + block.start - self.refresh_reach, 0)
         for spent in itertools.count():
             live = block if is_exact else canvas.up_to_end(block)
             if not (masked := canvas.masked(live)):
                 return
             text, sampling = canvas.sequence()[:shown], canvas.sampling(masked, spent)
-            rows = range(*canvas.positions([live.start, live.stop])) if spent else range(stale, len(text))
+            if spent % self.refresh_passes if self.refresh_passes else spent:
+                rows = range(*canvas.positions([live.start, live.stop]))
+            else:
+                rows = range(stale if spent else min(stale, fresh), len(text))
             pass_ = self.denoiser.pass_over(text, canvas.positions(masked), sampling, None if is_exact else rows)
             reveal_some(canvas, masked, _without_strays(canvas, masked, (yield from sampled(pass_))), pace)
 

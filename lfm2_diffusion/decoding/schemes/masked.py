@@ -33,7 +33,8 @@ class Masked(Scheme):
             for slot in range(start, len(text)):
                 following.setdefault(text[:slot], {})[text[slot]] = None
         longest, named = max(len(text) for _, text in texts), canvas.params.sampling.logprob_token_ids
-        width = min(longest + TRAILING_MASKS, canvas.params.positions - canvas.offset)
+        prompt = canvas.params.prompt
+        width = min(longest + TRAILING_MASKS, canvas.params.positions - canvas.offset - len(prompt.tail_ids))
         is_cached = self.approximate_cache and canvas.params.denoising.cache == "block"
         samples: dict[tuple[int, ...], SampledToken] = {}
         for turn, (shown, tokens) in enumerate(following.items()):
@@ -46,7 +47,7 @@ class Masked(Scheme):
                 constrained=False,
                 penalties=canvas.penalties(shown),
             )
-            sequence = [*canvas.params.prompt.ids, *shown, *[None] * (width - len(shown))]
+            sequence = [*prompt.ids, *shown, *[None] * (width - len(shown)), *prompt.tail_ids]
             pass_ = self.denoiser.pass_over(sequence, canvas.positions(slots), sampling, rows, canvas.params.positions)
             listed = (yield from sampled(pass_))[slots.index(len(shown))].alternatives
             own = slice(len(named), len(named) + len(tokens))

@@ -24,7 +24,7 @@ std::vector<float> copy_of(const Array<float>& array) { return {array.data(), ar
 std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<float>& scales,
                                     const Array<float>& multipliers, Ints outliers, const Array<float>& outlier_weights,
                                     std::vector<float> bias, int inputs, int outputs, std::optional<float> norm_eps,
-                                    bool gated) {
+                                    bool gated, bool centred, bool gelu) {
   require(inputs > 0 && outputs > 0 && !(gated && outputs % 2), "a matrix needs inputs, and outputs for each gate");
   const int depth = round_up(inputs, kGroup), panels = ceil_div(outputs, kPanel);
   require(weights.size() == int64_t{panels} * kPanel * depth, "the weights are not whole panels of whole groups");
@@ -37,7 +37,7 @@ std::shared_ptr<Matrix> make_matrix(const Array<uint8_t>& weights, const Array<f
   if (!bias.empty()) bias.resize(panels * kPanel);
   return std::make_shared<Matrix>(Matrix{weights.data(), scales.data(), copy_of(multipliers), std::move(outliers),
                                          copy_of(outlier_weights), std::move(bias), inputs, outputs, depth, panels,
-                                         norm_eps.value_or(-1), gated});
+                                         norm_eps.value_or(-1), gated, centred, gelu});
 }
 
 std::unique_ptr<Program> make_program(const std::string& kernel, int threads, const py::array& table, int head_dim) {
@@ -102,8 +102,8 @@ PYBIND11_MODULE(_native, module) {
   // program into its table.
   py::class_<Matrix, std::shared_ptr<Matrix>>(module, "Matrix")
       .def(py::init(&make_matrix), "weights"_a.noconvert(), "scales"_a.noconvert(), "multipliers"_a, "outliers"_a,
-           "outlier_weights"_a, "bias"_a, "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>());
+           "outlier_weights"_a, "bias"_a, "inputs"_a, "outputs"_a, "norm_eps"_a, "gated"_a, "centred"_a, "gelu"_a,
+           py::keep_alive<1, 2>(), py::keep_alive<1, 3>());
   py::class_<Cache>(module, "Cache");
   py::class_<Adapter, std::shared_ptr<Adapter>>(module, "Adapter")
       .def(py::init(&make_adapter), "down"_a, "up"_a.noconvert(), "firsts"_a, py::keep_alive<1, 2>(),
@@ -119,11 +119,14 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program), py::keep_alive<1, 4>())
+      .def("norm_embeddings", [](Program& program, const Array<float>& weight, float eps,
+                                 bool centred) { program.norm_embeddings({copy_of(weight), eps, centred}); })
       .def("linear", &Program::linear, py::keep_alive<1, 4>(), py::keep_alive<1, 5>())
       .def("attention",
            [](Program& program, int from, int to, int heads, int kv_heads, int head_dim,
-              const Array<float>& query_weight, const Array<float>& key_weight, float eps) {
-             program.attention(from, to, {heads, kv_heads, head_dim, copy_of(query_weight), copy_of(key_weight), eps});
+              const Array<float>& query_weight, const Array<float>& key_weight, float eps, int rotary, int window) {
+             program.attention(
+                 from, to, {heads, kv_heads, head_dim, copy_of(query_weight), copy_of(key_weight), eps, rotary, window});
            })
       .def("short_conv",
            [](Program& program, int from, int to, const Array<float>& taps) {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <set>
 #include <stdexcept>
 #include <unordered_map>
@@ -58,6 +59,14 @@ void check_penalties(const Penalties& penalties, size_t outputs, int vocab_size)
   require(within && all_within(penalties.bias, 0, vocab_size), "a penalised id is outside the vocabulary");
 }
 
+void normalize(const EmbeddingNorm& norm, float* row) {
+  const size_t width = norm.weight.size();
+  const float mean = norm.centred ? std::reduce(row, row + width) / width : 0;
+  for (size_t at = 0; at < width; ++at) row[at] -= mean;
+  const float factor = 1 / std::sqrt(std::transform_reduce(row, row + width, row, 0.0f) / width + norm.eps);
+  for (size_t at = 0; at < width; ++at) row[at] *= factor * norm.weight[at];
+}
+
 }  // namespace
 
 void require(bool holds, const char* message) {
@@ -79,6 +88,11 @@ void Program::record(Step step, int from_width, int to_width, size_t cached) {
   steps_.push_back(std::move(step));
 }
 
+void Program::norm_embeddings(EmbeddingNorm norm) {
+  require(steps_.empty() && norm.weight.size() == size_t(embedding_.width), "the embeddings' norm must fit, and be first");
+  embedding_norm_ = std::move(norm);
+}
+
 void Program::linear(int from, int to, std::shared_ptr<Matrix> matrix, std::shared_ptr<Adapter> adapter, bool add) {
   require(matrix != nullptr, "a product needs a matrix");
   require(!adapter || (adapter->down.inputs == matrix->inputs && adapter->firsts.size() == size_t(2) * matrix->panels),
@@ -98,6 +112,9 @@ void Program::attention(int from, int to, Attention spec) {
   for (const auto* weight : {&spec.query_weight, &spec.key_weight}) {
     require(weight->empty() || weight->size() == size_t(spec.head_dim), "a gain needs one value per value of a head");
   }
+  require(spec.rotary >= 0 && spec.window >= 0, "a rotary table and a window must not be negative");
+  rotary_tables_ = std::max(rotary_tables_, spec.rotary + 1);
+  slides_ |= spec.window > 0;
   record({from, to, spec}, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.heads * spec.head_dim,
          spec.cached_per_position());
 }
@@ -133,7 +150,7 @@ int Program::vocab_size() const {
 Cache Program::new_cache(int positions, std::vector<float> rotary) const {
   require(logits_ >= 0, "the program is not finished");
   require(positions > 0 && positions % kKeyBlock == 0, "a cache holds whole blocks of keys");
-  require(rotary.size() == size_t(positions) * (head_dim_ + 1), "the rotary table must cover the cache");
+  require(rotary.size() >= size_t(rotary_tables_) * positions * (head_dim_ + 1), "the rotary tables must cover the cache");
   Cache cache{this, positions, std::move(rotary), {}};
   cache.states.reserve(positions * cached_per_position_);
   return cache;
@@ -175,6 +192,7 @@ void Program::check(const Pass& pass) const {
     const Skip skip = pass.kv_skip[row];
     require(0 <= skip.start && skip.start <= skip.stop && skip.stop <= pass.start + row && skip.stop < pass.kv_end[row],
             "a skip must lie before its row");
+    require(!slides_ || pass.start + row < pass.kv_end[row], "a row in a window must see itself");
     require(!convolves_ || !skip.size(), "a convolution must not skip");
   }
   const Sampling& sampling = pass.sampling;
@@ -258,16 +276,19 @@ void Program::forward(std::vector<Pass>& passes) {
   }
   registers_[0].resize(rows, embedding_.width);
   for (size_t index = 0; index < passes.size(); ++index) embed(passes[index].ids, spans_[index].first);
+  for (int row = 0; row < rows && !embedding_norm_.weight.empty(); ++row) normalize(embedding_norm_, registers_[0][row]);
 
   for (auto step = steps_.begin(); step != steps_.end() && rows; ++step) {
+    const auto* attention = std::get_if<Attention>(&step->operation);
+    const size_t rotary = attention ? attention->rotary : 0;
     for (size_t index = 0; index < passes.size(); ++index) {
       const Cache& cache = *passes[index].cache;
       spans_[index].state = {cache.states.data() + step->cached_before * cache.positions, cache.positions,
-                             cache.rotary.data()};
+                             cache.rotary.data() + rotary * cache.positions * (head_dim_ + 1)};
     }
     const Rows& from = registers_[step->from];
     Rows& to = registers_[step->to];
-    if (const auto* attention = std::get_if<Attention>(&step->operation)) {
+    if (attention) {
       to.resize(rows, attention->heads * attention->head_dim);
       kernels_.attention(*attention, from, spans_, to, work_);
     } else if (const auto* conv = std::get_if<ShortConv>(&step->operation)) {

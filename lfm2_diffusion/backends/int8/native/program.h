@@ -26,12 +26,18 @@ struct Embedding {
   bool bfloat16;  // or else float32
 };
 
+struct EmbeddingNorm {
+  std::vector<float> weight;  // empty for none
+  float eps;
+  bool centred;
+};
+
 class Program;
 
 struct Cache {
   const Program* program;
   int positions;
-  std::vector<float> rotary;
+  std::vector<float> rotary;  // [tables][positions][head_dim + 1]
   Buffer<float> states;  // the layers' one after another. As one large block, it goes back to the system when freed.
 };
 
@@ -75,6 +81,7 @@ class Program {
  public:
   Program(const Kernels& kernels, int threads, Embedding embedding, int head_dim);
 
+  void norm_embeddings(EmbeddingNorm norm);
   void linear(int from, int to, std::shared_ptr<Matrix> matrix, std::shared_ptr<Adapter> adapter, bool add);
   void attention(int from, int to, Attention spec);
   void short_conv(int from, int to, ShortConv spec);
@@ -116,12 +123,14 @@ class Program {
 
   const Kernels& kernels_;
   const Embedding embedding_;
+  EmbeddingNorm embedding_norm_{};
   const int head_dim_;
+  int rotary_tables_ = 1;
   std::vector<Step> steps_;
   std::array<int, kRegisters> widths_{};  // as of the last step recorded
   int last_linear_ = -1;
   size_t cached_per_position_ = 0;
-  bool convolves_ = false;
+  bool convolves_ = false, slides_ = false;
   bool only_outputs_ = false;  // the rows are no longer a run of positions
   int logits_ = -1;
   std::vector<int> suppress_tokens_;

@@ -39,6 +39,8 @@ struct Matrix {
   int depth, panels;  // the inputs padded to whole groups; the outputs in whole panels
   float norm_eps;     // negative where the input is not normalised
   bool gated;         // a panel holds 16 gates, then the 16 values that they gate
+  bool centred = false;  // the norm takes the mean off first
+  bool gelu = false;     // in place of a gate's SiLU; without a gate, on every output
 
   size_t panel_bytes() const { return size_t{kPanel} * depth; }
 };
@@ -71,6 +73,8 @@ struct Attention {
   int heads, kv_heads, head_dim;
   std::vector<float> query_weight, key_weight;  // empty where heads are not normalised
   float norm_eps;
+  int rotary = 0;  // which of a cache's tables
+  int window = 0;  // a row sees so many positions to each side; with 0, all
 
   int padded_dim() const { return round_up(head_dim, kGroup); }
   size_t cached_per_position() const { return size_t(kv_heads) * (head_dim / 2 + padded_dim() / 2 + 2); }
@@ -155,7 +159,7 @@ struct QuantizedRow {
   float scale;
   int32_t offset;  // where its sums start
   const Spill *spills, *spills_end;
-  float norm = 1;  // what normalising multiplies the row by
+  float mean = 0, norm = 1;  // what normalising takes off the row, and then multiplies it by
 };
 
 struct Workspace {

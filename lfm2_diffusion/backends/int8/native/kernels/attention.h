@@ -85,12 +85,31 @@ Floats rough_exp2(Floats x) {
   return times_power_of_two(series, n);
 }
 
-// Turns a query's scores into 16-bit weights for the values, with zeros for what it does not see, up to `count`.
+// The places that a row sees: from `start`, so many, but for a skip that is counted from there.
+struct Sight {
+  int start, count;
+  Skip skip;
+};
+
+// A window counts positions, so it reaches further back across a skip.
+Sight sight_of(const Attention& spec, const Span& span, int row) {
+  const Skip skip = span.kv_skip[row];
+  if (!spec.window) return {0, span.kv_end[row], skip};
+  const int place = span.start + row, stop = std::min(span.kv_end[row], place + spec.window + 1);
+  if (place - spec.window >= skip.stop) return {place - spec.window, stop - place + spec.window, {}};
+  const int start = std::max(place - spec.window - skip.size(), 0);
+  return {start, stop - start, {skip.start - start, skip.stop - start}};
+}
+
+// Turns a query's `count` scores into 16-bit weights for the values, with zeros for what it does not see.
 // Returns the scale of the weighted sum. A skip is closed up meanwhile, so that the float sums have the bits that they
 // would have without one. `spare` is room for a row of scores.
-float scores_to_weights(float* scores, float to_log2, const float* value_scales, int kv_end, Skip skip, int count,
+float scores_to_weights(float* all_scores, float to_log2, const float* value_scales, Sight sight, int count,
                         float* spare) {
+  const auto [start, kv_end, skip] = sight;
   const int visible = kv_end - skip.size();
+  float* const scores = all_scores + start;
+  value_scales += start;
   if (skip.size()) {
     std::copy(scores + skip.stop, scores + kv_end, scores + skip.start);
     std::copy(value_scales + skip.stop, value_scales + kv_end, std::copy_n(value_scales, skip.start, spare));
@@ -111,12 +130,13 @@ float scores_to_weights(float* scores, float to_log2, const float* value_scales,
   if (whole < visible) weigh(whole, load_first(value_scales + whole, visible - whole));
   if (skip.size()) std::copy_backward(scores + skip.start, scores + visible, scores + kv_end);
   std::fill(scores + skip.start, scores + skip.stop, 0.0f);
-  std::fill(scores + kv_end, scores + round_up(count, kLanes), 0.0f);
+  std::fill(scores + kv_end, all_scores + round_up(count, kLanes), 0.0f);
+  std::fill(all_scores, scores, 0.0f);
 
   // Rounding adds at most a half to a weight, and at most doubles it.
   const float total = std::max(kWeightTotal - visible / 2, kWeightTotal / 2);
   const float factor = std::min(kWeightPeak / max_of(peaks), total / sum_of(weights));
-  round_to_shorts(scores, count, factor);
+  round_to_shorts(all_scores, count, factor);
   return 1 / (factor * sum_of(shares));
 }
 
@@ -178,21 +198,24 @@ void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, 
   const auto row_of = [&](int query) { return (piece.first + query) / group; };
   const auto column_of = [&](int query) { return (piece.head * group + (piece.first + query) % group) * dim; };
 
-  int seen = 0;
+  int base = span.state.positions, seen = 0;  // the places that any of them sees; the scores begin at the first
   float scales[kPieceQueries];
+  Sight sights[kPieceQueries];
   for (int query = 0; query < piece.count; ++query) {
     const int row = row_of(query);
     const float *angles = angles_of(spec, span, row), factor = angles[dim] / std::sqrt(float(dim));
     place_head(spec, qkv[span.first + row] + column_of(query), spec.query_weight, angles, factor, heads[query]);
     scales[query] = round_head(heads[query], dim) * kLog2e;
-    seen = std::max(seen, span.kv_end[row]);
+    const Sight sight = sights[query] = sight_of(spec, span, row);
+    base = std::min(base, sight.start - sight.start % kKeyBlock);
+    seen = std::max(seen, sight.start + sight.count);
   }
-  for (int at = 0; at < seen; at += kTileColumns) {
+  for (int at = base; at < seen; at += kTileColumns) {
     const View keys = cached.keys_from(at);
     const bool is_last = at / kKeyBlock == (seen - 1) / kKeyBlock;
     const ptrdiff_t ahead = is_last ? cached.values[0] - cached.keys_from(at - at % kKeyBlock)[0] : kKeyBlock * dim / 2;
     for (int first = 0; first < piece.count; first += kTileQueries) {
-      const View out = scores.from(first, at);
+      const View out = scores.from(first, at - base);
       multiply_pairs(piece.count - first, heads.from(first, 0), keys, dim / 2, ahead,
                      [out, key_scales = cached.key_scales + at](int query, int column, Ints sums) {
                        store(out[query] + column, to_floats(sums) * load(key_scales + column));
@@ -200,15 +223,15 @@ void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, 
     }
   }
   for (int query = 0; query < piece.count; ++query) {
-    const int row = row_of(query);
-    scales[query] = scores_to_weights(scores[query], scales[query], cached.value_scales, span.kv_end[row],
-                                      span.kv_skip[row], seen, scores[kPieceQueries]);
+    sights[query].start -= base;
+    scales[query] = scores_to_weights(scores[query], scales[query], cached.value_scales + base, sights[query],
+                                      seen - base, scores[kPieceQueries]);
     std::fill_n(heads[query], spec.padded_dim(), 0.0f);
   }
-  for (int pair = 0, pairs = ceil_div(seen, 2); pair < pairs; pair += kValuePairs) {
+  for (int pair = base / 2, pairs = ceil_div(seen, 2); pair < pairs; pair += kValuePairs) {
     for (int at = 0; at < dim; at += kTileColumns) {
       for (int first = 0; first < piece.count; first += kTileQueries) {
-        multiply_pairs(piece.count - first, scores.from(first, pair), cached.values.from(pair, at),
+        multiply_pairs(piece.count - first, scores.from(first, pair - base / 2), cached.values.from(pair, at),
                        std::min(kValuePairs, pairs - pair), kKeyBlock / 2 * cached.values.stride,
                        [out = heads.from(first, at)](int query, int column, Ints sums) {
                          store_ints(out[query] + column, add_ints(load_ints(out[query] + column), sums));

@@ -67,11 +67,12 @@ void add_side_path(const Adapter& adapter, int panel, const float* up, const flo
 }
 
 // What the inputs that stay in float add to one row's outputs in one panel.
-void add_outliers(const Matrix& matrix, int panel, const float* x, float norm, Floats* outputs) {
+void add_outliers(const Matrix& matrix, int panel, const float* x, const QuantizedRow& row, Floats* outputs) {
   size_t at = panel * kPanel;
   for (const int input : matrix.outliers) {
+    const Floats value = splat((x[input] - row.mean) * row.norm);
     LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      outputs[v] = fma(splat(x[input] * norm), load(&matrix.outlier_weights[at + v * kLanes]), outputs[v]);
+      outputs[v] = fma(value, load(&matrix.outlier_weights[at + v * kLanes]), outputs[v]);
     }
     at += matrix.panels * kPanel;
   }
@@ -81,13 +82,15 @@ void store_outputs(const Product& product, int panel, const Floats* outputs, flo
   if (product.matrix.gated) {
     LFM2_UNROLL for (int v = 0; v < kPanelVectors / 2; ++v) {
       const Floats gate = outputs[v], value = outputs[kPanelVectors / 2 + v];
-      store(y + panel * kHalfPanel + v * kLanes, gate * value / (splat(1) + exp(-gate)));
+      const Floats gated = product.matrix.gelu ? gelu(gate) * value : gate * value / (splat(1) + exp(-gate));
+      store(y + panel * kHalfPanel + v * kLanes, gated);
     }
     return;
   }
   LFM2_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
     float* to = y + panel * kPanel + v * kLanes;
-    store(to, product.add ? load(to) + outputs[v] : outputs[v]);
+    const Floats output = product.matrix.gelu ? gelu(outputs[v]) : outputs[v];
+    store(to, product.add ? load(to) + output : output);
   }
 }
 
@@ -117,10 +120,12 @@ Block quantize_block(const Product& product, const Rows& x, int first, int count
     }
     int8_t* bytes = work.quantized.data() + row * kGroup;
     const float* floats = x[first + row];
-    const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps);
-    const float scale = quantize_row(matrix, floats, work.scratch[thread], bytes, group_stride) * norm;
+    const float mean = matrix.centred ? mean_of(floats, matrix.inputs) : 0;
+    const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps, mean);
+    const float scale = quantize_row(matrix, floats, mean, work.scratch[thread], bytes, group_stride) * norm;
     QuantizedRow& quantized = work.rows.data()[row];
     quantized = offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
+    quantized.mean = mean;
     quantized.norm = norm;
   });
   return {x, first, count, work.quantized.data(), group_stride, work.rows.data()};
@@ -157,7 +162,7 @@ void multiply_panel(const Product& product, int panel, const Block& block, const
             load(&matrix.bias[panel * kPanel + v * kLanes]);
       }
       const int at = block.first + row;
-      add_outliers(matrix, panel, block.floats[at], block.rows[row].norm, outputs);
+      add_outliers(matrix, panel, block.floats[at], block.rows[row], outputs);
       if (adapter && product.use_lora[at]) add_side_path(*adapter, panel, up, ranks[at], outputs);
       store_outputs(product, panel, outputs, y[at]);
     }

@@ -11,8 +11,8 @@ Floats hadamard_within(Floats v) {
   }
 }
 
-// Writes the row as [groups][kGroup], `group_stride` apart, and returns its scale. `rotated` is room for the row.
-float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t* out, size_t group_stride) {
+// Writes the row less `mean` as [groups][kGroup], `group_stride` apart, and returns its scale. `rotated` is room for it.
+float quantize_row(const Matrix& matrix, const float* x, float mean, float* rotated, int8_t* out, size_t group_stride) {
   constexpr int kVectors = kGroup / kLanes;
   const int inputs = matrix.inputs, depth = matrix.depth;
   const float* multipliers = matrix.multipliers.data();
@@ -22,7 +22,8 @@ float quantize_row(const Matrix& matrix, const float* x, float* rotated, int8_t*
     Floats v[kVectors];
     LFM2_UNROLL for (int i = 0; i < kVectors; ++i) {
       const int at = group + i * kLanes;
-      v[i] = hadamard_within((whole ? load(x + at) : load_first(x + at, inputs - at)) * load(multipliers + at));
+      const Floats given = whole ? load(x + at) : load_first(x + at, inputs - at);
+      v[i] = hadamard_within((given - splat(mean)) * load(multipliers + at));
     }
     LFM2_UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
       LFM2_UNROLL for (int i = 0; i < kVectors; ++i) {

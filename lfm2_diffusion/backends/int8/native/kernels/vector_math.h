@@ -46,14 +46,30 @@ Floats exp(Floats x) {
   return zero_where_below(times_power_of_two(series, n), x, low);
 }
 
-// What an RMS norm multiplies by.
-float inverse_rms(const float* values, int count, float eps) {
+// x times the normal distribution function, to 2e-7 of x (Abramowitz and Stegun, 7.1.26).
+Floats gelu(Floats x) {
+  const Floats size = max(x, -x), t = splat(1) / fma(size, splat(0.23164190f), splat(1));
+  Floats series = splat(1.061405429f);
+  LFM2_UNROLL for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fma(series, t, splat(term));
+  }
+  return max(x, splat(0)) - splat(0.5f) * size * series * t * exp(splat(-0.5f) * x * x);
+}
+
+float mean_of(const float* values, int count) {
+  Floats sum = splat(0);
+  for (int at = 0; at < count; at += kLanes) sum += load_first(values + at, count - at);
+  return sum_of(sum) / count;
+}
+
+// What an RMS norm multiplies by, after `mean` has been taken off.
+float inverse_rms(const float* values, int count, float eps, float mean = 0) {
   Floats squares = splat(0);
   for (int at = 0; at < count; at += kLanes) {
     const Floats v = load_first(values + at, count - at);
     squares = fma(v, v, squares);
   }
-  return 1 / std::sqrt(sum_of(squares) / count + eps);
+  return 1 / std::sqrt(std::max(sum_of(squares) / count - mean * mean, 0.0f) + eps);
 }
 
 // Where part `index` begins when `count` things are split as evenly as can be.
