@@ -26,7 +26,8 @@ from lfm2_diffusion.quantization.samples import read_chats, sample
 from lfm2_diffusion.tasks.request import Request
 
 JUDGE, SLOTS, RACED_PROMPTS = "smol-1.7b", 256, 4
-STRAY_MARKER = re.compile(r"\[/|(?:Answer|Question|SYS)\]")
+# A piece of a marker, or a phrase of up to six words three times in a row.
+FAULT = re.compile(r"\[/|(?:Answer|Question|SYS)\]|\wAnswer|(?i:\b((?:\w+\W+){1,6}?)\1\1)")
 SETTINGS: dict[str, dict[str, object]] = {
     "default": {},
     "exact": {"cache": "none"},
@@ -41,7 +42,7 @@ SETTINGS: dict[str, dict[str, object]] = {
 
 def answer(engine: Engine, fields: dict[str, object], prompt: str) -> Figures:
     *_, last = frames = list(engine.generate(Request.model_validate(fields | {"prompt": prompt})))
-    is_clean = not (doubled_words(last.text) or loops(last.text) or STRAY_MARKER.search(last.text))
+    is_clean = not (doubled_words(last.text) or loops(last.text) or FAULT.search(last.text))
     return watch(frames) | {"prompt": prompt, "whole": last.finish_reason == "stop", "clean": is_clean}
 
 

@@ -14,6 +14,7 @@ from benchmarks.eager import Eager, embed
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.models.model import Checkpoint
+from lfm2_diffusion.quantization.samples import MOST_CHATS, read_chats, sample
 
 Logits = Callable[[Pass], Tensor]
 
@@ -86,7 +87,7 @@ def _convert(checkpoint: Checkpoint, folder: Path) -> None:
         extra_options={"MatMulConstBOnly": True},
     )
 
-    samples = [_inputs(checkpoint, random_pass(rows, checkpoint.config.vocab_size)) for rows in (24, 40, 48, 64)]
+    samples = [_inputs(checkpoint, sample(checkpoint, chat)[0]) for chat in read_chats().calibration[:MOST_CHATS]]
     static = nncf.quantize(
         openvino.Core().read_model(exported),
         nncf.Dataset(samples),

@@ -72,14 +72,20 @@ def pick_guesses(
     return pick_slots(slots, sure, quota, params.denoising.neighbour_rule, gapless=order == "left_to_right")
 
 
-def reveal_some(canvas: Canvas, slots: Sequence[int], samples: Sequence[SampledToken], pace: EvenPace) -> None:
+def reveal_some(
+    canvas: Canvas,
+    slots: Sequence[int],
+    samples: Sequence[SampledToken],
+    pace: EvenPace,
+    doubtful: Collection[int] = (),
+) -> None:
     """Notes a guess for each of `slots`, and settles those that `pick_guesses` takes."""
     guesses = [
         Guess.of(slot, canvas.guess(slot, sample), canvas.params.sampling.likeliest(sample))
         for slot, sample in zip(slots, samples, strict=True)
     ]
     # Under a grammar, the frontier's guess alone is known to fit.
-    for slot in pick_guesses(canvas.params, guesses, pace.quota(len(slots)), due=canvas.frontier):
+    for slot in pick_guesses(canvas.params, guesses, pace.quota(len(slots)), canvas.frontier, doubtful):
         canvas.reveal(slot)
 
 

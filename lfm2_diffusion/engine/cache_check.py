@@ -22,7 +22,7 @@ from lfm2_diffusion.tasks.planner import Planner
 from lfm2_diffusion.tasks.request import Request
 
 SLOTS = 64  # of an answer
-STRIDE = 5  # one cached pass in so many is compared
+STRIDE = 5  # one pass in so many is compared
 ROUND_PASSES, MOST_ROUNDS = 12, 3  # compared ones; a round is about two answers
 
 
@@ -51,16 +51,16 @@ def _compare(backend: Backend, cache: object, pass_: Pass, text: list[int]) -> T
 
 
 def _cached_passes(planner: Planner, backend: Backend) -> Generator[tuple[object, Pass, list[int]], None, None]:
-    """Answers the held-out chats. Gives each pass that computes only a part of its text, just before it runs."""
+    """Answers the held-out chats. Gives each pass after an answer's first, just before it runs: refreshes count too."""
     scheme, denoiser = planner.config.scheme, planner.config.scheme.denoiser
     assert denoiser
     for plan in _plans(planner):
         state, cache = DecodeState(scheme, planner.tokenizer, backend.traits, plan), backend.new_cache(plan.positions)
         try:
             while pass_ := state.waiting:
-                if len(pass_.ids) < len(text := state.canvas.sequence()):
-                    yield cache, pass_, denoiser.ids_of(text)
                 state.record(*backend.run([(cache, pass_)]))
+                if state.waiting:
+                    yield cache, state.waiting, denoiser.ids_of(state.canvas.sequence())
         finally:
             backend.drop_cache(cache)
 

@@ -12,7 +12,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MARKERS = ("[/Answer]", "[Question]", "[SYS]")
 # The states of the words before a block change as it fills. The reach bounds what a long prompt costs.
-REFRESH_PASSES, REFRESH_REACH = 4, 96
+REFRESH_PASSES, REFRESH_REACH = 3, 96
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% set tag = {'system': 'SYS', 'user': 'Question', 'assistant': 'Answer'}[message.role] %}"
@@ -43,9 +43,13 @@ def read(
     closing_ids, is_tagged = tuple(tokenizer.encode_marked(closing)), closing.strip() == MARKERS[0]
     turn_end = next((token for token in closing_ids if token in tokenizer.control_ids.values()), None)
     marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
+    pieces = (token for token in closing_ids if tokenizer.decode([token]).strip())
+    late_ids = frozenset((*pieces, pad_id, end_id) if marker else ())
     return chat, ModelConfig(
         name=source.name,
-        scheme=Bidirectional(Denoiser(mask_id), refresh_passes=REFRESH_PASSES, refresh_reach=REFRESH_REACH),
+        scheme=Bidirectional(
+            Denoiser(mask_id), refresh_passes=REFRESH_PASSES, refresh_reach=REFRESH_REACH, late_ids=late_ids
+        ),
         vocab_size=vocab_size,
         blank_id=mask_id,
         # The model pads its canvas, so padding must stay allowed.

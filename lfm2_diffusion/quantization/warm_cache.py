@@ -27,7 +27,7 @@ from lfm2_diffusion.models.model import Model
 from lfm2_diffusion.models.safetensors_map import TYPES, map_arrays
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 
-FORMAT = 7  # raise it with any change to the quantisation, to what is measured or to these files' contents
+FORMAT = 8  # raise it with any change to the quantisation, to what is measured or to these files' contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
 ABANDONED_SECONDS = 3600

@@ -141,12 +141,12 @@ def _finish(
     tail, endings = raw[open_from:], stopping.markers + stopping.stops
     if (at := _first_match(tail, endings)) is not None:
         return "stop", open_from + at
-    if following and following[0] is not None:  # an end token
-        return "stop", None
-    if not following and stopping.when_full:
-        # The canvas may end inside the model's marker. One character of it is too little to tell.
-        begun = _begun_match(tail, stopping.markers)
-        return ("stop", len(raw) - begun) if begun > 1 else ("length", None)
+    has_end_token = bool(following) and following[0] is not None
+    if has_end_token or (not following and stopping.when_full):
+        # Either may come inside the model's marker. One character of it is too little to tell.
+        if (begun := _begun_match(tail, stopping.markers)) > 1:
+            return "stop", len(raw) - begun
+        return "stop" if has_end_token else "length", None
     return None, len(raw) - _begun_match(tail, endings)
 
 

@@ -1,6 +1,7 @@
 """Every decoder, on scripted logits."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -86,11 +87,11 @@ def test_a_stop_string_neither_leaks_nor_swallows_text(decode, script, stop, tex
 
 
 @pytest.mark.parametrize(("steps", "pace"), [(None, 1), (32, 2)])
-def test_a_pass_reveals_one_token_unless_steps_are_set_and_every_fourth_refreshes(toy_engine, steps, pace):
+def test_a_pass_reveals_one_token_unless_steps_are_set_and_every_third_refreshes(toy_engine, steps, pace):
     frames, passes = play(toy_engine, WORDS, max_tokens=64, threshold=1, steps=steps)
     assert [len(frame.revealed) for frame in frames[1:]] == [pace] * (64 // pace)
     whole = len(passes[0].ids)
-    assert [len(pass_.ids) for pass_ in passes] == [whole, 16, 16, 16] * (16 // pace)
+    assert [len(pass_.ids) for pass_ in passes] == ([whole, 16, 16] * 6)[: 16 // pace] * 4
     assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
     assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, max_tokens=64, cache="none")[1]} == {whole}
 
@@ -102,10 +103,24 @@ def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
     assert [(pass_.start, pass_.stop - prompt) for pass_ in passes] == [(0, 176), (prompt, 176), (prompt + 64, 176)]
 
 
+def test_an_end_waits_for_the_words_before_it_however_sure_it_is(toy_engine):
+    frames, _ = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
+    assert [frame.revealed for frame in frames[1:6]] == [(0,), (1,), (2,), (3,), (4,)]
+
+
 def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
-    frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
+    """On a model whose end is one token, which need not wait."""
+    config = replace(toy_engine.config, scheme=replace(toy_engine.config.scheme, late_ids=frozenset()))
+    engine = replace(toy_engine, planner=replace(toy_engine.planner, config=config))
+    frames, passes = play(engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
     assert [frame.revealed for frame in frames[1:]] == [(4, 6), (5,), (0,), (1,), (2,), (3,)]
-    assert [len(pass_.ids) for pass_ in passes[2:]] == [5, 5, len(passes[0].ids), 5]
+    assert [len(pass_.ids) for pass_ in passes[2:]] == [5, len(passes[0].ids), 5, 5]
+
+
+@pytest.mark.parametrize("begun", ["\n[/", "\n[/Answer"])
+def test_a_marker_that_padding_cuts_short_is_not_shown(toy_engine, begun):
+    last = play(toy_engine, f"Paris.{begun}")[0][-1]
+    assert (last.text, last.finish_reason) == ("Paris.", "stop")
 
 
 @pytest.mark.parametrize("marker", ["\n[/Answer]\n\n", "[Question]", "[SYS]"])

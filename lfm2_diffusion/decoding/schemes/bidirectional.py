@@ -24,6 +24,7 @@ class Bidirectional(Masked):
 
     refresh_passes: int = 0  # one pass in so many refreshes the KV cache; with 0, only a block's first
     refresh_reach: int | None = None  # rows before the block that a refresh computes; with None, all
+    late_ids: frozenset[int] = frozenset()  # an end's pieces: revealed early, they force a length or break apart
     timed: bool = False  # reveals at Dream's pace
 
     def generate(self, canvas: Canvas, traits: Traits) -> Decoder:
@@ -53,7 +54,9 @@ class Bidirectional(Masked):
             else:
                 rows = range(stale if spent else min(stale, fresh), len(text))
             pass_ = self.denoiser.pass_over(text, canvas.positions(masked), sampling, None if is_exact else rows)
-            reveal_some(canvas, masked, _without_strays(canvas, masked, (yield from sampled(pass_))), pace)
+            guesses = _without_strays(canvas, masked, (yield from sampled(pass_)))
+            early = {slot for slot, guess in zip(masked[1:], guesses[1:], strict=True) if guess.id in self.late_ids}
+            reveal_some(canvas, masked, guesses, pace, doubtful=early)
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
         """Blocks are settled up to one that is partly masked. Behind it all are masks."""
