@@ -43,8 +43,7 @@ def read(
     closing_ids, is_tagged = tuple(tokenizer.encode_marked(closing)), closing.strip() == MARKERS[0]
     turn_end = next((token for token in closing_ids if token in tokenizer.control_ids.values()), None)
     marker = closing.strip() if turn_end is None and len(closing.strip()) > 1 else None
-    pieces = (token for token in closing_ids if tokenizer.decode([token]).strip())
-    late_ids = frozenset((*pieces, pad_id, end_id) if marker else ())
+    late_ids = frozenset(token for token in closing_ids if marker and tokenizer.decode([token]).strip())
     return chat, ModelConfig(
         name=source.name,
         scheme=Bidirectional(

@@ -1,7 +1,6 @@
 """Every decoder, on scripted logits."""
 
 import math
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -103,16 +102,16 @@ def test_a_refresh_covers_all_that_changed_since_the_last(toy_engine):
     assert [(pass_.start, pass_.stop - prompt) for pass_ in passes] == [(0, 176), (prompt, 176), (prompt + 64, 176)]
 
 
-def test_an_end_waits_for_the_words_before_it_however_sure_it_is(toy_engine):
-    frames, _ = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
+def test_a_marker_waits_for_the_words_before_it_however_sure_it_is(toy_engine):
+    script = [*WORDS[:4], *toy_engine.config.scheme.late_ids, *WORDS[4:20]]
+    frames, _ = play(
+        toy_engine, script, lambda slot: 3.0 if script[slot % len(script)] in WORDS else 20.0, max_tokens=16
+    )
     assert [frame.revealed for frame in frames[1:6]] == [(0,), (1,), (2,), (3,), (4,)]
 
 
 def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
-    """On a model whose end is one token, which need not wait."""
-    config = replace(toy_engine.config, scheme=replace(toy_engine.config.scheme, late_ids=frozenset()))
-    engine = replace(toy_engine, planner=replace(toy_engine.planner, config=config))
-    frames, passes = play(engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
+    frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
     assert [frame.revealed for frame in frames[1:]] == [(4, 6), (5,), (0,), (1,), (2,), (3,)]
     assert [len(pass_.ids) for pass_ in passes[2:]] == [5, len(passes[0].ids), 5, 5]
 

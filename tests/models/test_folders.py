@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from lfm2_diffusion import LoadError, Request, load
-from lfm2_diffusion.models import lfm2, llama, open_diffusion
+from lfm2_diffusion.models import lfm2, llama, open_diffusion, tagged_chat
 from tests import open_checkpoints
 from tests.checkpoints import edit_config, edit_tensors, read, small_lfm2
 from tests.decoding.scripted import play
@@ -52,7 +52,7 @@ def test_an_lfm2s_own_template_is_used_and_says_how_an_answer_ends(toy, place, e
 
 
 def test_the_released_template_without_its_start_token_changes_nothing(toy, toy_folder):
-    (toy / "chat_template.jinja").write_text(lfm2.CHAT_TEMPLATE.removeprefix("{{ bos_token }}"))
+    (toy / "chat_template.jinja").write_text(tagged_chat.TEMPLATE.removeprefix("{{ bos_token }}"))
     assert read(toy).chat.encode(TURNS, {}) == read(toy_folder).chat.encode(TURNS, {})
     assert read(toy).config.closing_ids == tuple(read(toy).tokenizer.encode("\n[/Answer]\n\n"))
 

@@ -23,8 +23,8 @@ from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.loading import Loader, load_engine
 from lfm2_diffusion.models import presets
 from lfm2_diffusion.models.conversion import Conversion
-from lfm2_diffusion.models.lfm2 import CHAT_TEMPLATE
 from lfm2_diffusion.models.opening import open_model
+from lfm2_diffusion.models.tagged_chat import TEMPLATE
 from lfm2_diffusion.settings import Settings
 from tests import causal_checkpoints, open_checkpoints
 from tests.causal_checkpoints import write_denoiser, write_lora
@@ -225,7 +225,7 @@ def test_of_the_parts_that_downloads_leave_only_our_own_abandoned_ones_are_remov
 def templated(hub, toy_folder, tmp_path):
     """Another program has fetched all that the model needs to run, but not its template."""
     hub.repos["test/toy"] = folder = shutil.copytree(toy_folder, tmp_path / "toy")
-    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("{% for", "Be brief.{% for", 1))
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("{% for", "Be brief.{% for", 1))
     (folder / "LICENSE").write_text("Free.")
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         hf_hub_download("test/toy", name)

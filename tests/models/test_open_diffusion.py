@@ -150,7 +150,7 @@ def test_what_the_cache_costs_is_measured_as_on_the_stock_class(model, monkeypat
     """On the second pass of the first answer."""
     monkeypatch.setattr(cache_check, "ROUND_PASSES", 1)
     monkeypatch.setattr(cache_check, "MOST_ROUNDS", 1)
-    request = Request(messages=read_chats().held_out[0].messages, max_tokens=64, steps=32)
+    request = Request(messages=read_chats().held_out[0].messages, max_tokens=64)
     plan, shift = model.exact.plan(request), int(model.kind.shifted)
     maker = DualCacheMaker(model, plan.prompt.ids, 64)
     maker.guesses()

@@ -24,7 +24,7 @@ class Bidirectional(Masked):
 
     refresh_passes: int = 0  # one pass in so many refreshes the KV cache; with 0, only a block's first
     refresh_reach: int | None = None  # rows before the block that a refresh computes; with None, all
-    late_ids: frozenset[int] = frozenset()  # an end's pieces: revealed early, they force a length or break apart
+    late_ids: frozenset[int] = frozenset()  # a marker's pieces: revealed early, they force a length or break apart
     timed: bool = False  # reveals at Dream's pace
 
     def generate(self, canvas: Canvas, traits: Traits) -> Decoder:
