@@ -116,7 +116,8 @@ def test_runs_play_as_curl_and_editors_save_them(visitor, toy_server):
     ]:
         visitor.open_run(content)
         assert visitor.answer() == PARIS
-        expect(visitor.turn.locator(".note")).to_have_count(0)
+        # The Space's pace, two slots a step, is rightly remarked on.
+        expect(visitor.turn.locator(".note").filter(has_not_text="Tight step budget")).to_have_count(0)
         visitor.page.evaluate("document.getElementById('new').click()")
     expect(visitor.notices).to_be_empty()
 

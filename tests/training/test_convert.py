@@ -77,7 +77,9 @@ def test_each_type_is_converted_and_served_with_its_own_text(base, tmp_path, cap
     ]
     engine = load(out, backend="float", threads=1)
     for fields in ({"mode": "ar"}, {"mode": "speculative"}, {"mode": "diffusion", "tolerance": 1}):
-        assert list(engine.answer(Request(messages=CHAT, max_tokens=12, **fields)).ids) == expected.tolist()
+        assert (
+            list(engine.answer(Request(messages=CHAT, max_tokens=12, temperature=0, **fields)).ids) == expected.tolist()
+        )
 
     with serve(out, threads=1) as server:
         create = client_of(server).chat.completions.create
