@@ -31,6 +31,10 @@ class DecodeState:
     def _begin(self, task: Task, params: DecodeParams) -> None:
         self.canvas = GrammarCanvas(params, task.grammar) if task.grammar else Canvas(params)
         self.waiting, self._task, self._params = None, task, params
+        self._marker_spellings = [
+            [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker)]
+            for marker in params.stopping.markers
+        ]
         self._passes_left = most_passes(task, params)
         self._decoder = self._decode()
         self._answer = self._detokenize(params.stopping)
@@ -70,7 +74,7 @@ class DecodeState:
         for slot in self._block:
             if tokens[slot] is None and (sample := canvas.samples[slot]):
                 guesses[slot] = self._tokenizer.decode([sample.id])
-        if self._params.stopping.markers and not answer.finish_reason:
+        if self._marker_spellings and not answer.finish_reason:
             tokens = self._without_markers(tokens, guesses)
         revealed, corrected = (
             tuple(sorted(slot for slot in slots if ids[slot] is not None))
@@ -106,8 +110,7 @@ class DecodeState:
         """What may be part of a marker shows as an end does, with no text. This empties such `guesses` too."""
         shown, slots = list(tokens), range(self._answer.completion_tokens, self._block.stop)
         written = [slot for slot in slots if self._params.canvas[slot] is None]
-        for marker in self._params.stopping.markers:
-            spelling = [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker)]
+        for spelling in self._marker_spellings:
             for slot in marker_parts(tokens, written, spelling):
                 shown[slot] = ""
             for slot in written:
