@@ -23,7 +23,7 @@ from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.quantization.comparison import Comparison
 from lfm2_diffusion.quantization.float_sweep import float_logits
 from lfm2_diffusion.quantization.samples import read_chats, sample
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 JUDGE, SLOTS, RACED_PROMPTS = "smol-1.7b", 256, 4
 # A piece of a marker, or a phrase of up to six words three times in a row.

@@ -11,7 +11,7 @@ from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 SETTINGS: dict[str, dict[str, object]] = {
     "ar": {"mode": "ar"},

@@ -15,7 +15,7 @@ from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.engine.timing import Figures, medians
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from tests.serving import Server
 
 PROMPTS = (400, 4000)

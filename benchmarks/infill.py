@@ -14,8 +14,8 @@ from benchmarks.prompts import CASES
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.prompt import Raw
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.prompt import Raw
+from lfm2_diffusion.request.request import Request
 
 LIBRARY_LINES, HUMAN_EVAL_LINES = 24, 40
 FUNCTION_LINES, FUNCTION_CHARACTERS = range(4, 15), 600

@@ -7,10 +7,10 @@ from functools import partial
 from benchmarks import prompts
 from benchmarks.modes import race, rate, total
 from benchmarks.subject import Subject
-from lfm2_diffusion.decoding.schemes.causal import Causal
+from lfm2_diffusion.decoding.causal.scheme import Causal
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 
 def measure(subject: Subject) -> Figures:

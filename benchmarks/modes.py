@@ -11,7 +11,7 @@ from benchmarks import llama_cpp, prompts
 from benchmarks.serving import last_line
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures, medians
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 OURS = ("ar", "speculative")
 CLIENTS = 8

@@ -16,7 +16,7 @@ from benchmarks.passes import BASELINE, OURS, PRODUCTS
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.passes import Pass, SampledToken
 from lfm2_diffusion.engine.timing import Figures, medians, random_pass
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from tests.serving import Server
 
 PROMPT_TOKENS = 32

@@ -9,7 +9,7 @@ from benchmarks.modes import ours, race, total
 from benchmarks.prompts import CASES, MAX_TOKENS
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 PLACES = ("a harbour", "a desert", "an orchard", "a library", "a glacier", "a market", "a railway", "an island")
 STORIES = [f"Write a long story about {place}." for place in PLACES]

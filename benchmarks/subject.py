@@ -13,8 +13,8 @@ from benchmarks.floor import Floor
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.model import Checkpoint
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Request
 from tests.serving import Server, serve
 
 

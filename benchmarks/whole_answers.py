@@ -8,7 +8,7 @@ from benchmarks import prompts
 from benchmarks.modes import total
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 SENTENCE_WORDS, TIMES = 5, 3
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.orders import Guess
 from lfm2_diffusion.errors import LoadError
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 if TYPE_CHECKING:
     from lfm2_diffusion.engine.engine import Engine

@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from lfm2_diffusion.errors import LoadError, RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import SettingError, Settings, flag_name, variable_name
-from lfm2_diffusion.tasks.request import Request
 
 MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
 REQUEST_OPTIONS = (

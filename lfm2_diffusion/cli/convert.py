@@ -23,8 +23,8 @@ from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.errors import LoadError, RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import SettingError, Settings
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.chat import Message, clean
 
 if TYPE_CHECKING:

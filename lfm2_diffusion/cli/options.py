@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from lfm2_diffusion.cli import REQUEST_OPTIONS
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import SettingError, flag_name
 from lfm2_diffusion.structured.spec import StructuredOutputs
-from lfm2_diffusion.tasks.request import Request
 
 SHAPE_FLAGS = {"json": "schema", "regex": "regex", "grammar": "grammar", "choice": "choice"}
 

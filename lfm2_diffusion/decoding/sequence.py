@@ -11,7 +11,7 @@ from lfm2_diffusion.decoding.grammar_canvas import GrammarCanvas
 from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.plan import Handover, Plan, Task
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.text.detokenizer import Detokenized, StoppingCriteria, detokenize, marker_parts, slot_texts
 from lfm2_diffusion.text.tokenizer import Tokenizer
 

@@ -18,8 +18,8 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.quantization.comparison import compare, logits_of, sum_up
 from lfm2_diffusion.quantization.fidelity import HARMFUL_KL, Agreement
 from lfm2_diffusion.quantization.samples import read_chats
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Request
 
 SLOTS = 64  # of an answer
 STRIDE = 5  # one pass in so many is compared

@@ -14,11 +14,11 @@ from lfm2_diffusion.decoding.sequence import first_frame
 from lfm2_diffusion.engine.batcher import Batcher, Sequence
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification, Classified
 from lfm2_diffusion.tasks.extract.fields import Extracted
 from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

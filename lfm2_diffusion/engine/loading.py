@@ -28,9 +28,9 @@ from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Request
 
 MEGABYTE = 1 << 20
 POOL_SHARE, MOST_POOL_BYTES = 0.25, 2048 * MEGABYTE  # by default

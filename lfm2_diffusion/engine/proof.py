@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.tasks.prompt import Chat
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.prompt import Chat
+from lfm2_diffusion.request.request import Request
 
 KNOWN = {
     "What is the capital of France?": "paris",

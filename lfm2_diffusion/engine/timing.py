@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Mode
-from lfm2_diffusion.tasks.request import Request
 
 Name = TypeVar("Name")
 Figures = dict[str, Any]

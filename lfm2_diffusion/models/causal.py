@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, model_validator
 
+from lfm2_diffusion.decoding.causal.scheme import Causal
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models import drafts_file, llama, llama_tokenizer, qwen_tokenizer
 from lfm2_diffusion.models.config import ModelConfig

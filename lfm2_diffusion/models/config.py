@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lfm2_diffusion.decoding.orders import OrderName
 from lfm2_diffusion.decoding.params import CacheUse
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 
 SPACE_STEPS = 32
 

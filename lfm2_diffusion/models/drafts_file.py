@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from lfm2_diffusion.decoding.speculative.counts import NgramCounts
-from lfm2_diffusion.decoding.speculative.rescoring import (
+from lfm2_diffusion.decoding.causal.speculative.counts import NgramCounts
+from lfm2_diffusion.decoding.causal.speculative.rescoring import (
     SLOT_FEATURES,
     TOKEN_FEATURES,
     DraftStatistics,

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.decoding.schemes.uniform_noise import UniformNoise
+from lfm2_diffusion.decoding.masked.uniform_noise import UniformNoise
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.models import lora

@@ -2,8 +2,8 @@
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from lfm2_diffusion.decoding.causal.scheme import Causal
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes.causal import Causal
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.files import read_config

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
-from lfm2_diffusion.decoding.schemes.block_causal import BlockCausal
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.masked.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.masked.block_causal import BlockCausal
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import llama, qwen_tokenizer
 from lfm2_diffusion.models.config import ModelConfig

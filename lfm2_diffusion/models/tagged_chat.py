@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.masked.bidirectional import Bidirectional
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models.config import SPACE_STEPS, ModelConfig
 from lfm2_diffusion.models.source import Source

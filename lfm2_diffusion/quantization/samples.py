@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lfm2_diffusion.backends.passes import Pass, Sampling
-from lfm2_diffusion.decoding.schemes.scheme import TypicalChat, with_masks
+from lfm2_diffusion.decoding.scheme import TypicalChat, with_masks
 from lfm2_diffusion.models.model import Checkpoint
 from lfm2_diffusion.text.chat import Message
 

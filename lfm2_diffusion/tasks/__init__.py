@@ -1,1 +1,1 @@
-"""What a caller asks for, and its plan: one file for each task."""
+"""What is asked of a model, and its plan: the planner, and one file or folder for each task."""

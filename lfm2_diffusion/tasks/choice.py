@@ -11,16 +11,16 @@ from typing import NamedTuple
 from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
+from lfm2_diffusion.decoding.distributions import draw
 from lfm2_diffusion.decoding.frame import Likelihoods
 from lfm2_diffusion.decoding.plan import Task
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.request.checks import cleaned, encode
+from lfm2_diffusion.request.prompt import Chat, Framing
 from lfm2_diffusion.structured.spec import GrammarSpec
 from lfm2_diffusion.tasks import labelling
-from lfm2_diffusion.tasks.checks import cleaned, encode
-from lfm2_diffusion.tasks.distributions import draw
 from lfm2_diffusion.tasks.labelling import LabelledText, Wording
 from lfm2_diffusion.tasks.layout import Layout, Planning
-from lfm2_diffusion.tasks.prompt import Chat, Framing
 from lfm2_diffusion.tasks.scoring import Baseline, Ids, total
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 

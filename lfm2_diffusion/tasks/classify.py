@@ -9,12 +9,12 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.structured.spec import Labels
 from lfm2_diffusion.tasks import choice, labelling
 from lfm2_diffusion.tasks.labelling import MAX_EXAMPLES, LabelledText, Text
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.tasks.scoring import Baseline
 from lfm2_diffusion.tasks.texts import MAX_TEXTS, AboutTexts, blaming
 

@@ -3,10 +3,10 @@
 from lfm2_diffusion.decoding.params import DenoisingParams
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.conversion import NO_DENOISER
+from lfm2_diffusion.request.checks import cleaned, encode
+from lfm2_diffusion.request.request import MAX_STEPS, Request
 from lfm2_diffusion.settings import Mode
-from lfm2_diffusion.tasks.checks import cleaned, encode
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
-from lfm2_diffusion.tasks.request import MAX_STEPS, Request
 
 UNVERIFIED_THRESHOLD = 0.9  # the least by default, where a model that is usually verified is not
 DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them

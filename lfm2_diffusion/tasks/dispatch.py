@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request import gaps
+from lfm2_diffusion.request.checks import check_ids, cleaned, refuse_huge
+from lfm2_diffusion.request.gaps import Gap, Item
 from lfm2_diffusion.structured.spec import GrammarSpec
-from lfm2_diffusion.tasks import choice, gaps, generate, infill
-from lfm2_diffusion.tasks.checks import check_ids, cleaned, refuse_huge
-from lfm2_diffusion.tasks.gaps import Gap, Item
+from lfm2_diffusion.tasks import choice, generate, infill
 from lfm2_diffusion.tasks.labelling import LabelledText
 from lfm2_diffusion.tasks.layout import Layout, Planning
 

@@ -8,12 +8,12 @@ from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.plan import Task
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.request.checks import encode
+from lfm2_diffusion.request.prompt import Chat, Framing, Raw
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.structured.spec import GrammarSpec
-from lfm2_diffusion.tasks.checks import encode
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
-from lfm2_diffusion.tasks.prompt import Chat, Framing, Raw
 from lfm2_diffusion.text.detokenizer import StoppingCriteria, Trim
 
 # A middle of a fixed length ends where the model starts to write this much of the suffix itself.

@@ -10,11 +10,11 @@ from itertools import takewhile
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
+from lfm2_diffusion.decoding.distributions import draw
 from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.plan import Handover, Plan, Task
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.distributions import draw
 from lfm2_diffusion.tasks.generate import Generate
 from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 

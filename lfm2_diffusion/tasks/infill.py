@@ -8,20 +8,20 @@ from dataclasses import dataclass, replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.causal.gap_beams import SPARE_POSITIONS, LikelihoodSearch
 from lfm2_diffusion.decoding.decoder import Decoder
+from lfm2_diffusion.decoding.gap_edges import PlannedGap
+from lfm2_diffusion.decoding.masked.gaps import ConfidenceSearch
 from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks import gaps
-from lfm2_diffusion.tasks.checks import check_ids, encode, refuse
-from lfm2_diffusion.tasks.gap_beams import SPARE_POSITIONS, LikelihoodSearch
-from lfm2_diffusion.tasks.gap_edges import PlannedGap
-from lfm2_diffusion.tasks.gap_masks import ConfidenceSearch
-from lfm2_diffusion.tasks.gaps import Gap, Item, Opening
+from lfm2_diffusion.request import gaps
+from lfm2_diffusion.request.checks import check_ids, encode, refuse
+from lfm2_diffusion.request.gaps import Gap, Item, Opening
+from lfm2_diffusion.request.prompt import Framing, Raw
+from lfm2_diffusion.request.remask import with_surroundings
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
-from lfm2_diffusion.tasks.prompt import Framing, Raw
-from lfm2_diffusion.tasks.remask import with_surroundings
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 DEFAULT_MESSAGE = "Fill in the blank:"

@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
+from lfm2_diffusion.request.prompt import Framing
 from lfm2_diffusion.structured.spec import Label
-from lfm2_diffusion.tasks.prompt import Framing
 from lfm2_diffusion.tasks.scoring import IDLE_TEXT, NO_TEXT, in_words
 from lfm2_diffusion.text.chat import Message, Turn
 

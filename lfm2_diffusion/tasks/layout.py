@@ -7,10 +7,10 @@ from typing import TypeAlias
 from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.request.prompt import Chat, Framing, PromptEncoder, Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.structured.spec import GrammarSpec
-from lfm2_diffusion.tasks.prompt import Chat, Framing, PromptEncoder, Raw
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 from lfm2_diffusion.text.tokenizer import Tokenizer
 

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from lfm2_diffusion.decoding.causal.scoring import MAX_BRANCH_ROWS
+from lfm2_diffusion.decoding.masked.scheme import TRAILING_MASKS
 from lfm2_diffusion.decoding.params import DenoisingParams, EncodedPrompt, SpecialIds
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.schemes.masked import TRAILING_MASKS
-from lfm2_diffusion.decoding.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.conversion import NO_CHAT
+from lfm2_diffusion.request.checks import check_ids, in_use, refuse
+from lfm2_diffusion.request.prompt import Chat, PromptEncoder, Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.compiler import Compiled, compile_all
 from lfm2_diffusion.structured.vocabulary import Vocabulary
-from lfm2_diffusion.tasks.checks import check_ids, in_use, refuse
 from lfm2_diffusion.tasks.denoising import denoising_params, pick_mode
 from lfm2_diffusion.tasks.dispatch import lay_out_request
 from lfm2_diffusion.tasks.generate import Generate
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning, fixed_span
-from lfm2_diffusion.tasks.prompt import Chat, PromptEncoder, Raw
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.tasks.sampling import PENALTIES, Logprobs, loop_penalty, sampling_params
 from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer

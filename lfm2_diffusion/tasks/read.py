@@ -7,12 +7,12 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.conversion import NO_DENOISER
+from lfm2_diffusion.request.checks import check_ids
 from lfm2_diffusion.tasks import dispatch, generate
-from lfm2_diffusion.tasks.checks import check_ids
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 

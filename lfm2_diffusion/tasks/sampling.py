@@ -9,9 +9,9 @@ from lfm2_diffusion.decoding.loop_guard import LoopGuard, Source
 from lfm2_diffusion.decoding.params import SamplingParams
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.checks import check_ids, in_use
+from lfm2_diffusion.request.checks import check_ids, in_use
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.layout import Layout, Planning
-from lfm2_diffusion.tasks.request import Request
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias")
 RUNNERS_UP = 5

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 
 Ids = tuple[int, ...]
 

@@ -10,8 +10,8 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.request.request import MAX_SALT_LENGTH
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import MAX_SALT_LENGTH
 
 MAX_TEXTS = 64
 

@@ -11,13 +11,13 @@ from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.plan import Handover, Plan, Task
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.request.checks import cleaned
+from lfm2_diffusion.request.prompt import Framing, Offer
 from lfm2_diffusion.structured.spec import Form, GrammarSpec, written
 from lfm2_diffusion.tasks import generate
-from lfm2_diffusion.tasks.checks import cleaned
 from lfm2_diffusion.tasks.dispatch import lay_out_request, refuse_rivals
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning
-from lfm2_diffusion.tasks.prompt import Framing, Offer
 from lfm2_diffusion.tasks.scoring import IDLE_TEXT, NO_TEXT, Baseline, Ids, aside, log_complement, log_sum, total
 from lfm2_diffusion.text.chat import ChatTemplate, Turn
 from lfm2_diffusion.text.detokenizer import StoppingCriteria

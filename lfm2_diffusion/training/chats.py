@@ -8,8 +8,8 @@ from typing import Protocol
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.tasks.prompt import Raw
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.prompt import Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.sampling import Logprobs
 from lfm2_diffusion.training.prompts import Asked
 

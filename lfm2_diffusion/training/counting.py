@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lfm2_diffusion.decoding.speculative.counts import ORDERS, NgramCounts, context_keys
+from lfm2_diffusion.decoding.causal.speculative.counts import ORDERS, NgramCounts, context_keys
 from lfm2_diffusion.training.chats import Chat
 
 TEMPERATURE = 0.7  # each position counts for all its likeliest tokens, by their share at this temperature

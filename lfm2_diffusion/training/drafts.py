@@ -4,10 +4,10 @@ import random
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from lfm2_diffusion.decoding.schemes.causal import Causal
-from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics, Evidence
+from lfm2_diffusion.decoding.causal.scheme import Causal
+from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics, Evidence
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.training import scorer
 from lfm2_diffusion.training.chats import Chat, plan_answer, write_chats
 from lfm2_diffusion.training.counting import Counter

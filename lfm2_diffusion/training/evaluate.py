@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
+from lfm2_diffusion.request.prompt import Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Mode
-from lfm2_diffusion.tasks.prompt import Raw
-from lfm2_diffusion.tasks.request import Request
 
 ANSWER_TOKENS, WHOLE_TOKENS, SAMPLE_TOKENS = 64, 256, 24
 

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from safetensors.torch import save
 
-from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics
+from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import conversion, drafts_file, lora
 from lfm2_diffusion.models.conversion import Conversion

@@ -13,8 +13,8 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.prompt import Raw
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.prompt import Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.text.chat import Message
 
 HELD_OUT = 8

@@ -10,11 +10,9 @@ import torch
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
-from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.params import SamplingParams
-from lfm2_diffusion.decoding.speculative.masks import LISTED, MaskProposer
-from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
-from lfm2_diffusion.decoding.speculative.rescoring import (
+from lfm2_diffusion.decoding.causal.speculative.masks import LISTED, MaskProposer
+from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
+from lfm2_diffusion.decoding.causal.speculative.rescoring import (
     SLOT_FEATURES,
     TOKEN_FEATURES,
     Evidence,
@@ -22,6 +20,8 @@ from lfm2_diffusion.decoding.speculative.rescoring import (
     Features,
     Scorer,
 )
+from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.params import SamplingParams
 from lfm2_diffusion.training.chats import Chat
 
 GUESSES = (1, 2, 2, 3, 3, 4)  # of a branch, about as often as a tree has them

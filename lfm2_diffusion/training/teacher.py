@@ -7,7 +7,7 @@ from itertools import islice
 
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.models.model import Model
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.training.canvases import padding_id
 from lfm2_diffusion.training.chats import Chat

@@ -10,9 +10,9 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classified
 from lfm2_diffusion.tasks.extract.fields import Extracted
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.detokenizer import FinishReason, used_length
 
 FORMAT = 1

@@ -8,7 +8,7 @@ from flask.typing import ResponseReturnValue
 
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place, Step
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short

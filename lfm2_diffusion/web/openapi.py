@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification
 from lfm2_diffusion.tasks.extract.request import Extraction
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, ExtractReply, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.responses import ResponsesBody

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Penalties, Sampling
 from lfm2_diffusion.backends.sampler import sample_tokens
-from lfm2_diffusion.tasks.distributions import Distributions
+from lfm2_diffusion.decoding.distributions import Distributions
 from lfm2_diffusion.web.lines import ECHOED, first_line, frame_line
 from tests.decoding.scripted import play
 

@@ -6,8 +6,8 @@ import pytest
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.decoding.plan import Task
+from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.tasks.layout import Layout
-from lfm2_diffusion.tasks.prompt import Raw
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 PROMPT, TEXT = Raw("Where is Rome?"), "Rome is in Italy."

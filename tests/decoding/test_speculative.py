@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.causal.speculative.budget import RowBudget
+from lfm2_diffusion.decoding.causal.speculative.ngram import MAX_MATCHES, NgramProposer
+from lfm2_diffusion.decoding.causal.speculative.proposer import combined
 from lfm2_diffusion.decoding.load import Load
-from lfm2_diffusion.decoding.speculative.budget import RowBudget
-from lfm2_diffusion.decoding.speculative.ngram import MAX_MATCHES, NgramProposer
-from lfm2_diffusion.decoding.speculative.proposer import combined
 from tests.decoding.scripted import play, views
 
 WORDS = list(range(400, 600))

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.engine import batcher as module
+from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.tasks.dispatch import lay_out_request
-from lfm2_diffusion.tasks.prompt import Raw
 from lfm2_diffusion.tasks.read import ReadRequest
 
 pytestmark = pytest.mark.skipif(usable_kernels() == ["torch"], reason="only the native kernels keep every bit")

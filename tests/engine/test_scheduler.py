@@ -6,8 +6,8 @@ import pytest
 from lfm2_diffusion.engine import job as module
 from lfm2_diffusion.engine.job import Place, ServiceError, Step
 from lfm2_diffusion.engine.scheduler import Scheduler, most_open_jobs
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Request
 from tests.serving import eventually
 from tests.web.scripted import engine_for
 

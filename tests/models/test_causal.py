@@ -12,8 +12,8 @@ from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.models import causal as family
+from lfm2_diffusion.request.prompt import Chat, Raw
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.prompt import Chat, Raw
 from tests.causal_checkpoints import LLAMA2, LLAMA3_ROPE, TEMPLATES, TYPES, ZEPHYR, write, write_sentencepiece
 from tests.checkpoints import edit_config, edit_tensors, read
 from tests.passes import causal, float_backend, relative_error, run, some_ids

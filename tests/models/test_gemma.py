@@ -16,8 +16,8 @@ from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.gemma import GemmaBackend
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.models import hub
+from lfm2_diffusion.request.prompt import Chat, Raw
 from lfm2_diffusion.tasks.dispatch import lay_out_request
-from lfm2_diffusion.tasks.prompt import Chat, Raw
 from lfm2_diffusion.tasks.read import ReadRequest
 from lfm2_diffusion.tasks.sampling import Logprobs
 from tests.gemma_checkpoint import EOS, MASK, THOUGHT_END, THOUGHT_START, TURN_END, WINDOW, small_gemma

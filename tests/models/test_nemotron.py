@@ -13,9 +13,9 @@ from lfm2_diffusion import load
 from lfm2_diffusion.models import llama
 from lfm2_diffusion.models.lora import Lora
 from lfm2_diffusion.models.nemotron import NemotronConfig
-from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.request.prompt import Raw
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.read import ReadRequest
-from lfm2_diffusion.tasks.request import Request
 from tests.checkpoints import read, small_nemotron
 from tests.passes import both_ways, causal, float_backend, run, some_ids
 

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.schemes.masked import TRAILING_MASKS
+from lfm2_diffusion.decoding.masked.scheme import TRAILING_MASKS
 from lfm2_diffusion.engine import cache_check
 from lfm2_diffusion.quantization.samples import read_chats
-from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.tasks.read import ReadRequest
 from tests import open_checkpoints
 from tests.checkpoints import edit_config, read

@@ -15,8 +15,8 @@ from lfm2_diffusion import Request
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.quantization.calibration import full_check
 from lfm2_diffusion.quantization.samples import read_chats
+from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.prompt import Raw
 from tests.checkpoints import read
 from tests.passes import both_ways, causal, float_backend, run
 

@@ -7,7 +7,7 @@ import pytest
 
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.backends.passes import Pass, Traits
-from lfm2_diffusion.decoding.schemes.bidirectional import Bidirectional
+from lfm2_diffusion.decoding.masked.bidirectional import Bidirectional
 from lfm2_diffusion.decoding.sequence import DecodeState
 from lfm2_diffusion.errors import RequestError
 

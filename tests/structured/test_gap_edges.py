@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Pass, SampledToken
-from lfm2_diffusion.tasks.branches import Branch, branching
-from lfm2_diffusion.tasks.gap_edges import Edges
-from lfm2_diffusion.tasks.gap_preview import NEAR_TOKENS
-from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.decoding.branches import Branch, branching
+from lfm2_diffusion.decoding.causal.gap_preview import NEAR_TOKENS
+from lfm2_diffusion.decoding.gap_edges import Edges
+from lfm2_diffusion.request.prompt import Raw
 
 TEXT = "def the_capital(x):\r\n\tif x:\n        return 'Paris 語😀'\n\n    the capital of France\n"
 FRANCE = "What is the capital of France?"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.request.prompt import Raw
 
 TEXTS = st.sampled_from(["    a = 1\n", " Paris", "Answer: ", "is ", "[/Answer]", "語...", "\n", "(", " STOP "])
 GAPS = st.sampled_from([{}, {"max_tokens": 2}, {"min_tokens": 0, "max_tokens": 3}, {"regex": "[0-9]/x"}])

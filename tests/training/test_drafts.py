@@ -15,10 +15,10 @@ from safetensors.numpy import load_file, save_file
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import SampledToken
-from lfm2_diffusion.decoding.speculative.counts import ORDERS
-from lfm2_diffusion.decoding.speculative.masks import MaskProposer
-from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
-from lfm2_diffusion.decoding.speculative.rescoring import Evidence, FeatureReader, RescoringProposer
+from lfm2_diffusion.decoding.causal.speculative.counts import ORDERS
+from lfm2_diffusion.decoding.causal.speculative.masks import MaskProposer
+from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
+from lfm2_diffusion.decoding.causal.speculative.rescoring import Evidence, FeatureReader, RescoringProposer
 from lfm2_diffusion.models import drafts_file
 from lfm2_diffusion.training import counting, drafts, scorer
 from lfm2_diffusion.training.chats import Chat

@@ -12,7 +12,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Traits
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress
 from lfm2_diffusion.errors import LoadError

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web import create_app
 from lfm2_diffusion.web.body import parse_object
 from lfm2_diffusion.web.encoding import json_line

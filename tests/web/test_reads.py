@@ -8,7 +8,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from lfm2_diffusion import Request
-from lfm2_diffusion.tasks.prompt import Raw
+from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.tasks.read import ReadRequest
 from lfm2_diffusion.tasks.sampling import Logprobs
 from tests.web.raw import user

@@ -17,8 +17,8 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Step
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.dispatch import lay_out_request, lay_out_structured
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.web.body import validate
 from lfm2_diffusion.web.errors import Failure

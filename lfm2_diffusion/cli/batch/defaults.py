@@ -10,10 +10,10 @@ from lfm2_diffusion.cli.batch.rows import TABLES, read_rows
 from lfm2_diffusion.cli.batch.tables import PROMPT
 from lfm2_diffusion.cli.options import checked, shared_options
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification, check_examples
 from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.labelling import LabelledText
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.web.body import parse_object, validate
 
 

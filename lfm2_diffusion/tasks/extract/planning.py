@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
+from lfm2_diffusion.decoding.causal.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.decoding.plan import Plan
-from lfm2_diffusion.decoding.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.checks import cleaned, refuse_huge
+from lfm2_diffusion.request.checks import cleaned, refuse_huge
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.extract import wording
 from lfm2_diffusion.tasks.extract.fields import FilledText, Item, WantedField
 from lfm2_diffusion.tasks.extract.spans import MAX_SPAN_TOKENS, Passage
@@ -16,7 +17,6 @@ from lfm2_diffusion.tasks.extract.values import Converter
 from lfm2_diffusion.tasks.extract.wording import Record
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.request import Request
 from lfm2_diffusion.tasks.scoring import Baseline, Ids
 from lfm2_diffusion.tasks.texts import blaming
 from lfm2_diffusion.text.detokenizer import StoppingCriteria

@@ -12,7 +12,7 @@ from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.plan import Task
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
 from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_SPAN_TOKENS, Candidate, Passage, Span, SpanSearch

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from lfm2_diffusion.request.prompt import Framing
 from lfm2_diffusion.tasks.extract.fields import WantedField
-from lfm2_diffusion.tasks.prompt import Framing
 from lfm2_diffusion.tasks.scoring import IDLE_TEXT, NO_TEXT, in_words
 
 Record = tuple[str, Mapping[str, str]]  # a text, and by subject what its line says

@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.job import Job, Place, Step
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.request import MAX_MESSAGES, Integer
+from lfm2_diffusion.request.request import MAX_MESSAGES, Integer
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.openai.bodies import Body, Lenient, as_text_part

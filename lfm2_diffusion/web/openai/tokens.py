@@ -7,8 +7,8 @@ from pydantic import Field
 
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
-from lfm2_diffusion.tasks.checks import check_ids
-from lfm2_diffusion.tasks.request import MAX_MESSAGES, Request
+from lfm2_diffusion.request.checks import check_ids
+from lfm2_diffusion.request.request import MAX_MESSAGES, Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.gate import Gate
 from lfm2_diffusion.web.openai.bodies import ChatMessage, Lenient, chat_of

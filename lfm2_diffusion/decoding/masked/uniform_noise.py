@@ -21,7 +21,7 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, logits_of
 from lfm2_diffusion.decoding.params import DenoisingParams, SamplingParams
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes.scheme import Pace, Scheme
+from lfm2_diffusion.decoding.scheme import Pace, Scheme
 
 COLDEST_SCALE = 0.01  # of the schedule, by a request's temperature: far below it, logits overflow
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution

@@ -5,15 +5,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling, Traits
-from lfm2_diffusion.decoding import autoregressive, blocks, scoring
+from lfm2_diffusion.decoding import reading
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.causal import autoregressive, blocks, scoring
+from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics
+from lfm2_diffusion.decoding.causal.speculative.verify import SpeculativeDecoder
 from lfm2_diffusion.decoding.decoder import Decoder, Passes
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.schemes import reading
-from lfm2_diffusion.decoding.schemes.scheme import Scheme, TypicalChat, many_of, with_masks
-from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics
-from lfm2_diffusion.decoding.speculative.verify import SpeculativeDecoder
+from lfm2_diffusion.decoding.scheme import Scheme, TypicalChat, many_of, with_masks
 from lfm2_diffusion.settings import Mode
 
 TYPICAL_BLOCKS, TYPICAL_BLOCK_SIZE = 3, 16  # in a chat; at least

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, sampled
-from lfm2_diffusion.decoding.schemes.masked import Masked
-from lfm2_diffusion.decoding.schemes.scheme import TypicalChat, many_of, with_masks
+from lfm2_diffusion.decoding.masked.scheme import Masked
+from lfm2_diffusion.decoding.scheme import TypicalChat, many_of, with_masks
 from lfm2_diffusion.decoding.unmask import EvenPace, TimedPace, reveal_some
 
 

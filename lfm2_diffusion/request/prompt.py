@@ -7,8 +7,8 @@ from typing import NamedTuple
 from lfm2_diffusion.decoding.params import EncodedPrompt
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.checks import check_ids, cleaned, encode, refuse_huge
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.checks import check_ids, cleaned, encode, refuse_huge
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.text.chat import ChatTemplate, Message, Turn
 from lfm2_diffusion.text.tokenizer import Tokenizer
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Logits, Sampling
+from lfm2_diffusion.decoding.branches import Branch, branching
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.causal.gap_preview import PREVIEW_TOKENS, Preview
 from lfm2_diffusion.decoding.decoder import Passes, logits_of, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.distributions import Distributions, draw
+from lfm2_diffusion.decoding.gap_edges import Candidate, Edges, Ending, Filling, PlannedGap, show
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.tasks.branches import Branch, branching
-from lfm2_diffusion.tasks.distributions import Distributions, draw
-from lfm2_diffusion.tasks.gap_edges import Candidate, Edges, Ending, Filling, PlannedGap, show
-from lfm2_diffusion.tasks.gap_preview import PREVIEW_TOKENS, Preview
 
 BEAMS, BEAM_ROWS = 8, 40
 BEAM_MARGIN = 6.0  # how far a beam may fall behind the best one

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from lfm2_diffusion.decoding.gap_edges import Edges
 from lfm2_diffusion.decoding.params import DecodeParams
-from lfm2_diffusion.tasks.gap_edges import Edges
 
 PREVIEW_TOKENS = 96
 NEAR_TOKENS = 128  # of the prompt, which follow the preview

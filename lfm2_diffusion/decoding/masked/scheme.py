@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Traits
+from lfm2_diffusion.decoding import reading
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, Passes, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.schemes import reading
-from lfm2_diffusion.decoding.schemes.scheme import Scheme
+from lfm2_diffusion.decoding.scheme import Scheme
 
 TRAILING_MASKS = 4  # behind the longest answer that is scored, so that none has to end the text
 

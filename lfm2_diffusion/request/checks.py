@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
-from lfm2_diffusion.tasks.request import Request
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.text.chat import clean, has_piled_marks
 from lfm2_diffusion.text.tokenizer import Tokenizer
 

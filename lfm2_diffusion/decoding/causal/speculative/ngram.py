@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
-from lfm2_diffusion.decoding.speculative.proposer import Proposal
+from lfm2_diffusion.decoding.causal.speculative.proposer import Proposal
 
 # By place in the source, how many tokens before it equal the last ones of the text.
 Matches: TypeAlias = dict[int, int]

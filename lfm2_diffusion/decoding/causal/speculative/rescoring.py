@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lfm2_diffusion.decoding.speculative.counts import ORDERS, Context, NgramCounts
-from lfm2_diffusion.decoding.speculative.masks import MaskProposer
-from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
-from lfm2_diffusion.decoding.speculative.proposer import Proposal
+from lfm2_diffusion.decoding.causal.speculative.counts import ORDERS, Context, NgramCounts
+from lfm2_diffusion.decoding.causal.speculative.masks import MaskProposer
+from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
+from lfm2_diffusion.decoding.causal.speculative.proposer import Proposal
 
 Floats = NDArray[np.float32]
 

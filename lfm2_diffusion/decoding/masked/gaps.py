@@ -11,8 +11,8 @@ from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes, logits_of, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.tasks.distributions import Distributions, draw
-from lfm2_diffusion.tasks.gap_edges import Candidate, Edges, Filling, PlannedGap, show
+from lfm2_diffusion.decoding.distributions import Distributions, draw
+from lfm2_diffusion.decoding.gap_edges import Candidate, Edges, Filling, PlannedGap, show
 
 LENGTHS = (*range(1, 13), 16, 24, 32, 48, 64)  # that are tried as masks
 EXPECTED_TOKENS = 2

@@ -6,8 +6,8 @@ from itertools import islice
 from statistics import fmean
 
 from lfm2_diffusion.backends.passes import SampledToken
+from lfm2_diffusion.decoding.causal.speculative.proposer import Proposal
 from lfm2_diffusion.decoding.params import SamplingParams
-from lfm2_diffusion.decoding.speculative.proposer import Proposal
 
 LISTED, RUNNERS_UP = 16, 8  # tokens of a mask; of the causal row before the masks
 CANDIDATES = 4  # for a slot

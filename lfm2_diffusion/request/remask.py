@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from lfm2_diffusion.tasks.gaps import USUAL_TOKENS, Edit, Gap, Item
+from lfm2_diffusion.request.gaps import USUAL_TOKENS, Edit, Gap, Item
 from lfm2_diffusion.text.detokenizer import slot_texts
 from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 

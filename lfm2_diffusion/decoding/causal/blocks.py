@@ -3,11 +3,11 @@
 import itertools
 
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.causal.verified import VerifiedDenoising
 from lfm2_diffusion.decoding.decoder import Decoder, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.unmask import EvenPace, reveal_some
-from lfm2_diffusion.decoding.verified import VerifiedDenoising
 
 
 def denoise(canvas: Canvas, denoiser: Denoiser) -> Decoder:

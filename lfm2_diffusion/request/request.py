@@ -8,9 +8,9 @@ from pydantic.json_schema import SkipJsonSchema
 from lfm2_diffusion.decoding.orders import OrderName, Ranking
 from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.fields import NullIsDefault
+from lfm2_diffusion.request.gaps import Gap
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.spec import GrammarSpec, ResponseFormat, StructuredOutputs
-from lfm2_diffusion.tasks.gaps import Gap
 from lfm2_diffusion.text.chat import Message
 
 MAX_MESSAGES = 512

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Sampling, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
+from lfm2_diffusion.decoding.causal.speculative.budget import RowBudget
+from lfm2_diffusion.decoding.causal.speculative.masks import LISTED, MaskProposer
+from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
+from lfm2_diffusion.decoding.causal.speculative.proposer import Proposer, combined
+from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics, FeatureReader, RescoringProposer
+from lfm2_diffusion.decoding.causal.speculative.tree import Branches, Draft, Node, Path, Tree
 from lfm2_diffusion.decoding.decoder import Decoder, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.speculative.budget import RowBudget
-from lfm2_diffusion.decoding.speculative.masks import LISTED, MaskProposer
-from lfm2_diffusion.decoding.speculative.ngram import NgramProposer
-from lfm2_diffusion.decoding.speculative.proposer import Proposer, combined
-from lfm2_diffusion.decoding.speculative.rescoring import DraftStatistics, FeatureReader, RescoringProposer
-from lfm2_diffusion.decoding.speculative.tree import Branches, Draft, Node, Path, Tree
 from lfm2_diffusion.structured.grammar import Matcher
 
 
