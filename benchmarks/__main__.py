@@ -12,24 +12,12 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks import (
-    batching,
-    bidirectional,
-    denoising,
-    fidelity,
-    footprint,
-    infill,
-    levers,
-    modes,
-    passes,
-    public_fields,
-    public_labels,
-    public_tools,
-    serving,
-    shapes,
-    whole_answers,
-)
+from benchmarks.accuracy import bidirectional, denoising, fidelity, infill, shapes, whole_answers
+from benchmarks.accuracy import fields as public_fields
+from benchmarks.accuracy import labels as public_labels
+from benchmarks.accuracy import tools as public_tools
 from benchmarks.public_sets import PublicSets
+from benchmarks.speed import batching, footprint, levers, modes, passes, serving
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 

@@ -7,8 +7,9 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import fidelity, llama_cpp
-from benchmarks.modes import CHAT, CLIENTS, EDITS, LONG, OURS, best_peer, rate
+from benchmarks.accuracy import fidelity
+from benchmarks.peers import llama_cpp
+from benchmarks.speed.modes import CHAT, CLIENTS, EDITS, LONG, OURS, best_peer, rate
 from lfm2_diffusion.engine.timing import Figures
 
 PANELS = (CHAT, LONG, EDITS, f"{CLIENTS} clients")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks import llama_cpp, random_checkpoint
-from benchmarks.baseline import Baseline
-from benchmarks.floor import Floor
+from benchmarks import random_checkpoint
+from benchmarks.peers import llama_cpp
+from benchmarks.peers.baseline import Baseline
+from benchmarks.speed.floor import Floor
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.models.model import Checkpoint

@@ -11,23 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import (
-    batching,
-    bidirectional,
-    chart,
-    fidelity,
-    footprint,
-    modes,
-    passes,
-    peers,
-    prompts,
-    serving,
-    shapes,
-)
+from benchmarks import chart, peers, prompts
 from benchmarks.__main__ import main, markdown
-from benchmarks.baseline import Baseline
-from benchmarks.eager import BlockCache
-from benchmarks.floor import Arithmetic, Floor
+from benchmarks.accuracy import bidirectional, fidelity, shapes
+from benchmarks.peers.baseline import Baseline
+from benchmarks.peers.eager import BlockCache
+from benchmarks.speed import batching, footprint, modes, passes, serving
+from benchmarks.speed.floor import Arithmetic, Floor
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.backends.passes import Pass

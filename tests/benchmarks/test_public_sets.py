@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from benchmarks import public_fields, public_labels, whole_answers
 from benchmarks.__main__ import main
+from benchmarks.accuracy import fields as public_fields
+from benchmarks.accuracy import labels as public_labels
+from benchmarks.accuracy import whole_answers
 from benchmarks.public_sets import PublicSets, Row
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.denoising import watch
+from benchmarks.accuracy.denoising import watch
 from lfm2_diffusion import Request
 from lfm2_diffusion.tasks.read import ReadRequest
 from tests.decoding.scripted import play, views

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from benchmarks.bidirectional import answer
+from benchmarks.accuracy.bidirectional import answer
 from benchmarks.prompts import open_questions
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.engine.proof import trials

@@ -7,10 +7,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.denoising import watch
-from benchmarks.judge import doubled_words, judge
+from benchmarks.accuracy.denoising import watch
+from benchmarks.accuracy.judge import doubled_words, judge
+from benchmarks.accuracy.whole_answers import loops
 from benchmarks.prompts import open_questions
-from benchmarks.whole_answers import loops
 from lfm2_diffusion import Request
 from lfm2_diffusion.engine.loading import Loader
 from lfm2_diffusion.quantization.calibration import full_check

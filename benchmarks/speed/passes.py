@@ -5,8 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from benchmarks.floor import Arithmetic, Floor
-from benchmarks.peers import Logits, peers
+from benchmarks.peers.runtimes import Logits, peers
+from benchmarks.speed.floor import Arithmetic, Floor
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.engine.timing import Figures, medians, random_pass

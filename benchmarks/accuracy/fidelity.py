@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks import llama_cpp
+from benchmarks.peers import llama_cpp
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.engine.timing import Figures

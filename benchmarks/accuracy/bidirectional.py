@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from benchmarks import prompts
-from benchmarks.denoising import watch
-from benchmarks.judge import doubled_words, judge
-from benchmarks.modes import race, rate, total
-from benchmarks.peers import Logits, peers
+from benchmarks.accuracy.denoising import watch
+from benchmarks.accuracy.judge import doubled_words, judge
+from benchmarks.accuracy.whole_answers import loops
+from benchmarks.peers.runtimes import Logits, peers
+from benchmarks.speed.modes import race, rate, total
 from benchmarks.subject import Subject
-from benchmarks.whole_answers import loops
 from lfm2_diffusion import load
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Pass, Result, Traits

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks import prompts
-from benchmarks.judge import doubled_words, judge
-from benchmarks.modes import race, rate, total
+from benchmarks.accuracy.judge import doubled_words, judge
+from benchmarks.speed.modes import race, rate, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.timing import Figures

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchmarks import prompts
-from benchmarks.modes import total
+from benchmarks.speed.modes import total
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.request.request import Request

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from benchmarks import llama_cpp, prompts
-from benchmarks.serving import last_line
+from benchmarks import prompts
+from benchmarks.peers import llama_cpp
+from benchmarks.speed.serving import last_line
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures, medians
 from lfm2_diffusion.request.request import Request

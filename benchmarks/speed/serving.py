@@ -11,8 +11,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.floor import Arithmetic
-from benchmarks.passes import BASELINE, OURS, PRODUCTS
+from benchmarks.speed.floor import Arithmetic
+from benchmarks.speed.passes import BASELINE, OURS, PRODUCTS
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.passes import Pass, SampledToken
 from lfm2_diffusion.engine.timing import Figures, medians, random_pass

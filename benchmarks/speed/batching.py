@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import prompts
-from benchmarks.modes import CLIENTS, ours
+from benchmarks.speed.modes import CLIENTS, ours
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
 

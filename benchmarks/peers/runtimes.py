@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.eager import Eager, embed
+from benchmarks.peers.eager import Eager, embed
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.engine.timing import random_pass
 from lfm2_diffusion.models.model import Checkpoint

@@ -10,8 +10,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks import llama_cpp
-from benchmarks.serving import PROMPT_TOKENS, arithmetic_of, ask
+from benchmarks.peers import llama_cpp
+from benchmarks.speed.serving import PROMPT_TOKENS, arithmetic_of, ask
 from benchmarks.subject import Subject
 from lfm2_diffusion.backends.network import Network
 from lfm2_diffusion.engine.timing import Figures, medians

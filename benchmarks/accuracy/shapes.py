@@ -4,9 +4,9 @@ import json
 import tomllib
 from functools import partial
 
-from benchmarks import llama_cpp
-from benchmarks.modes import ours, race, total
+from benchmarks.peers import llama_cpp
 from benchmarks.prompts import CASES, MAX_TOKENS
+from benchmarks.speed.modes import ours, race, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
 from lfm2_diffusion.request.request import Request

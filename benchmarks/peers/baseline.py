@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao import quantization
 
-from benchmarks.eager import BlockCache, Eager, embed
+from benchmarks.peers.eager import BlockCache, Eager, embed
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Pass, Result, Traits
 from lfm2_diffusion.engine.timing import random_pass

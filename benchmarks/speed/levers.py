@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks import prompts
-from benchmarks.modes import race, rate, total
+from benchmarks.speed.modes import race, rate, total
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.causal.scheme import Causal
 from lfm2_diffusion.engine.engine import Engine

@@ -1,0 +1,1 @@
+"""How good the answers, labels, fields and gaps are, on trained models."""
