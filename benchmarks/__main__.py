@@ -12,10 +12,7 @@ from functools import partial
 from os import environ
 from pathlib import Path
 
-from benchmarks.accuracy import bidirectional, denoising, fidelity, infill, shapes, whole_answers
-from benchmarks.accuracy import fields as public_fields
-from benchmarks.accuracy import labels as public_labels
-from benchmarks.accuracy import tools as public_tools
+from benchmarks.accuracy import bidirectional, denoising, fidelity, fields, infill, labels, shapes, tools, whole_answers
 from benchmarks.public_sets import PublicSets
 from benchmarks.speed import batching, footprint, levers, modes, passes, serving
 from benchmarks.subject import Subject
@@ -46,9 +43,9 @@ MEASURES = {
     "gaps": (infill.measure_gaps, infill.table),
     "library": (infill.measure_library, infill.table),
     "human-eval": (infill.measure_human_eval, infill.table),
-    "labels": (public_labels.measure, public_labels.table),
-    "fields": (public_fields.measure, public_fields.table),
-    "tools": (public_tools.measure, public_tools.table),
+    "labels": (labels.measure, labels.table),
+    "fields": (fields.measure, fields.table),
+    "tools": (tools.measure, tools.table),
 }
 
 
@@ -99,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--only-chat", action="store_true", help="for `modes`")
     parser.add_argument("--data", type=Path, help="the folder of the public sets")
     parser.add_argument("--part", choices=["tune", "test"], default="test", help="of those sets")
-    parser.add_argument("--bart", action="store_true", help=f"{public_labels.PEER} as a peer in `labels`")
+    parser.add_argument("--bart", action="store_true", help=f"{labels.PEER} as a peer in `labels`")
     parser.add_argument("--prompts", type=int, help="fewer of each kind")
     parser.add_argument("--avx2", action="store_true", help="hold our kernel and the baseline to AVX2")
     parser.add_argument("--threads", type=int, default=2)

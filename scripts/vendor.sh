@@ -6,5 +6,5 @@ static=lfm2_diffusion/static
 "$1" node_modules/streaming-markdown/license $static/vendor/smd.LICENSE
 "$1" node_modules/lz-string/libs/lz-string.min.js $static/vendor/lz-string.js
 "$1" node_modules/lz-string/LICENSE $static/vendor/lz-string.LICENSE
-"$1" node_modules/gifenc/dist/gifenc.esm.js $static/export/gifenc.js
-"$1" node_modules/gifenc/LICENSE.md $static/export/gifenc.LICENSE
+"$1" node_modules/gifenc/dist/gifenc.esm.js $static/sharing/export/gifenc.js
+"$1" node_modules/gifenc/LICENSE.md $static/sharing/export/gifenc.LICENSE

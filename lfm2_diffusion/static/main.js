@@ -1,16 +1,17 @@
 /** Wires the page together. */
-import { ACTIVITIES } from "./activities.js";
-import { keepChat } from "./chats.js";
-import { draft, focusPrompt, hint, offer, refreshComposer, setDraft, startComposer } from "./composer.js";
-import { button, byId, guardDoubleClicks } from "./dom.js";
-import { acceptGuests } from "./guests.js";
-import { stopJob } from "./job.js";
-import { playRecording } from "./recording.js";
-import { denoises, look, model, Refusal, server } from "./server.js";
-import { buildSettings } from "./settings.js";
-import { notify } from "./status.js";
-import { keepTab } from "./tab.js";
-import { showView, startViews, threads, view } from "./views.js";
+
+import { playRecording } from "./canvas/recording.js";
+import { keepChat } from "./chat/chats.js";
+import { acceptGuests } from "./sharing/guests.js";
+import { keepTab } from "./sharing/tab.js";
+import { stopJob } from "./stream/job.js";
+import { denoises, look, model, Refusal, server } from "./stream/server.js";
+import { draft, focusPrompt, hint, offer, refreshComposer, setDraft, startComposer } from "./ui/composer.js";
+import { button, byId, guardDoubleClicks } from "./ui/dom.js";
+import { buildSettings } from "./ui/settings.js";
+import { notify } from "./ui/status.js";
+import { ACTIVITIES } from "./views/activities.js";
+import { showView, startViews, threads, view } from "./views/views.js";
 
 const NO_CHAT =
 	"This model cannot chat until “lfm2-diffusion convert” teaches it. As it is, it fills gaps and finds labels and fields.";

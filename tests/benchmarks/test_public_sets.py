@@ -5,9 +5,7 @@ import json
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.accuracy import fields as public_fields
-from benchmarks.accuracy import labels as public_labels
-from benchmarks.accuracy import whole_answers
+from benchmarks.accuracy import fields, labels, whole_answers
 from benchmarks.public_sets import PublicSets, Row
 
 
@@ -17,13 +15,13 @@ def folder(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    for intent in public_labels.DOES:
+    for intent in labels.DOES:
         rows = [{"data": [{"text": f"{number} in "}, {"text": "Rome", "entity": "city"}]} for number in range(4)]
         write(f"snips/validate_{intent}.json", json.dumps({intent: rows}))
     write("banking77/test.csv", "text,category\n" + "".join(f"Card {row},topic_{row // 4}\n" for row in range(40)))
     turns = [
         {"userInput": {"text": f"Al {row}"}, "labels": [{"slot": slot, "valueSpan": {"endIndex": 2}} for slot in slots]}
-        for slots in public_fields.EXAMPLE_SLOTS
+        for slots in fields.EXAMPLE_SLOTS
         for row in range(4)
     ]
     write("restaurant8k/test.json", json.dumps([*turns, turns[0] | {"context": {"requestedSlots": ["time"]}}]))
@@ -45,7 +43,7 @@ def test_the_parts_share_no_row_and_spans_are_read(folder):
 def test_a_value_is_found_if_it_overlaps_and_is_not_much_longer(span, found):
     result = {"spans": {"people": [span] if span else []}, "values": {"people": "?"}, "confidence": {"people": 1}}
     assert (
-        public_fields.marks(Row("for 5 people at nine o'clock", "", {"people": (4, 5)}), "people", result)["found"]
+        fields.marks(Row("for 5 people at nine o'clock", "", {"people": (4, 5)}), "people", result)["found"]
         is found
     )
 

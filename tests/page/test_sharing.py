@@ -72,7 +72,7 @@ def test_a_link_that_is_cut_anywhere_or_encoded_twice_is_called_damaged(visitor)
     request = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "canvas": [300, None]})
     old = "#" + urlencode({"v": 1, "request": request, "model": "smol+adapter"})
     script = """async ([fragments, model]) => {
-        const { readLink, checkModel } = await import("./static/link.js");
+        const { readLink, checkModel } = await import("./static/sharing/link.js");
         return fragments.map(fragment => {
             try { checkModel(readLink(fragment), { model }) } catch (error) { return error.message }
         });

@@ -105,9 +105,9 @@ class Visitor:
         self.button("Send").click()
 
     def call(self, module, name, *arguments):
-        """A function of the page's. For a refusal, its message."""
+        """A function of one of the views. For a refusal, its message."""
         script = """async ([module, name, given]) => {
-            const functions = await import(`./static/${module}.js`);
+            const functions = await import(`./static/views/${module}.js`);
             try { return functions[name](...given) } catch (error) { return error.message }
         }"""
         return self.page.evaluate(script, [module, name, list(arguments)])

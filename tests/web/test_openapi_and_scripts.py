@@ -73,7 +73,7 @@ def test_the_openapi_document_fits_real_requests_and_lines(toy_server):
     ],
 )
 def test_the_page_declares_no_field_that_the_server_lacks(interface, source):
-    declarations = (ROOT / "lfm2_diffusion/static/wire.d.ts").read_text()
+    declarations = (ROOT / "lfm2_diffusion/static/stream/wire.d.ts").read_text()
     body = re.search(rf"interface {interface} [^\n]*{{\n(.*?)\n}}", declarations, re.DOTALL)[1]
     declared = set(re.findall(r"^\t(\w+)", body, re.MULTILINE))
     assert declared and declared <= set(getattr(source, "model_fields", source.__annotations__))
