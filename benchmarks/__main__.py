@@ -41,6 +41,7 @@ MEASURES = {
     "forms": (shapes.measure_forms, shapes.forms_table),
     "grammar": (shapes.measure_grammar, shapes.grammar_table),
     "gaps": (infill.measure_gaps, infill.table),
+    "news": (infill.measure_news, infill.table),
     "library": (infill.measure_library, infill.table),
     "human-eval": (infill.measure_human_eval, infill.table),
     "labels": (labels.measure, labels.table),
@@ -70,7 +71,7 @@ def main(argv: Sequence[str]) -> None:
                 measure = partial(denoising.measure, settings=arguments.settings)
             elif name == "settings":
                 measure = partial(measure, settings=arguments.settings, part=arguments.part)
-            elif name in ("labels", "fields", "tools"):
+            elif name in ("labels", "fields", "tools", "news"):
                 sets = PublicSets(arguments.data or sys.exit(f"`{name}` needs --data."), arguments.part)
                 measure = partial(measure, sets=sets, **{"with_peer": arguments.bart} if name == "labels" else {})
             figures = measure(subject)

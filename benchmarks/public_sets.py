@@ -5,6 +5,7 @@ Every fourth row is for tuning, and supplies the examples. The figures in the do
 
 import csv
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 RESTAURANT_SLOTS = ("people", "time", "date", "first_name", "last_name")
 LONGEST_CHAT = 300  # characters
+SUMMARIZE, SENTENCE_WORDS = "Summarize: ", range(12, 31)
 
 
 class Row(NamedTuple):
@@ -80,3 +82,13 @@ class PublicSets:
         """Spec-Bench's short first turns."""
         turns = part_of([first for first, *_ in spec_bench(self.folder)], self.part)
         return [turn for turn in turns if len(turn) < LONGEST_CHAT]
+
+    def news(self) -> list[str]:
+        """The sentences of middling length in Spec-Bench's articles."""
+        articles = [
+            first.removeprefix(SUMMARIZE) for first, *_ in spec_bench(self.folder) if first.startswith(SUMMARIZE)
+        ]
+        sentences = (
+            one for text in part_of(articles, self.part) for one in re.split(r"(?<=[a-z][.?!]) +(?=[A-Z])", text)
+        )
+        return [sentence for sentence in sentences if len(sentence.split()) in SENTENCE_WORDS]

@@ -1,5 +1,8 @@
 """`extract` on restaurant8k's slots, and on those of SNIPS."""
 
+import time
+from statistics import fmean
+
 from benchmarks.prompts import spread
 from benchmarks.public_sets import RESTAURANT_SLOTS, PublicSets, Row, in_requests, percent
 from benchmarks.subject import Subject
@@ -20,9 +23,12 @@ SNIPS_SLOTS = {
 def measure(subject: Subject, sets: PublicSets) -> Figures:
     def marked(slots: tuple[str, ...], rows: list[Row], shown: list[Row]) -> list[Figures]:
         examples = [{"text": row.text, "values": row.values} for row in shown]
-        results = in_requests(lambda texts: subject.engine.extract(slots, texts, examples), rows)
-        return [marks(row, slot, result) for row, result in zip(rows, results, strict=True) for slot in slots]
+        began = time.perf_counter()
+        results = in_requests(lambda texts: engine.extract(slots, texts, examples), rows)
+        timed = {"seconds": (time.perf_counter() - began) / max(len(rows), 1)}
+        return [marks(row, slot, result) | timed for row, result in zip(rows, results, strict=True) for slot in slots]
 
+    engine = subject.engine
     shown = [next(row for row in sets.restaurant("tune") if row.slots.keys() == slots) for slots in EXAMPLE_SLOTS]
     turns = spread([row for row in sets.restaurant() if row not in shown], subject.prompts)
     sentences = spread([row for row in sets.snips() if row.label in SNIPS_SLOTS], subject.prompts)
@@ -53,6 +59,7 @@ def marks(row: Row, slot: str, result: Figures) -> Figures:
 
 def table(figures: Figures) -> list[list[str]]:
     rows = [["", "Stated values found", "Exactly", "Absent fields left null", f"Found, of values over {SURE:.0%}"]]
+    rows[0].append("Time a text")
     for name, cases in figures.items():
         stated, absent = ([case for case in cases if bool(case["true"]) == wanted] for wanted in (True, False))
         shares = (
@@ -61,5 +68,5 @@ def table(figures: Figures) -> list[list[str]]:
             [case["value"] is None for case in absent],
             [case["found"] for case in cases if case["value"] and case["confidence"] > SURE],
         )
-        rows.append([name, *map(percent, shares)])
+        rows.append([name, *map(percent, shares), f"{fmean(case['seconds'] for case in cases):.2f} s"])
     return rows

@@ -1,4 +1,4 @@
-"""Infill on a trained model: gaps in our own sentences, and `suffix` on lines cut from Python that people wrote."""
+"""Infill on a trained model: gaps in our own sentences and in news, and `suffix` on lines cut from Python that people wrote."""
 
 import ast
 import random
@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from benchmarks.prompts import CASES
+from benchmarks.prompts import CASES, spread
+from benchmarks.public_sets import PublicSets
 from benchmarks.subject import Subject
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.timing import Figures
@@ -18,6 +19,7 @@ from lfm2_diffusion.request.prompt import Raw
 from lfm2_diffusion.request.request import Request
 
 LIBRARY_LINES, HUMAN_EVAL_LINES = 24, 40
+NEWS_SENTENCES = 48
 FUNCTION_LINES, FUNCTION_CHARACTERS = range(4, 15), 600
 TEST_SECONDS = 3
 
@@ -48,6 +50,19 @@ def measure_gaps(subject: Subject) -> Figures:
         kind = "Inside a word" if _is_in_a_word(template) else "One gap" if len(answers) == 1 else "Two gaps"
         figures.setdefault(kind, []).append(_marked(last, right))
     return figures
+
+
+def measure_news(subject: Subject, sets: PublicSets) -> Figures:
+    """Two words that are no neighbours are taken out of a sentence. Each is right if it comes back exactly."""
+    rng, words_back = random.Random(0), []
+    for sentence in spread(sets.news(), subject.prompts or NEWS_SENTENCES):
+        words = sentence.split()
+        plain = [place for place, word in enumerate(words) if word.isalpha()]
+        taken = rng.choice([(one, other) for one in plain for other in plain if other > one + 1])
+        template = " ".join("___" if place in taken else word for place, word in enumerate(words))
+        last = subject.engine.answer(Request(template=template))
+        words_back += [_marked(last, gap == words[place]) for gap, place in zip(last.gaps, taken, strict=True)]
+    return {"Words of the news": words_back}
 
 
 def measure_library(subject: Subject) -> Figures:

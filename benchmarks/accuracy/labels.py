@@ -11,7 +11,7 @@ from benchmarks.prompts import CASES, spread
 from benchmarks.public_sets import PublicSets, Row, in_requests, percent
 from benchmarks.subject import Subject
 from lfm2_diffusion.engine.timing import Figures
-from lfm2_diffusion.tasks.scoring import in_words
+from lfm2_diffusion.tasks.wording import in_words
 
 PEER = "facebook/bart-large-mnli"
 GROUP, EXAMPLES = 10, 2  # labels of banking77 at a time; examples of each
