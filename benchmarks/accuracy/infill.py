@@ -1,4 +1,4 @@
-"""Infill on a trained model: gaps in our own sentences and in news, and `suffix` on lines cut from Python that people wrote."""
+"""Infill on a trained model: gaps in sentences, and `suffix` on lines cut from Python that people wrote."""
 
 import ast
 import random

@@ -14,9 +14,9 @@ USUAL_MEMORY = 8 << 30  # where the system does not say
 
 def cpu_budget(root: Path = ROOT) -> float:
     """In CPUs: the least of the cgroup quotas, the affinity mask and `OMP_NUM_THREADS` (Ray's way to give a share)."""
-    bitmasks = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed_cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     outer_threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    limits = [bitmasks, _number(outer_threads), *map(_quota, _groups(root, "cpu"))]
+    limits = [allowed_cpus, _number(outer_threads), *map(_quota, _groups(root, "cpu"))]
     return min(limit for limit in limits if limit)
 
 

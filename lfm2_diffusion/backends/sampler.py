@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lfm2_diffusion.backends.passes import Pass, Penalties, Result, SampledToken, Sampling
+from lfm2_diffusion.backends.passes import Pass, Result, SampledToken, Sampling
+from lfm2_diffusion.backends.penalties import penalized
 
 
 def result_of(pass_: Pass, logits: Tensor) -> Result:
@@ -18,7 +19,7 @@ def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
     if not len(logits):
         return []
     if sampling.penalties:
-        logits = _penalized(logits, sampling.penalties)
+        logits = torch.from_numpy(penalized(logits.cpu().numpy(), sampling.penalties)).to(logits.device)
     if entries := [(row, *entry) for row, bias in enumerate(sampling.biases) for entry in bias]:
         *places, changes = (torch.tensor(column, device=logits.device) for column in zip(*entries, strict=True))
         logits = logits.index_put(tuple(places), changes, accumulate=True)
@@ -52,20 +53,6 @@ def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
 def _or_chosen(ids: Sequence[int | None], chosen: Tensor) -> Tensor:
     known = chosen.new_tensor([-1 if token is None else token for token in ids])
     return torch.where(known < 0, chosen, known)
-
-
-def _penalized(logits: Tensor, penalties: Penalties) -> Tensor:
-    counts, in_prompt, bias = torch.zeros(logits.shape), torch.zeros(logits.shape[1]), torch.zeros(logits.shape[1])
-    in_prompt[list(penalties.prompt_ids)] = 1
-    for token, change in penalties.bias:
-        bias[token] = change
-    for row, drafted in zip(counts, penalties.drafted or [()] * len(counts), strict=True):
-        row += torch.tensor([*penalties.answer_ids, *drafted], dtype=torch.long).bincount(minlength=len(row))
-    logits, repeated = logits + bias.to(logits), (counts + in_prompt > 0).to(logits.device)
-    shrunk = torch.where(logits > 0, logits / penalties.repetition, logits * penalties.repetition)
-    return torch.where(repeated, shrunk, logits) - (
-        penalties.frequency * counts + penalties.presence * (counts > 0)
-    ).to(logits)
 
 
 def _ruled_out(bitmasks: Sequence[bytes | None], vocab_size: int) -> Tensor:

@@ -81,7 +81,8 @@ class Mixing:
         here, places, state = b * x, self._places, self._cache.states[conv]
         state.index_copy_(0, places + 1, here)
         right = state[places + 2] * (places + 1 < self._kv_end)[:, None]
-        return c * (taps[0] * state[places]).addcmul(taps[1], here).addcmul(taps[2], right)
+        left = state[torch.where(places == self._skip_stops, self._skip_starts, places)]
+        return c * (taps[0] * left).addcmul(taps[1], here).addcmul(taps[2], right)
 
     def _with_cached(self, states: Tensor, attention: Attention) -> Tensor:
         """Given the rows' keys and values, those of all places: [2, kv_heads, places, head_dim]."""

@@ -1,34 +1,43 @@
-"""Several continuations of one text in one causal pass."""
+"""Several continuations of one text in one pass, so that they share a read of the weights and the text's KV cache."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.backends.passes import Pass, Sampling
 
-
-class Branch(NamedTuple):
-    ids: Sequence[int]
-    outputs: int  # so many of its last rows; for no ids, the stem's last
+MAX_BRANCH_ROWS = 256  # of one pass, unless one branch has more: it cannot be cut, so other sequences wait for it
 
 
-def branching(stem: Pass, branches: Sequence[Branch], room: int, side_rows: int) -> tuple[Pass, int]:
-    """The stem with as many of the branches as fit in `room` places behind it, and their number. It asks for logits.
+class Branches:
+    """Builds the pass. A branch sees the KV cache up to the place where it forks, and then itself."""
 
-    The first is the trunk, which the KV cache keeps. The others, `side_rows` in all, share its start and skip the rest.
-    """
-    trunk = branches[0]
-    ids = [*stem.ids, *trunk.ids]
-    outputs, kv_skip, trunk_rows = [*range(len(ids) - trunk.outputs, len(ids))], [(0, 0)] * len(ids), len(ids)
-    most, count = min(len(stem.ids) + room, trunk_rows + side_rows), 1
-    for branch in branches[1:]:
-        pairs = zip(trunk.ids, branch.ids[: len(branch.ids) - branch.outputs], strict=False)
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if len(ids) + len(own := branch.ids[shared:]) > most:
-            break
-        kv_skip += [(stem.stop + shared, stem.start + len(ids))] * len(own)
-        ids += own
-        outputs += range(len(ids) - branch.outputs, len(ids))
-        count += 1
-    kv_end = [*stem.kv_end, *range(stem.stop + 1, stem.start + len(ids) + 1)]
-    return Pass(ids, stem.start, kv_end, outputs, None, kv_skip=kv_skip, prefix_rows=trunk_rows), count
+    def __init__(self, stem: Pass) -> None:
+        """The stem's rows come first. It may have none, and then only says where the branches begin."""
+        self._start, self._ids, self._kv_end = stem.start, list(stem.ids), list(stem.kv_end)
+        self._outputs, self._prefix_rows = list(stem.outputs), stem.prefix_rows
+        self._use_lora, self._kv_skip = list(stem.use_lora or [False] * len(stem.ids)), [(0, 0)] * len(stem.ids)
+        self._skip = (0, 0)
+
+    @property
+    def stop(self) -> int:
+        return self._start + len(self._ids)
+
+    def fork(self, place: int) -> "Branches":
+        """Begins a branch. A row can skip only one range, so no other branch may lie before `place`."""
+        self._skip = (place, self.stop) if place < self.stop else (0, 0)
+        return self
+
+    def add(self, ids: Sequence[int], outputs: Iterable[int], both_ways: bool = False, use_lora: bool = False) -> range:
+        """Lengthens the last branch, or at first the stem. Returns where its `outputs` are among those of the pass."""
+        start, stop, first = self.stop, self.stop + len(ids), len(self._outputs)
+        if self._prefix_rows == len(self._ids) and self._skip == (0, 0) and not (both_ways or use_lora):
+            self._prefix_rows += len(ids)
+        self._outputs += [len(self._ids) + row for row in outputs]
+        self._ids += ids
+        self._kv_end += [stop] * len(ids) if both_ways else range(start + 1, stop + 1)
+        self._use_lora += [use_lora] * len(ids)
+        self._kv_skip += [self._skip] * len(ids)
+        return range(first, len(self._outputs))
+
+    def pass_(self, sampling: Sampling | None) -> Pass:
+        rows = self._ids, self._start, self._kv_end, self._outputs
+        return Pass(*rows, sampling, self._use_lora, self._kv_skip, self._prefix_rows)

@@ -15,6 +15,7 @@ class Canvas:
     matcher = Matcher()  # at the first mask
     frontier: int | None = None  # under a grammar, that slot
     load = Load()  # of the other sequences in its batch
+    scores: dict[str, float] | None = None  # by label, once one is chosen
 
     def __init__(self, params: DecodeParams) -> None:
         self.params = params

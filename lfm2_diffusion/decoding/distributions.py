@@ -1,14 +1,14 @@
-"""What a search samples by: logits as log-probabilities, and a draw among whole texts."""
+"""Log-probabilities for the searches: from logits, summed, and drawn from among whole texts."""
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.passes import Logits, Penalties, SampledToken
+from lfm2_diffusion.backends.penalties import penalized
 from lfm2_diffusion.decoding.params import SamplingParams
 
 
@@ -16,7 +16,7 @@ class Distributions:
     def __init__(self, logits: Logits, penalties: Penalties | None = None) -> None:
         rows = logits if isinstance(logits, np.ndarray) else logits.cpu().numpy()
         if penalties:
-            rows = np.stack([_penalized(row, penalties) for row in rows])
+            rows = penalized(rows, penalties)
         rows = rows - rows.max(1, keepdims=True)
         self.logprobs = rows - np.log(np.exp(rows).sum(1, keepdims=True))
 
@@ -52,11 +52,11 @@ def draw(logprobs: Sequence[float], params: SamplingParams, rng: random.Random) 
     return rng.choices(ranked[:kept], cum_weights=mass[:kept])[0]
 
 
-def _penalized(logits: NDArray[np.float32], penalties: Penalties) -> NDArray[np.float32]:
-    logits, counts = logits.copy(), np.bincount(np.array(penalties.answer_ids, int), minlength=len(logits))
-    for token, change in penalties.bias:
-        logits[token] += change
-    repeated = [*{*penalties.prompt_ids, *penalties.answer_ids}]
-    logits[repeated] *= np.where(logits[repeated] > 0, 1 / penalties.repetition, penalties.repetition)
-    logits -= penalties.frequency * counts + penalties.presence * (counts > 0)
-    return logits
+def log_sum(logprobs: Iterable[float]) -> float:
+    values = list(logprobs)
+    most = max(values, default=-math.inf)
+    return most + math.log(math.fsum(math.exp(value - most) for value in values)) if most > -math.inf else most
+
+
+def log_complement(logprob: float) -> float:
+    return math.log(max(-math.expm1(logprob), 1e-7))  # float32 resolves no less

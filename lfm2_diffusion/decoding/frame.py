@@ -2,23 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+from typing_extensions import TypeVar  # which has defaults before Python 3.13
 
 from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.text.detokenizer import FinishReason
 
+R = TypeVar("R", covariant=True, default=object)  # what a task returns
 
-class Likelihoods(dict[str, float]):
-    """By text, its log-probability."""
 
-    def shares(self) -> dict[str, float]:
-        """Probabilities that add up to 1."""
-        most = max(self.values())
-        total = math.fsum(math.exp(value - most) for value in self.values())
-        return {text: math.exp(value - most) / total for text, value in self.items()}
+class Decision(NamedTuple):
+    tool: str | None  # None for a plain answer
+    prompt_tokens: int  # of the prompt that is answered
 
 
 @dataclass(frozen=True, kw_only=True)
-class Frame:
+class Frame(Generic[R]):
     """The canvas after `step` passes. `tokens`, `ids`, `guesses` and `samples` have one entry per slot."""
 
     step: int
@@ -39,8 +39,9 @@ class Frame:
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed
     unused: frozenset[int] = frozenset()  # slots that gaps did not need: they have the model's blank id and no text
     gaps: tuple[str, ...] = ()  # in the last frame, the text of each without the spaces that join it
-    result: object = None  # in the last frame, what the task returned
-    decision: object = None  # that of a task which has handed over to another
+    scores: dict[str, float] | None = None  # in the last frame of a `choice`, each label's probability among them
+    result: R | None = None  # in the last frame, what the task returned
+    decision: Decision | None = None  # in a chat with tools, once one or none is chosen
     seed: int = 0  # the request's, or the one that was drawn
     prompt_logprobs: tuple[SampledToken, ...] = ()  # for OpenAI's `echo`
 
@@ -48,11 +49,6 @@ class Frame:
     def unused_slots(self) -> int:
         """How many of `completion_tokens` those are."""
         return sum(slot < self.completion_tokens for slot in self.unused)
-
-    @property
-    def scores(self) -> dict[str, float] | None:
-        """In the last frame of a `choice`: each label's probability among them."""
-        return self.result.shares() if isinstance(self.result, Likelihoods) else None
 
     @property
     def confidence(self) -> tuple[float | None, ...]:

@@ -11,10 +11,10 @@ from itertools import takewhile
 from typing import NamedTuple, cast
 
 from lfm2_diffusion.backends.passes import SampledToken
+from lfm2_diffusion.decoding import healing
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.structured.grammar import Grammar, GrammarMatcher
 
-HEALED_TOKENS = 3  # the most that are taken back from the text before a gap
 FOLLOWING_TOKENS = 16  # that a filling is judged by
 
 
@@ -32,11 +32,6 @@ class PlannedGap(NamedTuple):
         return cast(list[int], list(takewhile(lambda token: token is not None, self.after[:FOLLOWING_TOKENS])))
 
 
-class Filling(NamedTuple):
-    samples: tuple[SampledToken, ...]
-    is_whole: bool  # or else it ran out of room
-
-
 class Candidate(NamedTuple):
     gap: PlannedGap
     matcher: GrammarMatcher  # of the gap's own text
@@ -44,6 +39,7 @@ class Candidate(NamedTuple):
     ids: tuple[int, ...] = ()  # the model's tokens
     logprob: float = 0.0  # of those
     samples: tuple[SampledToken, ...] = ()  # the gap's own
+    is_bridged: bool = False  # its last token reaches into the following text
 
     @property
     def own_ids(self) -> list[int]:
@@ -64,11 +60,10 @@ class Ending(NamedTuple):
 class Edges:
     def __init__(self, gap: PlannedGap, before: list[int]) -> None:
         self.gap, self._vocabulary = gap, gap.grammar.vocabulary
-        self._specials = frozenset(self._vocabulary.special_token_ids)
-        self._texts = [b"" if token in self._specials else text for token, text in enumerate(self._vocabulary.tokens)]
-        cut = len(before) - (self._reach(before) if gap.heals and gap.min_tokens else 0)
-        self.before, self.taken_back = before[:cut], tuple(before[cut:])
-        self.start = Candidate(gap, gap.grammar.start(), self.text_of(before[cut:]))
+        self._texts = self._vocabulary.texts
+        self.taken_back = healing.taken_back(self._vocabulary.tokenizer, before) if gap.heals and gap.min_tokens else ()
+        self.before = before[: len(before) - len(self.taken_back)]
+        self.start = Candidate(gap, gap.grammar.start(), self.text_of(self.taken_back))
         self._following = list(takewhile(self._texts.__getitem__, gap.following))
         self.following_text = self.text_of(self._following)
 
@@ -81,10 +76,11 @@ class Edges:
     def going_on(self, candidate: Candidate) -> bytes | None:
         """The bitmask of the tokens to try next, if there are any. `after` has the last word."""
         if not (owed := candidate.owed):
-            return candidate.matcher.going_on if len(candidate.samples) < len(self.gap.slots) else None
-        tokens = [token for token, text in enumerate(self._texts) if text.startswith(owed)]
+            has_room = len(candidate.samples) < len(self.gap.slots) and not candidate.is_bridged
+            return candidate.matcher.going_on if has_room else None
+        tokens = self._vocabulary.beginning(owed)
         if not candidate.ids:  # only once, or else it could go on byte by byte
-            tokens += [token for token, text in enumerate(self._texts) if text and owed.startswith(text)]
+            tokens += self._vocabulary.starts_of(owed)
         return self._vocabulary.mask_of([*tokens, self.paying(candidate)])
 
     def paying(self, candidate: Candidate) -> int:
@@ -109,7 +105,7 @@ class Edges:
         if not matcher or len(samples := (*candidate.samples, *own)) > len(self.gap.slots):
             return None
         ids, logprob = (*candidate.ids, sample.id), candidate.logprob + sample.logprob
-        return Candidate(self.gap, matcher, owed[len(text) :], ids, logprob, samples)
+        return Candidate(self.gap, matcher, owed[len(text) :], ids, logprob, samples, bool(overlap))
 
     @cached_property
     def bridges(self) -> bytes:
@@ -143,16 +139,16 @@ class Edges:
                 return Ending(ended, rest + self.gap.following[len(self._following) :])
         return None
 
-    def _reach(self, before: list[int]) -> int:
-        """How many of the last tokens a longer one could stand in for. The first always stays, to predict from."""
-        last = list(takewhile(self._texts.__getitem__, reversed(before[1:][-HEALED_TOKENS:])))[::-1]
-        for count in range(len(last), 0, -1):
-            start = self.text_of(last[-count:])
-            if any(text.startswith(start) and text != start for text in self._texts):
-                return count
-        return 0
-
 
 def show(canvas: Canvas, gap: PlannedGap, guesses: Sequence[SampledToken]) -> None:
     shown = guesses[: len(gap.slots)]
     canvas.samples[gap.slots.start : gap.slots.stop] = [*shown, *[None] * (len(gap.slots) - len(shown))]
+
+
+def settle(canvas: Canvas, gap: PlannedGap, samples: Sequence[SampledToken], is_last: bool = True) -> None:
+    """Reveals those that are new. After the last of them, the gap's other slots stay unused."""
+    for slot, sample in zip(gap.slots, samples, strict=False):
+        if canvas.ids[slot] is None:
+            canvas.reveal(slot, sample)
+    for slot in gap.slots[len(samples) :] if is_last else ():
+        canvas.leave_unused(slot)

@@ -21,6 +21,7 @@ class EncodedPrompt:
     tail_ids: tuple[int, ...]  # fixed text after the canvas: the model sees it, the caller does not
     bidirectional_spans: tuple[tuple[int, int], ...]  # half-open
     cache_salt: str
+    common: int = 0  # its first so many ids are instructions and examples, which other texts' prompts have too
 
     @property
     def cache_key(self) -> object:
@@ -85,3 +86,4 @@ class DecodeParams:
     stopping: StoppingCriteria
     special: SpecialIds
     positions: int  # the most that its KV cache needs
+    scored_tokens: int  # of answers that it may score, after every prompt: they count in its bound of passes

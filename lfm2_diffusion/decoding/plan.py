@@ -1,34 +1,32 @@
 """A request checked against a model: a task, and the parameters that it is decoded by."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import ClassVar, Generic, NamedTuple, Self
 
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
+from lfm2_diffusion.decoding.frame import Decision, R
 from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.structured.grammar import Grammar
 
 
-class Task(ABC):
+class Task(ABC, Generic[R]):
     """What is asked of the model. The choices of a request share one, so it keeps no state."""
 
     grammar: Grammar | None = None  # which the canvas then holds every reveal to
+    ends_with_answer: ClassVar[bool] = False  # it is closed once the text has ended, and so returns no result
 
-    @property
-    def scored_tokens(self) -> int:
-        """How many it runs besides the canvas's. They count in its bound of passes."""
-        return 0
+    def shared_work(self, params: DecodeParams) -> Hashable:
+        """Names work that it has yet to do and that others can reuse. A sequence waits while another does the same."""
+        return None
 
     @abstractmethod
-    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[object]:
-        """Fills the canvas. What it returns is the last frame's `result`, if no pass follows the answer's end.
-
-        Or it leaves the canvas alone, and returns a `Handover`.
-        """
+    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes["R | Handover"]:
+        """Fills the canvas, and returns the last frame's `result`. Or it leaves the canvas to another task."""
 
 
 class Handover(NamedTuple):
@@ -36,12 +34,12 @@ class Handover(NamedTuple):
 
     task: Task
     params: DecodeParams
-    decision: object = None  # every frame tells it from then on
+    decision: Decision | None = None  # every frame tells it from then on
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(DecodeParams):
-    task: Task
+class Plan(DecodeParams, Generic[R]):
+    task: Task[R]
     room: int  # of its `positions`: those that its KV cache gets only if the answer comes so far
     settings: Mapping[str, object]  # those in force, under the request's names, as frame 0 tells them
 

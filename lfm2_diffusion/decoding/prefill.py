@@ -69,8 +69,3 @@ class Prefill:
 
     def _kv_end(self, position: int) -> int:
         return self._span_ends.get(position, position + 1)
-
-
-def _continued(stem: Pass, ids: Sequence[int], outputs: int, sampling: Sampling | None) -> Pass:
-    rows, kv_end = [*stem.ids, *ids], [*stem.kv_end, *range(stem.stop + 1, stem.stop + len(ids) + 1)]
-    return Pass(rows, stem.start, kv_end, range(len(rows) - outputs, len(rows)), sampling, prefix_rows=len(rows))

@@ -6,12 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from lfm2_diffusion.backends.passes import Pass, SampledToken, Traits
+from lfm2_diffusion.backends.passes import Pass, Traits
+from lfm2_diffusion.decoding.branches import MAX_BRANCH_ROWS
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, Passes
 from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.gap_edges import PlannedGap
+from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK
+from lfm2_diffusion.decoding.ranking import Scorer
 from lfm2_diffusion.settings import Mode
+
+Slots = tuple[int | None, ...]  # None is open
 
 
 class Pace(NamedTuple):
@@ -27,18 +33,23 @@ class TypicalChat(NamedTuple):
 
 
 class Scheme(ABC):
-    """The defaults are those of a model whose noise is masks."""
+    """Tasks and the planner go by what it can do, and never by its kind."""
 
     denoiser: Denoiser | None = None
 
     lookahead: ClassVar[Literal["canvas", "block"]] = "block"  # how far to its right a slot sees
     approximate_cache: ClassVar[bool] = False
-    noise_is_tokens: ClassVar[bool] = False  # then nothing settles before its block does, as grammars and gaps need
-    spare_positions: ClassVar[int] = 0  # of a KV cache, beyond its text, for rows that are none of it
+    shapes: ClassVar[bool] = True  # it keeps to grammars, scores answers and fills gaps
+    grows: ClassVar[bool] = False  # it can be shown its canvas a part at a time
+    needs_form: ClassVar[bool] = True  # a text with gaps must be in the prompt too, or it would not see all of it
     # Tokens of a prompt that may attend both ways, in one pass that cannot be cut. None for any number.
     longest_span: ClassVar[int | None] = PREFILL_CHUNK
     refuses: ClassVar[Mapping[str, str]] = {}  # options that it cannot honour, each with the cause
     orders: ClassVar[Collection[str] | None] = None  # those that it can follow, if not all
+
+    # Of a KV cache, beyond its text: for the rows of drafts and blocks, and for those of the search in a gap.
+    spare_positions: ClassVar[int] = 0
+    positions_for_gaps: ClassVar[int] = 0
 
     @property
     def modes(self) -> tuple[Mode, ...]:
@@ -56,11 +67,24 @@ class Scheme(ABC):
         """Gives every slot the model's distribution there. `pinned` slots stay as they are until the last pass."""
         raise NotImplementedError
 
-    def score(
-        self, canvas: Canvas, answers: Sequence[Sequence[int]], leads: Sequence[Sequence[int]] = ()
-    ) -> Passes[list[list[SampledToken]]]:
-        """How likely each token of each answer is. An answer's lead goes before it, and is not scored."""
+    def fill(self, canvas: Canvas, gaps: Sequence[PlannedGap]) -> Passes[bool]:
+        """Settles the slots of every gap. False if one ran out of room."""
         raise NotImplementedError
+
+    def scorer(self, params: DecodeParams) -> Scorer:
+        """For the answers to their prompt, with their penalties."""
+        raise NotImplementedError
+
+    def positions_for_scoring(self, tokens: int) -> int:
+        """Spare ones, for answers of so many tokens in all. With fewer, scoring takes more passes."""
+        return min(tokens, MAX_BRANCH_ROWS)
+
+    def widest_read(self, block_size: int, max_canvas: int) -> int:
+        return max_canvas
+
+    def seeded(self, seed: Slots, pinned: Collection[int]) -> tuple[Slots, Slots]:
+        """From a read's seed: the canvas, and any ids that its open slots start from, as one block."""
+        return seed, ()
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
         """Passes on one KV cache, like those that would write the answer: to calibrate int8 on, and to measure it."""

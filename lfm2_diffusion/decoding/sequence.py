@@ -6,7 +6,7 @@ from dataclasses import replace
 from lfm2_diffusion.backends.passes import Pass, Result, SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
-from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.frame import Decision, Frame
 from lfm2_diffusion.decoding.grammar_canvas import GrammarCanvas
 from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.plan import Handover, Plan, Task
@@ -23,7 +23,7 @@ class DecodeState:
         self.waiting: Pass | None = None  # None once the answer has ended
         self._scheme, self._tokenizer, self._traits = scheme, tokenizer, traits
         self._result: object = None
-        self._decision: object = None
+        self._decision: Decision | None = None
         self._prompt_logprobs: tuple[SampledToken, ...] = ()
         self._block = range(0)  # of the last pass: the canvas already has the next one's
         self._begin(plan.task, plan)
@@ -35,9 +35,9 @@ class DecodeState:
             [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker)]
             for marker in params.stopping.markers
         ]
-        self._passes_left = most_passes(task, params)
+        self._passes_left = most_passes(params)
         self._decoder = self._decode()
-        self._answer = self._detokenize(params.stopping)
+        self._answer = self._detokenize(params.stopping, is_running=True)
         if not self._answer.finish_reason:
             self.record(None)
 
@@ -53,7 +53,7 @@ class DecodeState:
                 return
             self.waiting, self._result, stopping = None, ended.value, replace(stopping, when_full=True)
         self._passes_left -= 1
-        self._answer = self._detokenize(stopping)
+        self._answer = self._detokenize(stopping, is_running=self.waiting is not None)
         if self._answer.finish_reason:
             self.waiting = None
         elif self.waiting is None:
@@ -100,6 +100,7 @@ class DecodeState:
             predicted_tokens=sum(slot < answer.completion_tokens for slot in canvas.predicted),
             unused=frozenset(canvas.unused),
             gaps=tuple("".join(filter(None, tokens[gap.start : gap.stop])).strip(" ") for gap in gaps),
+            scores=canvas.scores,
             result=self._result,
             decision=self._decision,
             seed=self._params.sampling.seed,
@@ -123,22 +124,23 @@ class DecodeState:
             self._prompt_logprobs = tuple((yield from Prefill(self.canvas).score_prompt()))
         return (yield from self._task.run(self._scheme, self.canvas, self._traits))
 
-    def _detokenize(self, stopping: StoppingCriteria) -> Detokenized:
-        """Only a valid answer says `stop`, and none ends before its prompt is scored."""
+    def _detokenize(self, stopping: StoppingCriteria, is_running: bool) -> Detokenized:
+        """Only a valid answer says `stop`. None ends before its prompt is scored, or its task has its result."""
         params, grammar = self._params, self._task.grammar
         answer = detokenize(self._tokenizer, self.canvas.ids, stopping)
-        if params.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(params.prompt.ids) - 1:
+        is_scoring = params.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(params.prompt.ids) - 1
+        if is_scoring or (is_running and not self._task.ends_with_answer):
             return replace(answer, finish_reason=None)
         if answer.finish_reason == "stop" and grammar and grammar.check and not grammar.check(answer.text):
             return replace(answer, finish_reason="length")
         return answer
 
 
-def most_passes(task: Task, params: DecodeParams) -> int:
+def most_passes(params: DecodeParams) -> int:
     """Whatever the task and the scheme."""
     slots, denoising = len(params.canvas), params.denoising
     steps = max(denoising.steps, denoising.block_steps * math.ceil(slots / denoising.block_size))
-    return len(params.prompt.ids) + MAX_PASSES_PER_SLOT * (slots + task.scored_tokens) + steps
+    return len(params.prompt.ids) + MAX_PASSES_PER_SLOT * (slots + params.scored_tokens) + steps
 
 
 def first_frame(tokenizer: Tokenizer, plan: Plan) -> Frame:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -28,6 +29,7 @@ class Sequence:
     kv_slot: KVSlot
     leader: "Sequence | None"  # is prefilling the same prompt, so this one waits to copy it
     shared: int  # how much of it
+    awaited: "Sequence | None"  # is doing work that this one can reuse, so this one begins after that
 
     pass_: Pass | None = None  # what is left of the waiting one
     load: Load = field(default_factory=Load)  # what it brings to the next batch
@@ -38,6 +40,10 @@ class Sequence:
     seconds: float = 0.0  # of the steps that it took part in
     paused: bool = False  # it keeps its KV cache, but has given up its place
     abandoned: bool = False  # any thread may set this, and the next step closes it
+
+    @property
+    def shared_work(self) -> Hashable:
+        return self.plan.task.shared_work(self.plan)
 
 
 Outcome = tuple[Sequence, Frame | Exception]  # an exception or a finish reason is the sequence's last
@@ -61,16 +67,17 @@ class Batcher:
         self._close_abandoned()
         if len(self.running) >= self.max_answers:
             return None
-        state = DecodeState(self._config.scheme, self._tokenizer, self._traits, plan)
+        state = self._state(plan)
         if not (kv_slot := self.kv_cache.take(plan, pool_share)):
             return None
         leader, shared = None, len(kv_slot.ids)
         for other in self.sequences if state.waiting and state.waiting.prefix_rows else ():
-            if (length := common_prompt(plan, other.plan, other.plan.prompt.ids)) > max(
-                shared, other.num_computed_tokens
-            ):
+            length = common_prompt(plan, other.plan, other.plan.prompt.ids[: other.plan.prompt.common or None])
+            if length > max(shared, other.num_computed_tokens):
                 leader, shared = other, length
-        self.sequences.append(Sequence(plan, state, kv_slot, leader, shared))
+        work = plan.task.shared_work(plan)
+        awaited = next((other for other in self.running if work and other.shared_work == work), None)
+        self.sequences.append(Sequence(plan, state, kv_slot, leader, shared, awaited))
         return self.sequences[-1]
 
     def close(self, sequence: Sequence, sound: bool = True) -> None:
@@ -110,8 +117,15 @@ class Batcher:
             load = others.plus(sequence.load)
         return outcomes
 
+    def _state(self, plan: Plan) -> DecodeState:
+        return DecodeState(self._config.scheme, self._tokenizer, self._traits, plan)
+
     def _prepare(self, sequence: Sequence) -> bool:
         """Finds its next pass, less what its KV cache has. True if the sequence needs none."""
+        if awaited := sequence.awaited:
+            if awaited in self.running and awaited.shared_work:
+                return False
+            sequence.awaited, sequence.state = None, self._state(sequence.plan)
         if leader := sequence.leader:
             if leader in self.running and leader.num_computed_tokens < sequence.shared:
                 return False

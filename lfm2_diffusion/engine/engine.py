@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lfm2_diffusion.backends.backend import Backend
-from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.frame import Frame, R
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.sequence import first_frame
 from lfm2_diffusion.engine.batcher import Batcher, Sequence
@@ -31,7 +31,7 @@ LOOK_AHEAD = 4  # batches' worth of requests, so that one long answer does not l
 @dataclass
 class _Run:
     plan: Plan | Exception
-    unread: deque[Frame | Exception]
+    unread: deque[Frame[Any] | Exception]
     sequence: Sequence | None = None
 
     @property
@@ -149,7 +149,7 @@ class Engine:
         finally:
             run.abandon()
 
-    def finish_all(self, plans: Iterable[Plan | Exception]) -> Generator[Frame | Exception, None, None]:
+    def finish_all(self, plans: Iterable[Plan[R] | Exception]) -> Generator[Frame[R] | Exception, None, None]:
         """The last frame of each or what ended it, in their order. An exception in place of a plan keeps its place."""
         upcoming, window = (_Run(plan, deque(maxlen=1)) for plan in plans), deque[_Run]()
         try:
@@ -200,8 +200,6 @@ class Engine:
         settings = self.plan(Request(prompt="?", closed=not config.chats), shows_canvas=True).settings
         defaults = {name: value for name, value in settings.items() if name not in ("stop", "closed")}
         ranges = {name: Request.bounds(name) for name in RANGED_OPTIONS}
-        if not scheme.is_causal:
-            ranges["tolerance"] = (0, 0)
         ranges |= {name: (0, 0) for name in ranges if name in scheme.refuses}
         if "diffusion" not in scheme.modes:
             ranges |= {"block_size": (1, 1), "threshold": (1, 1), "tolerance": (0, 0)}
@@ -213,7 +211,7 @@ class Engine:
             "modes": scheme.modes,
             "lookahead": scheme.lookahead,
             "chats": config.chats,
-            "shapes": not scheme.noise_is_tokens,
+            "shapes": scheme.shapes,
             "approximate_cache": scheme.approximate_cache,
             "max_model_len": self.planner.max_model_len,
             "defaults": defaults | {"steps_per_token": config.steps_per_token},
@@ -232,7 +230,7 @@ def _as_request(request: object) -> Request:
     return Request(prompt=request) if isinstance(request, str) else request
 
 
-def _frame_of(outcome: Frame | Exception) -> Frame:
+def _frame_of(outcome: Frame[R] | Exception) -> Frame[R]:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -25,18 +25,21 @@ def common_prompt(plan: Plan, other: Plan, ids: Sequence[int]) -> int:
 
 @dataclass(eq=False)
 class KVSlot:
-    """One sequence's KV cache, and the causal text that it holds."""
+    """One sequence's KV cache, and the text in it that nothing later bears on."""
 
     number: int  # in the order of making
     cache: Any
     capacity: int
     plan: Plan  # of the sequence that has it, or had it last
     ids: list[int] = field(default_factory=list)
+    kv_end: list[int] = field(default_factory=list)  # how far each of them saw
     cuts: list[int] = field(default_factory=list)  # where the passes that wrote `ids` ended
 
     def held_rows(self, pass_: Pass, exact_rows: bool) -> int:
         """How many of the pass's first rows it has already. Prefix caching may save work, but not change bits."""
-        rows = pass_.cut_at_most(common_length(self.ids[pass_.start : pass_.stop], pass_.ids))
+        places = slice(pass_.start, pass_.stop)
+        same = min(common_length(self.ids[places], pass_.ids), common_length(self.kv_end[places], pass_.kv_end))
+        rows = pass_.cut_at_most(same)
         if exact_rows or not rows:
             return rows
         inside = [cut for cut in (0, *self.cuts) if pass_.start <= cut <= pass_.stop]
@@ -46,10 +49,11 @@ class KVSlot:
         self.keep(pass_.start)
         if pass_.prefix_rows:
             self.ids += pass_.ids[: pass_.prefix_rows]
+            self.kv_end += pass_.kv_end[: pass_.prefix_rows]
             self.cuts.append(len(self.ids))
 
     def keep(self, length: int) -> None:
-        del self.ids[length:]
+        del self.ids[length:], self.kv_end[length:]
         while self.cuts and self.cuts[-1] > length:
             self.cuts.pop()
 
@@ -108,7 +112,7 @@ class KVCacheManager:
         source, shared = self._best_for(kv_slot.plan)
         if source and shared > len(kv_slot.ids):
             self._backend.copy_cache(source.cache, kv_slot.cache, shared)
-            kv_slot.ids, kv_slot.cuts = list(source.ids), list(source.cuts)
+            kv_slot.ids, kv_slot.kv_end, kv_slot.cuts = list(source.ids), list(source.kv_end), list(source.cuts)
             kv_slot.keep(shared)
 
     def give_back(self, kv_slot: KVSlot, sound: bool = True) -> None:

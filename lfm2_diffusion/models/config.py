@@ -1,10 +1,11 @@
 """What a model can do and its defaults, as data. Nothing outside its family's file tests a model's name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lfm2_diffusion.decoding.orders import OrderName
 from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.models.wording import Wording
 
 SPACE_STEPS = 32
 
@@ -19,6 +20,7 @@ class FillExample:
 class ModelConfig:
     name: str
     scheme: Scheme
+    wording: Wording = field(default_factory=Wording)
     chats: bool = True  # without a chat format it only fills and scores, in a text that always has its closing
 
     vocab_size: int  # ids from here up are filler rows of the embedding table

@@ -16,6 +16,7 @@ from lfm2_diffusion.models.files import read_config
 from lfm2_diffusion.models.model import Architecture, Checkpoint, Use
 from lfm2_diffusion.models.rotary import RopeParameters, RotaryConfig
 from lfm2_diffusion.models.source import Source
+from lfm2_diffusion.models.wording import CLOZE
 from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -135,6 +136,7 @@ def _without_chat(config: ModelConfig, end_id: int) -> ModelConfig:
     return replace(
         config,
         chats=False,
+        wording=CLOZE,
         eos_token_ids=(end_id,),
         padding_ids=(),
         end_markers=(),

@@ -7,6 +7,7 @@ from lfm2_diffusion.decoding.masked.bidirectional import Bidirectional
 from lfm2_diffusion.errors import LoadError, RequestError
 from lfm2_diffusion.models.config import SPACE_STEPS, ModelConfig
 from lfm2_diffusion.models.source import Source
+from lfm2_diffusion.models.wording import MASKED_CHAT
 from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -49,6 +50,7 @@ def read(
         scheme=Bidirectional(
             Denoiser(mask_id), refresh_passes=REFRESH_PASSES, refresh_reach=REFRESH_REACH, late_ids=late_ids
         ),
+        wording=MASKED_CHAT,
         vocab_size=vocab_size,
         blank_id=mask_id,
         # The model pads its canvas, so padding must stay allowed.

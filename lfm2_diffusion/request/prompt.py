@@ -97,7 +97,7 @@ class PromptEncoder:
         """In their clean form."""
         if request.prompt is not None and request.messages is not None:
             raise RequestError("prompt", "Give prompt or messages, not both.")
-        asked = (request.prompt or "").strip() or (default if self.config.chats else "")
+        asked = (request.prompt or "").strip() or default
         given = request.messages or (Message(role="user", content=asked),)
         refuse_huge("prompt", sum(len(message.content.strip()) for message in given), self.max_prompt_tokens)
         field = "prompt" if request.messages is None else "messages"

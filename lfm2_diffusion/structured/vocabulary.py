@@ -23,13 +23,14 @@ class Vocabulary:
     ) -> None:
         """`closing` is how the model begins to end, if not with an end token."""
         self.eos_token_ids, self.suppress_tokens, self.closing_id = eos_token_ids, frozenset(suppress_tokens), closing
-        self._tokenizer, self._mask_bytes = tokenizer, -(-size // 32) * 4
+        self.tokenizer, self._mask_bytes = tokenizer, -(-size // 32) * 4
         self._specials = {token for token in range(size) if not tokenizer.token_bytes(token)} | {
             *eos_token_ids,
             *suppress_tokens,
         }
         self.tokens = [tokenizer.spelling(token) or b"<%d>" % token for token in range(size)]
         self.eos_token_id, self.special_token_ids = eos_token_ids[0], sorted(self._specials)
+        self.texts = [b"" if token in self._specials else text for token, text in enumerate(self.tokens)]
 
         self._ids: dict[bytes, int] = {}
         by_first_byte: dict[int, list[int]] = defaultdict(list)
@@ -43,7 +44,7 @@ class Vocabulary:
 
     def __call__(self, text: str) -> list[int]:
         """Forced text must be spelt to the byte, but a tokenizer may normalise it, add a space or drop a byte."""
-        wanted, ids = text.encode(), self._tokenizer.encode(text)
+        wanted, ids = text.encode(), self.tokenizer.encode(text)
         if self._specials.isdisjoint(ids) and b"".join(self.tokens[token] for token in ids) == wanted:
             return ids
         return self._longest_first(wanted)
@@ -53,6 +54,17 @@ class Vocabulary:
         for token in tokens:
             mask[token // 8] |= 1 << token % 8
         return bytes(mask)
+
+    def beginning(self, start: bytes) -> list[int]:
+        """The tokens whose text begins so."""
+        longer = (
+            token for token in self.tokenizer.longer_tokens(start) if token < len(self.texts) and self.texts[token]
+        )
+        return [*longer, *([self._ids[start]] if start in self._ids else ())]
+
+    def starts_of(self, text: bytes) -> list[int]:
+        """The tokens that the text begins with."""
+        return [self._ids[text[:size]] for size in self._sizes if text[:size] in self._ids]
 
     def beginning_with(self, firsts: bytes) -> int:
         """A bit for each token whose first byte is one of these."""

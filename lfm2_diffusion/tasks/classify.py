@@ -11,12 +11,12 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.structured.spec import Labels
-from lfm2_diffusion.tasks import choice, labelling
-from lfm2_diffusion.tasks.labelling import MAX_EXAMPLES, LabelledText, Text
+from lfm2_diffusion.tasks import choice, wording
+from lfm2_diffusion.tasks.choice import Scores
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.scoring import Baseline
 from lfm2_diffusion.tasks.texts import MAX_TEXTS, AboutTexts, blaming
+from lfm2_diffusion.tasks.wording import MAX_EXAMPLES, LabelledText, Text
 
 
 class Classified(TypedDict):
@@ -24,7 +24,7 @@ class Classified(TypedDict):
     scores: dict[str, float]
 
 
-class Classification(AboutTexts):
+class Classification(AboutTexts[Scores]):
     """The body of `POST /api/classify`."""
 
     question: Text = Field(description="What is asked of each text.")
@@ -34,17 +34,17 @@ class Classification(AboutTexts):
         default=(), max_length=MAX_EXAMPLES, fail_fast=True, description="Texts with their right labels."
     )
 
-    def planner_of_texts(self, planner: Planner) -> Callable[[str], Plan]:
+    def planner_of_texts(self, planner: Planner) -> Callable[[str], Plan[Scores]]:
         check_examples(self.examples, self.labels)
-        labels, baseline = sorted(self.labels), Baseline()
+        labels = sorted(self.labels)
 
-        def lay_out(planning: Planning, examples: Sequence[LabelledText]) -> Layout:
+        def lay_out(planning: Planning, examples: Sequence[LabelledText]) -> Layout[Scores]:
             planning.need_grammars("labels")
             [message] = planning.encoder.messages(planning.request)
-            wording = labelling.of_text(self.question, message.content, labels, examples)
-            return choice.lay_out_worded(planning, "labels", labels, wording, examples, baseline)
+            quiz = wording.of_text(planning.config.wording, self.question, message.content, labels, examples)
+            return choice.lay_out_quiz(planning, "labels", labels, quiz, examples)
 
-        def plan_for(text: str, examples: Sequence[LabelledText] = self.examples) -> Plan:
+        def plan_for(text: str, examples: Sequence[LabelledText] = self.examples) -> Plan[Scores]:
             request = Request(prompt=text, cache_salt=self.cache_salt)
             return planner.plan(request, lay_out=partial(lay_out, examples=examples))
 
@@ -54,8 +54,8 @@ class Classification(AboutTexts):
             plan_for("?")
         return plan_for
 
-    def result(self, last_frame: Frame) -> Classified:
-        shares = last_frame.scores or {}
+    def result(self, last_frame: Frame[Scores]) -> Classified:
+        shares = last_frame.result or {}
         return Classified(label=max(shares, key=shares.__getitem__), scores={one: shares[one] for one in self.labels})
 
 

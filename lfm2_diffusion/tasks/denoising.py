@@ -48,11 +48,11 @@ def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> Denoisin
     request, config, scheme = planning.request, planning.config, planning.config.scheme
     if scheme.orders and request.order not in scheme.orders:
         raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
-    slots, block_size = len(layout.slots), layout.block_size or request.block_size or config.block_size
+    slots, block_size = len(layout.slots), len(layout.start_ids) or request.block_size or config.block_size
     steps = layout.exact_steps or request.steps or scheme.usual_steps(slots, block_size, config.steps_per_token)
     pace = scheme.pace(slots, block_size, min(steps, MAX_STEPS), is_exact=layout.exact_steps is not None)
     tolerance = _tolerance(planning, layout)
-    can_grow = scheme.lookahead == "canvas" and layout.may_loop and not planning.prompt.suffix
+    can_grow = scheme.grows and layout.may_loop and not planning.prompt.suffix
     grows = can_grow and (layout.elastic if request.grow is None else request.grow)
     prediction = cleaned("prediction", request.prediction)
     return DenoisingParams(
@@ -72,10 +72,11 @@ def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> Denoisin
 
 
 def _tolerance(planning: Planning, layout: Layout) -> float:
-    asked = planning.request.tolerance
-    if asked and not planning.config.scheme.is_causal:
-        raise RequestError("tolerance", "This model has no causal mode to verify with, so tolerance must be 0.")
-    return next(value for value in (asked, layout.tolerance, planning.config.tolerance) if value is not None)
+    return next(
+        value
+        for value in (planning.request.tolerance, layout.tolerance, planning.config.tolerance)
+        if value is not None
+    )
 
 
 def _threshold(planning: Planning, layout: Layout, tolerance: float) -> float:

@@ -9,8 +9,8 @@ from lfm2_diffusion.request.checks import check_ids, cleaned, refuse_huge
 from lfm2_diffusion.request.gaps import Gap, Item
 from lfm2_diffusion.structured.spec import GrammarSpec
 from lfm2_diffusion.tasks import choice, generate, infill
-from lfm2_diffusion.tasks.labelling import LabelledText
 from lfm2_diffusion.tasks.layout import Layout, Planning
+from lfm2_diffusion.tasks.wording import LabelledText
 
 # None of these can be honoured beside structured output.
 RIVALS = ("canvas", "template", "stop", "min_tokens", "ignore_eos", "continue_final_message", "closed")
@@ -20,7 +20,7 @@ def lay_out_request(planning: Planning) -> Layout:
     request = planning.request
     if specs := request.grammar_specs():
         return lay_out_structured(planning, specs[0])
-    if planning.prompt.suffix and not (request.canvas or request.template or planning.config.scheme.noise_is_tokens):
+    if planning.prompt.suffix and planning.config.scheme.shapes and not (request.canvas or request.template):
         return infill.lay_out_middle(planning)
     return lay_out_canvas(planning)
 

@@ -21,7 +21,9 @@ SUFFIX_STOP_CHARACTERS = 24
 
 
 @dataclass(frozen=True)
-class Generate(Task):
+class Generate(Task[None]):
+    ends_with_answer = True
+
     grammar: Grammar | None = None
 
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Decoder:

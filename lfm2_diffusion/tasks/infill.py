@@ -1,4 +1,4 @@
-"""The task of filling gaps that find their own length, one after another from the left.
+"""The task of filling gaps that find their own length.
 
 A gap is laid out with the most slots that it may take, and leaves unused those that it does not need.
 """
@@ -8,12 +8,9 @@ from dataclasses import dataclass, replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.causal.gap_beams import SPARE_POSITIONS, LikelihoodSearch
 from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.gap_edges import PlannedGap
-from lfm2_diffusion.decoding.masked.gaps import ConfidenceSearch
 from lfm2_diffusion.decoding.plan import Task
-from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.request import gaps
@@ -24,29 +21,18 @@ from lfm2_diffusion.request.remask import with_surroundings
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
-DEFAULT_MESSAGE = "Fill in the blank:"
 LATER_MASKS = 2  # stand for a gap whose turn has not come
 
 
 @dataclass(frozen=True)
-class Infill(Task):
+class Infill(Task[None]):
+    ends_with_answer = True
+
     gaps: tuple[PlannedGap, ...]  # they hold every open slot but the last
 
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Decoder:
         """The canvas's last slot is for the end, which does not come if a gap ran out of room."""
-        prefill, whole = Prefill(canvas), True
-        for gap in self.gaps:
-            canvas.block = gap.slots
-            if scheme.is_causal:
-                filling = yield from LikelihoodSearch(canvas, prefill, scheme.denoiser, gap).fill()
-            else:
-                filling = yield from ConfidenceSearch(canvas, scheme.denoiser, gap).fill()
-            whole &= filling.is_whole
-            for slot, sample in zip(gap.slots, filling.samples, strict=False):
-                canvas.reveal(slot, sample)
-            for slot in gap.slots[len(filling.samples) :]:
-                canvas.leave_unused(slot)
-        if whole:
+        if (yield from scheme.fill(canvas, self.gaps)):
             canvas.reveal(len(canvas.ids) - 1, SampledToken(canvas.params.special.eos_token_id, 0.0))
         else:
             canvas.leave_unused(len(canvas.ids) - 1)
@@ -64,9 +50,10 @@ def lay_out(planning: Planning, field: str, items: Sequence[Item]) -> Layout:
         raise RequestError(field, f"The {field} has {count} gaps; the limit is {gaps.MAX_GAPS}.")
     slots, planned = _place(planning, field, parts)
     planning.refuse_over_max_tokens(field, len(slots) + 1)
-    # A model that sees only a block to its right reads the rest in the prompt.
     form = "".join(gaps.text_of(item, planning.tokenizer) for item in items)
-    framing = Framing(form=form if planning.config.scheme.lookahead == "block" else "", default_message=DEFAULT_MESSAGE)
+    framing = Framing(
+        form=form * planning.config.scheme.needs_form, default_message=planning.config.wording.fill_request
+    )
     return replace(_layout(planning, slots, planned), framing=framing, closed=True)
 
 
@@ -125,6 +112,6 @@ def _layout(planning: Planning, slots: Sequence[int | None], planned: Sequence[P
         slots=(*slots, None),
         stopping=stopping,
         longest=len(slots),
-        scored_rows=SPARE_POSITIONS if planning.config.scheme.is_causal else 0,
+        has_gaps=True,
         needs_diffusion=True,
     )

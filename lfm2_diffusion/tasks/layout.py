@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Generic, TypeAlias
 
+from lfm2_diffusion.decoding.frame import R
 from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
@@ -11,30 +12,31 @@ from lfm2_diffusion.request.prompt import Chat, Framing, PromptEncoder, Raw
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.structured.spec import GrammarSpec
+from lfm2_diffusion.tasks.calibration import PriorCache
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
-    task: Task
+class Layout(Generic[R]):
+    task: Task[R]
     slots: tuple[int | None, ...]  # None is open
     stopping: StoppingCriteria
     framing: Framing = field(default_factory=Framing)
 
     closed: bool = False  # it is a whole answer, and the model is shown so
-    elastic: bool = False  # its length is only room: it yields to a long prompt, and costs nothing until it is used
+    elastic: bool = False  # its slots are an upper limit: fewer fit after a long prompt, and unused ones cost nothing
     may_loop: bool = False  # the model writes on until it chooses to end
     longest: int | None = None  # the most tokens that follow the prompt in a pass, if not one for each slot
-    longest_prompt: int = 0  # the tokens of any other prompt that the task runs
-    scored_rows: int = 0  # of all the answers that it scores at once: they share a pass as far as there is room
+    neutral_prompts: Sequence[Sequence[int]] = ()  # which the task runs besides its own
+    scored_tokens: int = 0  # of all the answers that it may score after one prompt
+    has_gaps: bool = False
     needs_diffusion: bool = False  # on a model that has it
     settings: Mapping[str, object] = field(default_factory=dict)  # that frame 0 must tell besides the usual ones
 
     tolerance: float | None = None  # by default, in place of the model's
-    exact_steps: int | None = None  # this and the next come before the request's
-    block_size: int | None = None
-    start_ids: tuple[int | None, ...] = ()
+    exact_steps: int | None = None  # in place of the request's `steps`
+    start_ids: tuple[int | None, ...] = ()  # a seed that is denoised as one block, where the noise is tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,7 @@ class Planning:
     encoder: PromptEncoder
     max_prompt_tokens: int
     compile: Callable[[Sequence[GrammarSpec]], list[Grammar]]  # all the grammars of a layout, in one call
+    priors: PriorCache
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -75,7 +78,7 @@ class Planning:
         return self.encoder.encode(self.prompt, self.request, framing, closed=False).ids
 
     def need_grammars(self, field: str) -> None:
-        if self.config.scheme.noise_is_tokens:
+        if not self.config.scheme.shapes:
             raise RequestError(field, f"This model has no masks, so it takes no grammar, label or gap in {field}.")
 
     def refuse_wide(self, field: str, slots: int) -> None:
@@ -87,7 +90,7 @@ class Planning:
             raise RequestError(field, f"The {field} has {slots} slots, more than max_tokens ({max_tokens}).")
 
 
-LayOut: TypeAlias = Callable[[Planning], Layout]  # raises `RequestError`
+LayOut: TypeAlias = Callable[[Planning], Layout[R]]  # raises `RequestError`
 
 
 def fixed_span(slots: Sequence[int | None]) -> range:

@@ -1,11 +1,10 @@
 """From a request to a plan. That runs no pass, and finds all that is wrong with the request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lfm2_diffusion.decoding.causal.scoring import MAX_BRANCH_ROWS
-from lfm2_diffusion.decoding.masked.scheme import TRAILING_MASKS
+from lfm2_diffusion.decoding.frame import R
 from lfm2_diffusion.decoding.params import DenoisingParams, EncodedPrompt, SpecialIds
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import PromptTooLong, RequestError
@@ -17,6 +16,7 @@ from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.compiler import Compiled, compile_all
 from lfm2_diffusion.structured.vocabulary import Vocabulary
+from lfm2_diffusion.tasks.calibration import PriorCache
 from lfm2_diffusion.tasks.denoising import denoising_params, pick_mode
 from lfm2_diffusion.tasks.dispatch import lay_out_request
 from lfm2_diffusion.tasks.generate import Generate
@@ -37,18 +37,19 @@ class Planner:
     default_mode: Mode | None
     max_prompt_tokens: int
     max_model_len: int  # the model's, or less where the KV cache is smaller
+    _priors: PriorCache = field(default_factory=PriorCache, init=False)
 
     def plan(
         self,
         request: Request,
         prompt: Chat | Raw | None = None,
-        lay_out: LayOut = lay_out_request,
+        lay_out: LayOut[R] = lay_out_request,  # type: ignore[assignment]  # then R is its default
         *,
         shows_canvas: bool = False,
         logprobs: Logprobs | None = None,
         stop_token_ids: Sequence[int] = (),
         compiled: Compiled | None = None,
-    ) -> Plan:
+    ) -> Plan[R]:
         """Quick, and safe on any thread. Raises `RequestError`.
 
         The prompts of one request share a dict as `compiled`, so that each grammar is compiled once.
@@ -65,7 +66,7 @@ class Planner:
         needs_runners_up = _needs_runners_up(layout, denoising)
         return Plan(
             task=layout.task,
-            prompt=encoded,
+            prompt=replace(encoded, common=_common_length(layout.neutral_prompts)),
             canvas=layout.slots,
             sampling=sampling_params(planning, layout, logprobs or Logprobs(), encoded.ids, needs_runners_up),
             denoising=denoising,
@@ -74,6 +75,7 @@ class Planner:
                 vocab_size=config.vocab_size, eos_token_id=config.eos_token_ids[0], blank_id=config.blank_id
             ),
             positions=self._positions(planning, layout, encoded, denoising.mode),
+            scored_tokens=layout.scored_tokens * (1 + len(layout.neutral_prompts)),
             room=max(len(layout.slots) - config.max_tokens, 0) if layout.elastic else 0,
             settings=_settings(planning, layout, denoising),
         )
@@ -95,18 +97,19 @@ class Planner:
             encoder=PromptEncoder(config, self.tokenizer, self.chat, self.max_prompt_tokens),
             max_prompt_tokens=self.max_prompt_tokens,
             compile=lambda specs: compile_all(specs, compiled, self._vocabulary, config.max_canvas),
+            priors=self._priors,
         )
 
     def _positions(self, planning: Planning, layout: Layout, prompt: EncodedPrompt, mode: Mode) -> int:
         """That the KV cache needs. Only the caller's own text counts against the limit."""
         longest, suffix = layout.longest or len(layout.slots), len(prompt.tail_ids) if planning.prompt.suffix else 0
-        prompt_tokens = max(len(prompt.ids), layout.longest_prompt)
+        prompt_tokens = max(map(len, (prompt.ids, *layout.neutral_prompts)))
         if (total := prompt_tokens + longest + suffix) > self.max_model_len:
             message = f"Prompt and answer take {total} tokens; the limit is {self.max_model_len}."
             raise PromptTooLong("max_tokens", message)
-        wanted = 0 if mode == "ar" else self.config.scheme.spare_positions
-        if layout.scored_rows:
-            wanted += min(layout.scored_rows, MAX_BRANCH_ROWS) if self.config.scheme.is_causal else TRAILING_MASKS
+        scheme = self.config.scheme
+        wanted = scheme.spare_positions * (mode != "ar") + scheme.positions_for_gaps * layout.has_gaps
+        wanted += layout.scored_tokens and scheme.positions_for_scoring(layout.scored_tokens)
         spare = min(wanted, self.max_model_len - total)
         return prompt_tokens + max(longest, len(layout.slots)) + len(prompt.tail_ids) + spare
 
@@ -116,6 +119,11 @@ class Planner:
         config = self.config
         closing = next((token for token in config.closing_ids if token not in config.eos_token_ids), None)
         return Vocabulary(self.tokenizer, config.vocab_size, config.eos_token_ids, config.suppress_tokens, closing)
+
+
+def _common_length(prompts: Sequence[Sequence[int]]) -> int:
+    """Prompts that differ only in their text have in common what comes before it."""
+    return next((place for place, ids in enumerate(zip(*prompts, strict=False)) if len({*ids}) > 1), 0)
 
 
 def _needs_runners_up(layout: Layout, denoising: DenoisingParams) -> bool:

@@ -6,7 +6,6 @@ from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.plan import Task
-from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
@@ -18,7 +17,7 @@ from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
 
 @dataclass(frozen=True)
-class Read(Task):
+class Read(Task[None]):
     pinned: frozenset[int]
 
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Decoder:
@@ -55,29 +54,18 @@ class ReadRequest:
         for name in ("canvas", "template"):
             if getattr(request, name):
                 raise RequestError("read", f"Give {name} or a read's canvas, not both.")
-        slots = seed = self._seed(config)
-        start_ids, block_size = tuple[int | None, ...](), None
-        if config.scheme.noise_is_tokens:  # the seed is one block, in which ids that are not pinned are only a start
-            slots = tuple(token if slot in self.pinned else None for slot, token in enumerate(seed))
-            start_ids, block_size = seed, len(seed)
+        slots, start_ids = config.scheme.seeded(self._seed(config), self.pinned)
         if self.read_only:
-            task, stopping = Read(frozenset(self.pinned)), StoppingCriteria(when_full=False)
-            return Layout(task=task, slots=slots, stopping=stopping, start_ids=start_ids, block_size=block_size)
-        length = request.max_tokens or max(planning.length, len(seed))
-        slots = (*slots, *[None] * (length - len(seed)))[:length]
+            stopping = StoppingCriteria(when_full=False)
+            return Layout(task=Read(frozenset(self.pinned)), slots=slots, stopping=stopping, start_ids=start_ids)
+        length = request.max_tokens or max(planning.length, len(slots))
+        slots = (*slots, *[None] * (length - len(slots)))[:length]
         stopping = generate.stopping(planning, slots)
-        return Layout(
-            task=generate.Generate(),
-            slots=slots,
-            stopping=stopping,
-            may_loop=True,
-            start_ids=start_ids,
-            block_size=block_size,
-        )
+        return Layout(task=generate.Generate(), slots=slots, stopping=stopping, may_loop=True, start_ids=start_ids)
 
     def _seed(self, config: ModelConfig) -> tuple[int | None, ...]:
         width = self.length or len(self.canvas or ()) or config.block_size
-        if width > (limit := _widest(config)):
+        if width > (limit := config.scheme.widest_read(config.block_size, config.max_canvas)):
             raise RequestError("read", f"The canvas is {width} wide; the limit is {limit}.")
         if self.canvas is not None and len(self.canvas) != width:
             raise RequestError("read", f"The seed canvas has {len(self.canvas)} ids, but the canvas is {width} wide.")
@@ -85,10 +73,3 @@ class ReadRequest:
             raise RequestError("read", f"A pinned position must be from 0 to {width - 1}.")
         check_ids(config, "read", self.canvas or ())
         return tuple(None if token == config.blank_id else token for token in self.canvas or ()) or (None,) * width
-
-
-def _widest(config: ModelConfig) -> int:
-    """After causal text, its pass cannot be cut, and the others wait for it."""
-    if config.scheme.noise_is_tokens:
-        return config.block_size
-    return min(config.max_canvas, PREFILL_CHUNK) if config.scheme.is_causal else config.max_canvas

@@ -32,8 +32,8 @@ def sampling_params(
     """Raises `RequestError`."""
     config, request, strength = planning.config, planning.request, loop_penalty(planning, layout)
     check_ids(config, "logprob_token_ids", logprobs.token_ids)
-    if logprobs.of_prompt and not config.scheme.is_causal:
-        raise RequestError("echo", "Only a model with the mode ar can give logprobs for a prompt.")
+    if logprobs.of_prompt and (cause := config.scheme.refuses.get("echo")):
+        raise RequestError("echo", f"{cause}, and only the mode ar can give logprobs for a prompt.")
     return SamplingParams(
         temperature=request.temperature,
         top_p=request.top_p,

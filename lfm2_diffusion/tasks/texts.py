@@ -3,10 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Generic
 
 from pydantic import ConfigDict, Field
 
-from lfm2_diffusion.decoding.frame import Frame
+from lfm2_diffusion.decoding.frame import Frame, R
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
@@ -16,20 +17,20 @@ from lfm2_diffusion.tasks.planner import Planner
 MAX_TEXTS = 64
 
 
-class AboutTexts(NullIsDefault):
+class AboutTexts(NullIsDefault, Generic[R]):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     texts: Sequence[str]
     cache_salt: str = Field(default="", max_length=MAX_SALT_LENGTH)
 
     @abstractmethod
-    def planner_of_texts(self, planner: Planner) -> Callable[[str], Plan]:
+    def planner_of_texts(self, planner: Planner) -> Callable[[str], Plan[R]]:
         """Both raise `RequestError`: this for what all the texts share, and what it returns for a text."""
 
     @abstractmethod
-    def result(self, last_frame: Frame) -> object: ...
+    def result(self, last_frame: Frame[R]) -> object: ...
 
-    def plans(self, planner: Planner) -> list[Plan]:
+    def plans(self, planner: Planner) -> list[Plan[R]]:
         """Raises `RequestError`."""
         plan_for, plans = self.planner_of_texts(planner), []
         for place, text in enumerate(self.texts):

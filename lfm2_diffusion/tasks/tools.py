@@ -10,21 +10,22 @@ from typing import Any, NamedTuple
 from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
-from lfm2_diffusion.decoding.plan import Handover, Plan, Task
+from lfm2_diffusion.decoding.distributions import log_complement, log_sum
+from lfm2_diffusion.decoding.frame import Decision
+from lfm2_diffusion.decoding.plan import Handover, Plan
+from lfm2_diffusion.decoding.ranking import Ids, Listed, Question, rank
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.request.checks import cleaned
 from lfm2_diffusion.request.prompt import Framing, Offer
 from lfm2_diffusion.structured.spec import Form, GrammarSpec, written
 from lfm2_diffusion.tasks import generate
+from lfm2_diffusion.tasks.calibration import Calibrated, Calibration, against, unpenalized
 from lfm2_diffusion.tasks.dispatch import lay_out_request, refuse_rivals
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning
-from lfm2_diffusion.tasks.scoring import IDLE_TEXT, NO_TEXT, Baseline, Ids, aside, log_complement, log_sum, total
 from lfm2_diffusion.text.chat import ChatTemplate, Turn
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
-WISH = "The user wants me to"
-PLAIN_WISHES = ("answer a question", "chat", "write a text")
-CALL_MARGIN = 0.5  # nats by which a tool must beat those: a needless call does more harm than a missed one
+CALL_MARGIN = 0.5  # nats by which a tool must beat a plain answer: a needless call does more harm than a missed one
 MAX_PURPOSE_WORDS, MAX_PURPOSE_CHARACTERS = 12, 128
 ONLY_FOR_ANSWERS = ("stop", "stop_token_ids", "response_format", "structured_outputs")
 
@@ -33,11 +34,6 @@ class Declared(NamedTuple):
     name: str
     description: str
     parameters: dict[str, Any]
-
-
-class Decision(NamedTuple):
-    tool: str | None  # None for a plain answer
-    prompt_tokens: int
 
 
 Scores = dict[str | None, float]  # by tool, with None for a plain answer
@@ -49,16 +45,12 @@ class Wishes:
 
     by_tool: Mapping[str, tuple[Ids, ...]]  # its name, and its purpose
     plain: tuple[Ids, ...]
-    blanks: tuple[Ids, ...]
 
     @property
-    def answers(self) -> list[Ids]:
-        return list(dict.fromkeys(ids for group in (*self.by_tool.values(), self.plain) for ids in group))
+    def answers(self) -> tuple[Ids, ...]:
+        return tuple(dict.fromkeys(ids for group in (*self.by_tool.values(), self.plain) for ids in group))
 
-    def scores(self, scheme: Scheme, canvas: Canvas) -> Passes[Scores]:
-        usual = yield from Baseline().scores(scheme, canvas, self.blanks, answers := self.answers)
-        found = yield from scheme.score(aside(canvas, canvas.params.prompt.ids), answers)
-        gains = {ids: total(one) - fmean(blanks) for ids, one, blanks in zip(answers, found, usual, strict=True)}
+    def scores(self, gains: Mapping[Ids, float]) -> Scores:
         scores: Scores = {name: fmean(gains[ids] for ids in group) for name, group in self.by_tool.items()}
         return scores | {None: log_sum(gains[ids] for ids in self.plain) + CALL_MARGIN}
 
@@ -70,27 +62,31 @@ class Openings:
     by_tool: Mapping[str, Ids]
 
     @property
-    def answers(self) -> list[Ids]:
-        return list(self.by_tool.values())
+    def answers(self) -> tuple[Ids, ...]:
+        return tuple(self.by_tool.values())
 
-    def scores(self, scheme: Scheme, canvas: Canvas) -> Passes[Scores]:
-        found = [*map(total, (yield from scheme.score(aside(canvas, canvas.params.prompt.ids), self.answers)))]
-        calling = min(log_sum(found), 0.0)
-        scores: Scores = dict(zip(self.by_tool, found, strict=True))
-        return scores | {None: max(found) + log_complement(calling) - calling}
+    def scores(self, logprobs: Mapping[Ids, float]) -> Scores:
+        calling = min(log_sum(logprobs.values()), 0.0)
+        scores: Scores = {name: logprobs[ids] for name, ids in self.by_tool.items()}
+        return scores | {None: max(logprobs.values()) + log_complement(calling) - calling}
 
 
 @dataclass(frozen=True)
-class ChooseTool(Task):
+class ChooseTool(Calibrated[None]):
     branches: Mapping[str | None, Plan]
-    scorer: Wishes | Openings | None = None  # a lone branch needs none
-
-    @property
-    def scored_tokens(self) -> int:
-        return 3 * sum(map(len, self.scorer.answers)) if self.scorer else 0
+    options: Wishes | Openings | None = None  # a lone branch needs none
 
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Handover]:
-        scores = (yield from self.scorer.scores(scheme, canvas)) if self.scorer else {}
+        scores: Scores = {}
+        if self.options:
+            question = Question(Listed(answers := self.options.answers))
+            if self.calibration:
+                [priors] = yield from self.calibration.priors(scheme, canvas.params)
+                question = against(self.calibration.questions[0], priors)
+            [ranking] = yield from rank(scheme.scorer(unpenalized(canvas.params)), [question])
+            scores = self.options.scores(
+                {ids: node.score for ids, node in zip(answers, ranking.by_path(), strict=True)}
+            )
         tool = max(self.branches, key=lambda one: scores.get(one, 0.0))
         plan = self.branches[tool].with_seed(canvas.params.sampling.seed).with_salt(canvas.params.prompt.cache_salt)
         task = generate.Generate(plan.task.grammar.past(_lead(tool))) if tool and plan.task.grammar else plan.task
@@ -167,15 +163,19 @@ def _lay_out_wishes(
     *earlier, (role, text) = [
         (one.role, one.content) for one in planning.encoder.messages(planning.request)[: asked + 1]
     ]
-    real, *blanks = (
-        Framing(turns=(*earlier, (role, one)), prefill=WISH, is_direct=True) for one in (text, NO_TEXT, IDLE_TEXT)
+    wording = planning.config.wording
+    real, *neutral = (
+        Framing(turns=(*earlier, (role, one)), prefill=wording.wish, is_direct=True)
+        for one in (text, *wording.neutral_texts)
     )
     wishes = Wishes(
         {tool.name: encoded([_in_words(tool.name), _purpose(tool.description)]) for tool in tools},
-        encoded(PLAIN_WISHES if None in branches else ()),
-        tuple(map(planning.prompt_ids, blanks)),
+        encoded(wording.plain_wishes if None in branches else ()),
     )
-    return replace(_choosing(branches, wishes, real), longest_prompt=max(map(len, wishes.blanks)))
+    question = Question(Listed(wishes.answers), closing=tuple(planning.tokenizer.encode(".")))
+    calibration = Calibration(tuple(map(planning.prompt_ids, neutral)), (question,), planning.priors)
+    layout = _choosing(ChooseTool(branches, wishes, calibration=calibration), wishes.answers, real)
+    return replace(layout, neutral_prompts=calibration.prompts)
 
 
 def _lay_out_openings(planning: Planning, branches: Mapping[str | None, Plan], offer: Offer) -> Layout:
@@ -185,17 +185,17 @@ def _lay_out_openings(planning: Planning, branches: Mapping[str | None, Plan], o
     shortest = min(len(prompts[0]), *(len(ids) - 1 for ids in calls.values()))
     shared = next((place for place in range(shortest) if len({ids[place] for ids in prompts}) > 1), shortest)
     openings = Openings({name: ids[shared:] for name, ids in calls.items()})
-    return _choosing(branches, openings, Framing(offer=offer._replace(tokens=shared)))
+    return _choosing(ChooseTool(branches, openings), openings.answers, Framing(offer=offer._replace(tokens=shared)))
 
 
-def _choosing(branches: Mapping[str | None, Plan], scorer: Wishes | Openings, framing: Framing) -> Layout:
+def _choosing(task: ChooseTool, answers: Sequence[Ids], framing: Framing) -> Layout:
     return Layout(
-        task=ChooseTool(branches, scorer),
+        task=task,
         slots=(None,),
         stopping=StoppingCriteria(),
         framing=framing,
-        longest=max(map(len, scorer.answers)),
-        scored_rows=sum(map(len, scorer.answers)),
+        longest=max(map(len, answers)),
+        scored_tokens=sum(map(len, answers)),
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.training.chats import Chat
 
@@ -45,15 +46,10 @@ def cut_blocks(chat: Chat, denoiser: Denoiser, block_size: int, rng: random.Rand
 
 def pass_over(blocks: Sequence[Block], cached: int) -> Pass:
     """The blocks side by side, behind so many `cached` positions of their chat. The outputs are their targets."""
-    ids: list[int] = []
-    kv_end, kv_skip, outputs = [], [], []
-    for block in blocks:
-        place, rows = cached + len(ids), len(block.ids)
-        outputs += [len(ids) + target.row for target in block.targets]
-        kv_end += [place + rows] * rows
-        kv_skip += [(block.start, place)] * rows
-        ids += block.ids
-    return Pass(ids, cached, kv_end, outputs, None, [True] * len(ids), kv_skip)
+    branches = Branches(Pass((), cached, (), ()))
+    for start, ids, targets, _ in blocks:
+        branches.fork(start).add(ids, [target.row for target in targets], both_ways=True, use_lora=True)
+    return branches.pass_(None)
 
 
 def _branch(chat: Chat, denoiser: Denoiser, slot: int, rng: random.Random) -> Block:

@@ -10,6 +10,7 @@ import torch
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.causal.speculative.masks import LISTED, MaskProposer
 from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
 from lfm2_diffusion.decoding.causal.speculative.rescoring import (
@@ -43,16 +44,12 @@ def guess(backend: Backend, drafter: Denoiser, chat: Chat, rng: random.Random) -
     cache = backend.new_cache(len(ids) + SLOTS_A_PASS * len(drafter.branch(max(GUESSES))))
     backend.run([(cache, Pass(ids, 0, range(1, len(ids) + 1), ()))])
     for first in range(len(chat.prompt), len(ids), SLOTS_A_PASS):
-        rows, kv_end, kv_skip, outputs = list[int](), list[int](), list[tuple[int, int]](), list[int]()
+        branches = Branches(Pass((), len(ids), (), ()))
         sizes = {position: rng.choice(GUESSES) for position in range(first, min(first + SLOTS_A_PASS, len(ids)))}
         for position, size in sizes.items():
-            masks, start = drafter.branch(size), len(ids) + len(rows)
-            rows += masks
-            kv_end += [start + len(masks)] * len(masks)
-            kv_skip += [(position, start)] * len(masks)
-            outputs += range(len(rows) - size, len(rows))
-        pass_ = Pass(rows, len(ids), kv_end, outputs, Sampling(top_logprobs=LISTED), [True] * len(rows), kv_skip)
-        [samples] = backend.run([(cache, pass_)])
+            masks = drafter.branch(size)
+            branches.fork(position).add(masks, range(len(masks) - size, len(masks)), both_ways=True, use_lora=True)
+        [samples] = backend.run([(cache, branches.pass_(Sampling(top_logprobs=LISTED)))])
         assert isinstance(samples, list)
         found += [[samples.pop(0) for _ in range(size)] for size in sizes.values()]
     backend.drop_cache(cache)

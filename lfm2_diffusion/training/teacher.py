@@ -45,7 +45,7 @@ class Teacher:
             )
             for one in asked
         )
-        for one, frame in zip(asked, engine.finish_all([*map(engine.plan, requests)]), strict=True):
+        for one, frame in zip(asked, engine.finish_all([engine.plan(request) for request in requests]), strict=True):
             if isinstance(frame, Exception):
                 raise frame
             messages = (*one.messages, Message(role="assistant", content=frame.text.strip() or "."))

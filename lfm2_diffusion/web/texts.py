@@ -1,6 +1,7 @@
 """`/api/classify` and `/api/extract`"""
 
 from collections.abc import Iterator
+from typing import Any
 
 from flask import Blueprint, Response
 
@@ -24,7 +25,7 @@ def blueprint(gate: Gate) -> Blueprint:
     def extract() -> Response:
         return respond(validate(Extraction, read_body()))
 
-    def respond(asked: AboutTexts) -> Response:
+    def respond(asked: AboutTexts[Any]) -> Response:
         engine = gate.engine()
 
         def write(steps: Iterator[Step]) -> bytes:

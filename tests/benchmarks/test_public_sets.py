@@ -42,10 +42,7 @@ def test_the_parts_share_no_row_and_spans_are_read(folder):
 @pytest.mark.parametrize(("span", "found"), [((4, 12), True), ((0, 3), False), ((0, 25), False), (None, False)])
 def test_a_value_is_found_if_it_overlaps_and_is_not_much_longer(span, found):
     result = {"spans": {"people": [span] if span else []}, "values": {"people": "?"}, "confidence": {"people": 1}}
-    assert (
-        fields.marks(Row("for 5 people at nine o'clock", "", {"people": (4, 5)}), "people", result)["found"]
-        is found
-    )
+    assert fields.marks(Row("for 5 people at nine o'clock", "", {"people": (4, 5)}), "people", result)["found"] is found
 
 
 def test_a_loop_is_a_sentence_that_comes_three_times_outside_code():

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, starmap, tee
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -43,7 +43,7 @@ class OpenAiRow(BaseModel):
 class PlannedRow(NamedTuple):
     row: Row
     plans: Sequence[Plan] | Sequence[RequestError]
-    answer: Callable[[list[Frame]], Json] | None  # from the plans' last frames; None if there is only an error
+    answer: Callable[[list[Frame[Any]]], Json] | None  # from the plans' last frames; None if there is only an error
 
 
 def check(row: Row, defaults: Defaults) -> None:
@@ -53,9 +53,9 @@ def check(row: Row, defaults: Defaults) -> None:
 
 def planner_of_rows(engine: Engine, defaults: Defaults) -> Callable[[Row], PlannedRow]:
     """Both raise `RequestError`: this for flags that no row could be served with, and what it returns for a row."""
-    if defaults.extraction:
-        plan_for = defaults.extraction.planner_of_texts(engine.planner)
-        return lambda row: PlannedRow(row, [plan_for(_text(row, defaults))], lambda ended: cast(Json, ended[0].result))
+    if asked := defaults.extraction:
+        plan_for = asked.planner_of_texts(engine.planner)
+        return lambda row: PlannedRow(row, [plan_for(_text(row, defaults))], lambda ended: {**asked.result(ended[0])})
     if defaults.labelled:
         _plan_own(engine, Row(0, 0, {PROMPT: "?"}, None), defaults)
     return lambda row: (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)

@@ -13,7 +13,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification, check_examples
 from lfm2_diffusion.tasks.extract.request import Extraction
-from lfm2_diffusion.tasks.labelling import LabelledText
+from lfm2_diffusion.tasks.wording import LabelledText
 from lfm2_diffusion.web.body import parse_object, validate
 
 

@@ -7,17 +7,17 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Logits, Sampling
-from lfm2_diffusion.decoding.branches import Branch, branching
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.causal.gap_preview import PREVIEW_TOKENS, Preview
+from lfm2_diffusion.decoding.causal.scoring import Continuation, side_by_side
 from lfm2_diffusion.decoding.decoder import Passes, logits_of, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.distributions import Distributions, draw
-from lfm2_diffusion.decoding.gap_edges import Candidate, Edges, Ending, Filling, PlannedGap, show
+from lfm2_diffusion.decoding.gap_edges import Candidate, Edges, Ending, PlannedGap, settle, show
 from lfm2_diffusion.decoding.prefill import Prefill
 
 BEAMS, BEAM_ROWS = 8, 40
@@ -49,7 +49,7 @@ class Beam(NamedTuple):
         return self.promise + self.slack
 
 
-class LikelihoodSearch:
+class GapSearch:
     def __init__(self, canvas: Canvas, prefill: Prefill, denoiser: Denoiser | None, gap: PlannedGap) -> None:
         self._canvas, self._prefill, self._denoiser, self._gap = canvas, prefill, denoiser, gap
         self._edges = Edges(gap, canvas.text_before(gap.slots.start))
@@ -58,18 +58,21 @@ class LikelihoodSearch:
         self._endings: dict[bytes, tuple[float, Ending]] = {}  # by own text, with its promise
         self._best_promise = -math.inf  # of those
 
-    def fill(self) -> Passes[Filling]:
+    def fill(self) -> Passes[bool]:
+        """False if the gap ran out of room."""
         if self._denoiser and not self._gap.is_middle:
             yield from self._ask_denoiser(self._denoiser)
         self._prefill.cut(self._preview.place)
         furthest = yield from self._search(self._preview.within(self._edges.before))
         self._prefill.cut(self._preview.place)
         if not self._endings or self._is_cut_off(furthest):
-            return Filling(furthest.samples, is_whole=False)
+            settle(self._canvas, self._gap, furthest.samples)
+            return False
         scores, candidates = zip(*(yield from self._score()), strict=True)
         sampling = self._canvas.params.sampling
         chosen = draw(scores, sampling, random.Random(f"{sampling.seed} {self._gap.slots.start}"))
-        return Filling(candidates[chosen].samples, is_whole=True)
+        settle(self._canvas, self._gap, candidates[chosen].samples)
+        return True
 
     def _ask_denoiser(self, denoiser: Denoiser) -> Passes[None]:
         """For first tokens, as it sees what they must lead up to."""
@@ -95,9 +98,11 @@ class LikelihoodSearch:
             furthest = max(furthest, best, key=lambda candidate: len(candidate.samples))
             show(self._canvas, self._gap, best.samples)
             stem = yield from self._prefill.lead_through(context)
-            pass_, count = branching(stem, [Branch(beam.candidate.ids, 1) for beam in beams], room, BEAM_ROWS)
-            logits = yield from logits_of(pass_)
-            beams = self._kept([one for row in range(count) for one in self._step(beams[row], logits[row : row + 1])])
+            asked = [Continuation(beam.candidate.ids, 1) for beam in beams]
+            branches, outputs = side_by_side(stem, asked, room, BEAM_ROWS)
+            logits = yield from logits_of(branches.pass_(None))
+            stepped = (self._step(beam, logits[row : row + 1]) for beam, [row] in zip(beams, outputs, strict=False))
+            beams = self._kept([*chain.from_iterable(stepped)])
         return furthest
 
     def _step(self, beam: Beam, logits: Logits) -> Iterator[Beam]:
@@ -164,10 +169,10 @@ class LikelihoodSearch:
             if not waiting:
                 break
             stem = yield from self._prefill.lead_through(self._edges.before)
-            branches = [Branch((*candidate.ids, *rest[:-1]), len(rest)) for candidate, rest in waiting]
-            pass_, count = branching(stem, branches, room, SCORING_ROWS)
-            group, waiting = waiting[:count], waiting[count:]
+            asked = [Continuation((*candidate.ids, *rest[:-1]), len(rest)) for candidate, rest in waiting]
+            branches, outputs = side_by_side(stem, asked, room, SCORING_ROWS)
+            group, waiting = waiting[: len(outputs)], waiting[len(outputs) :]
             sampling = Sampling(scored_ids=[token for _, rest in group for token in rest])
-            samples = iter((yield from sampled(replace(pass_, sampling=sampling))))
+            samples = iter((yield from sampled(branches.pass_(sampling))))
             scored += [(one.logprob + weight * sum(next(samples).logprob for _ in rest), one) for one, rest in group]
         return scored

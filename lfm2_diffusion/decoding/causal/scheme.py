@@ -4,15 +4,20 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling, Traits
+from lfm2_diffusion.backends.passes import Pass, Sampling, Traits
 from lfm2_diffusion.decoding import reading
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.causal import autoregressive, blocks, scoring
+from lfm2_diffusion.decoding.causal import autoregressive, blocks
+from lfm2_diffusion.decoding.causal.gap_beams import SPARE_POSITIONS, GapSearch
+from lfm2_diffusion.decoding.causal.scoring import CausalScorer
 from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics
 from lfm2_diffusion.decoding.causal.speculative.verify import SpeculativeDecoder
 from lfm2_diffusion.decoding.decoder import Decoder, Passes
 from lfm2_diffusion.decoding.denoiser import Denoiser
-from lfm2_diffusion.decoding.prefill import Prefill
+from lfm2_diffusion.decoding.gap_edges import PlannedGap
+from lfm2_diffusion.decoding.params import DecodeParams
+from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK, Prefill
+from lfm2_diffusion.decoding.ranking import Scorer
 from lfm2_diffusion.decoding.scheme import Scheme, TypicalChat, many_of, with_masks
 from lfm2_diffusion.settings import Mode
 
@@ -22,6 +27,7 @@ TYPICAL_BLOCKS, TYPICAL_BLOCK_SIZE = 3, 16  # in a chat; at least
 @dataclass(frozen=True)
 class Causal(Scheme):
     spare_positions = 32
+    positions_for_gaps = SPARE_POSITIONS
 
     denoiser: Denoiser | None = None
     draft_statistics: DraftStatistics | None = None
@@ -51,10 +57,20 @@ class Causal(Scheme):
         rows = range(self.denoiser.row_of(canvas.offset), canvas.offset + len(canvas.ids))
         yield from reading.read(canvas, self.denoiser, pinned, rows)
 
-    def score(
-        self, canvas: Canvas, answers: Sequence[Sequence[int]], leads: Sequence[Sequence[int]] = ()
-    ) -> Passes[list[list[SampledToken]]]:
-        return scoring.score_branches(canvas, answers, leads or [()] * len(answers))
+    def fill(self, canvas: Canvas, gaps: Sequence[PlannedGap]) -> Passes[bool]:
+        """One after another, from the left."""
+        prefill, whole = Prefill(canvas), True
+        for gap in gaps:
+            canvas.block = gap.slots
+            whole &= yield from GapSearch(canvas, prefill, self.denoiser, gap).fill()
+        return whole
+
+    def scorer(self, params: DecodeParams) -> Scorer:
+        return CausalScorer(params)
+
+    def widest_read(self, block_size: int, max_canvas: int) -> int:
+        """Its pass cannot be cut, and other sequences wait for it."""
+        return min(max_canvas, PREFILL_CHUNK)
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:
         ids = chat.prompt + chat.answer

@@ -1,68 +1,68 @@
-"""How likely given answers are under a causal model. They share a pass, each as a branch that sees only the prompt."""
+"""How a causal model scores answers: each is a branch that sees only the prompt, so they share a pass."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
 
-from lfm2_diffusion.backends.passes import Pass, SampledToken
+from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.branches import MAX_BRANCH_ROWS, Branches
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes, sampled
-from lfm2_diffusion.decoding.prefill import PREFILL_CHUNK, Prefill
-
-MAX_BRANCH_ROWS = PREFILL_CHUNK  # of one pass, unless an answer has more: it cannot be cut, so the others wait for it
-
-
-def score_branches(
-    canvas: Canvas, answers: Sequence[Sequence[int]], leads: Sequence[Sequence[int]]
-) -> Passes[list[list[SampledToken]]]:
-    """As many at a time as the KV cache has room for."""
-    prefill, scored = Prefill(canvas), list[list[SampledToken]]()
-    room = min(canvas.params.positions - canvas.offset, MAX_BRANCH_ROWS)
-    groups: list[list[tuple[Sequence[int], Sequence[int]]]] = []
-    left = 0
-    for lead, ids in zip(leads, answers, strict=True):
-        if (rows := len(lead) + len(ids) - 1) > left or not groups:
-            groups.append([])
-            left = room
-        groups[-1].append((lead, ids))
-        left -= rows
-    for group in groups:
-        scored += yield from _score_group(canvas, (yield from prefill.lead_up_to(0)), group)
-    return scored
+from lfm2_diffusion.decoding.params import DecodeParams
+from lfm2_diffusion.decoding.prefill import Prefill
+from lfm2_diffusion.decoding.ranking import Ids, Probe, Row, Scorer, listing, row_of
 
 
-def _score_group(
-    canvas: Canvas, stem: Pass, group: Sequence[tuple[Sequence[int], Sequence[int]]]
-) -> Passes[list[list[SampledToken]]]:
-    """The stem's one output is about the first token of every answer without a lead, so it lists those."""
-    rows, kv_skip = list(stem.ids), [(0, 0)] * len(stem.ids)
-    outputs, wanted, before = list(stem.outputs), list[int | None]([None]), list[Sequence[int]]([()])
-    for lead, ids in group:
-        text = [*lead, *ids]
-        for slot in range(max(len(lead), 1), len(text)):
-            outputs.append(len(rows) + slot - 1)
-            wanted.append(text[slot])
-            before.append(text[:slot])
-        kv_skip += [(stem.stop, stem.start + len(rows))] * (len(text) - 1)
-        rows += text[:-1]
-    named = canvas.params.sampling.logprob_token_ids
-    firsts = sorted({ids[0] for lead, ids in group if not lead}.difference(named))
-    sampling = replace(
-        canvas.sampling([0] * len(outputs), drafted=before),
-        scored_ids=wanted,
-        logprob_token_ids=(*named, *firsts),
-        constrained=False,
-    )
-    kv_end = [*stem.kv_end, *range(stem.stop + 1, stem.start + len(rows) + 1)]
-    pass_ = Pass(rows, stem.start, kv_end, outputs, sampling, kv_skip=kv_skip, prefix_rows=len(stem.ids))
-    root, *others = yield from sampled(pass_)
+class Continuation(NamedTuple):
+    ids: Ids
+    outputs: int  # so many of its last rows. One more than its ids takes in the stem's last row.
 
-    def sample_of(token: int, logprob: float, row: SampledToken) -> SampledToken:
-        return SampledToken(
-            token, logprob, row.alternatives[: len(named)] + row.alternatives[len(named) + len(firsts) :]
-        )
 
-    at_root, later = dict(root.alternatives), (sample_of(row.id, row.logprob, row) for row in others)
-    return [
-        [next(later) if lead or slot else sample_of(token, at_root[token], root) for slot, token in enumerate(ids)]
-        for lead, ids in group
-    ]
+def side_by_side(
+    stem: Pass, continuations: Sequence[Continuation], room: int, side_rows: int
+) -> tuple[Branches, list[list[int]]]:
+    """The stem with as many of them as fit in `room` places behind it, and the outputs of each of those.
+
+    The first is the trunk, which the KV cache keeps. The others, `side_rows` in all, share its start and skip the rest.
+    """
+    wants_stem = any(outputs > len(ids) for ids, outputs in continuations)
+    branches, found = Branches(stem if wants_stem else replace(stem, outputs=())), list[list[int]]()
+    trunk = continuations[0].ids
+    for ids, outputs in continuations:
+        pairs = zip(trunk if found else (), ids[: max(len(ids) - outputs, 0)], strict=False)
+        own = ids[(shared := len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])) :]
+        if found and branches.stop + len(own) > stem.stop + min(room, len(trunk) + side_rows):
+            break
+        rows = branches.fork(stem.stop + shared).add(own, range(max(len(own) - outputs, 0), len(own)))
+        found.append([0] * (outputs > len(ids)) + [*rows])
+    return branches, found
+
+
+class CausalScorer(Scorer):
+    rows_a_round = 1 << 16  # a token is one row, so pruning saves less than another pass costs
+
+    def __init__(self, params: DecodeParams) -> None:
+        self._params, self._prefill = params, Prefill(Canvas(params))
+
+    def rows(self, probes: Sequence[Probe]) -> Passes[list[list[Row]]]:
+        asked = [Continuation((*probe.lead, *probe.ids), len(probe.wanted)) for probe in probes]
+        sharing, found = defaultdict[Continuation, list[Probe]](list), dict[Continuation, list[Row]]()
+        for continuation, probe in zip(asked, probes, strict=True):
+            sharing[continuation].append(probe)
+        room = min(self._params.positions - len(self._params.prompt.ids), MAX_BRANCH_ROWS)
+        while waiting := [*sharing][len(found) :]:
+            stem = yield from self._prefill.lead_up_to(0)
+            branches, outputs = side_by_side(stem, waiting, room, room)
+            wanted, written = defaultdict[int, set[int]](set), dict[int, Ids]()
+            for continuation, own in zip(waiting, outputs, strict=False):
+                for probe in sharing[continuation]:
+                    for output, depth, ids in zip(own, probe.depths, probe.wanted, strict=True):
+                        wanted[output].update(ids)
+                        written[output] = (*probe.lead, *probe.ids[:depth])
+            every, penalties = range(max(wanted) + 1), self._params.sampling.penalties
+            sampling = listing([wanted[at] or {0} for at in every], [written.get(at, ()) for at in every], penalties)
+            rows = [*map(row_of, (yield from sampled(branches.pass_(sampling))))]
+            found |= {one: [rows[output] for output in own] for one, own in zip(waiting, outputs, strict=False)}
+        return [found[continuation] for continuation in asked]

@@ -13,6 +13,7 @@ from dataclasses import replace
 from itertools import count, takewhile
 
 from lfm2_diffusion.backends.passes import Pass, SampledToken, Sampling
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
@@ -76,18 +77,13 @@ class VerifiedDenoising:
 
     def _lay_out(self, stem: Pass, run: Sequence[int], window: range, masks: Sequence[int]) -> Pass:
         """`stem` ends in the last settled token. The window's rows begin with the last causal one again, as a lead."""
-        causal, stop = [*stem.ids, *run], stem.stop + len(run)
-        slots = [None if slot in masks else self._canvas.drafts[slot] for slot in window]
-        block, guessing = self._denoiser.window(causal[-1], slots) if window else ([], [])
-        return Pass(
-            [*causal, *block],
-            stem.start,
-            [*stem.kv_end, *range(stem.stop + 1, stop + 1), *[stop + len(block)] * len(block)],
-            [*range(len(stem.ids) - 1, len(causal)), *(len(causal) + row for row in guessing)],
-            use_lora=[False] * len(causal) + [self._denoiser.use_lora] * len(block),
-            kv_skip=[(0, 0)] * len(causal) + [(stop - 1, stop)] * len(block),
-            prefix_rows=len(causal),
-        )
+        branches = Branches(stem)
+        branches.add(run, range(len(run)))
+        if window:
+            slots = [None if slot in masks else self._canvas.drafts[slot] for slot in window]
+            block, guessing = self._denoiser.window([*stem.ids, *run][-1], slots)
+            branches.fork(branches.stop - 1).add(block, guessing, both_ways=True, use_lora=self._denoiser.use_lora)
+        return branches.pass_(None)
 
     def _sampling(self, verified: range, masks: Sequence[int], run: list[int], matchers: list[Matcher]) -> Sampling:
         """A causal row draws with the random number that `ar` has for its slot."""

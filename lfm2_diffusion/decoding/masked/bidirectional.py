@@ -19,7 +19,8 @@ from lfm2_diffusion.decoding.unmask import EvenPace, TimedPace, reveal_some
 @dataclass(frozen=True, kw_only=True)
 class Bidirectional(Masked):
     lookahead = "canvas"
-    approximate_cache = True
+    approximate_cache = grows = True
+    needs_form = False
     longest_span = None
 
     refresh_passes: int = 0  # one pass in so many refreshes the KV cache; with 0, only a block's first

@@ -19,9 +19,10 @@ from lfm2_diffusion.backends.passes import NoisePass, Sampling, Traits
 from lfm2_diffusion.backends.sampler import nucleus_weights, sample_tokens
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, logits_of
+from lfm2_diffusion.decoding.masked.scheme import NEED_A_CAUSAL_MODE
 from lfm2_diffusion.decoding.params import DenoisingParams, SamplingParams
 from lfm2_diffusion.decoding.prefill import Prefill
-from lfm2_diffusion.decoding.scheme import Pace, Scheme
+from lfm2_diffusion.decoding.scheme import Pace, Scheme, Slots
 
 COLDEST_SCALE = 0.01  # of the schedule, by a request's temperature: far below it, logits overflow
 NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has a distribution
@@ -31,8 +32,8 @@ NEVER = -1e30  # a logit; finite, so that a row with nothing else left still has
 class UniformNoise(Scheme):
     """Its fields are the schedule of one block. Entropies are in nats, after the temperature."""
 
-    noise_is_tokens = True
-    refuses: ClassVar[Mapping[str, str]] = dict.fromkeys(
+    shapes = False  # nothing settles before its block does
+    refuses: ClassVar[Mapping[str, str]] = NEED_A_CAUSAL_MODE | dict.fromkeys(
         (
             *("repetition_penalty", "frequency_penalty", "presence_penalty", "loop_penalty", "logit_bias"),
             *("min_tokens", "ignore_eos"),
@@ -51,6 +52,13 @@ class UniformNoise(Scheme):
 
     def temperature(self, share_left: float) -> float:
         return self.coldest + (self.hottest - self.coldest) * share_left
+
+    def widest_read(self, block_size: int, max_canvas: int) -> int:
+        return block_size
+
+    def seeded(self, seed: Slots, pinned: Collection[int]) -> tuple[Slots, Slots]:
+        """Ids that are not pinned are only a start."""
+        return tuple(token if slot in pinned else None for slot, token in enumerate(seed)), seed
 
     def usual_steps(self, slots: int, block_size: int, steps_per_token: float) -> int:
         """A block that the canvas cuts short has as many steps as any."""

@@ -4,32 +4,35 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-from lfm2_diffusion.decoding.causal.scoring import MAX_BRANCH_ROWS
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.decoding.ranking import Ids, Listed, Question
 from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.models.wording import NULL, FilledForm, Wording
 from lfm2_diffusion.request.checks import cleaned, refuse_huge
+from lfm2_diffusion.request.prompt import Framing
 from lfm2_diffusion.request.request import Request
-from lfm2_diffusion.tasks.extract import wording
-from lfm2_diffusion.tasks.extract.fields import FilledText, Item, WantedField
+from lfm2_diffusion.tasks.calibration import Calibration
+from lfm2_diffusion.tasks.extract.fields import Extracted, FilledText, Item, WantedField
 from lfm2_diffusion.tasks.extract.spans import MAX_SPAN_TOKENS, Passage
 from lfm2_diffusion.tasks.extract.task import Extract, Form, Line
 from lfm2_diffusion.tasks.extract.values import Converter
-from lfm2_diffusion.tasks.extract.wording import Record
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
-from lfm2_diffusion.tasks.scoring import Baseline, Ids
 from lfm2_diffusion.tasks.texts import blaming
+from lfm2_diffusion.tasks.wording import ended, in_words
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
+
+SEPARATOR = ","  # between the items of a list
 
 
 def planner_of_texts(
     planner: Planner, fields: Sequence[WantedField], examples: Sequence[FilledText], cache_salt: str
-) -> Callable[[str], Plan]:
+) -> Callable[[str], Plan[Extracted]]:
     with blaming("examples"):
         refuse_huge("prompt", sum(len(one.text) for one in examples), planner.max_prompt_tokens)
     records = [_record(fields, example, f"examples.{place}") for place, example in enumerate(examples)]
 
-    def plan_for(text: str, form: Form | None) -> Plan:
+    def plan_for(text: str, form: Form | None) -> Plan[Extracted]:
         lay_out = partial(_lay_out, fields=fields, records=records, form=form)
         return planner.plan(Request(prompt=text, cache_salt=cache_salt), lay_out=lay_out)
 
@@ -37,54 +40,77 @@ def planner_of_texts(
         return partial(plan_for, form=cast(Extract, plan_for("?", None).task).form)
 
 
-def _lay_out(planning: Planning, fields: Sequence[WantedField], records: Sequence[Record], form: Form | None) -> Layout:
+def _lay_out(
+    planning: Planning, fields: Sequence[WantedField], records: Sequence[FilledForm], form: Form | None
+) -> Layout[Extracted]:
     planning.need_grammars("fields")
     form, text = form or _form(planning, fields, records), planning.request.prompt or ""
     refuse_huge("prompt", len(text), planning.max_prompt_tokens)
     [message] = planning.encoder.messages(planning.request)
-    framing = wording.framing(message.content, records)
+    framing = _framing(planning.config.wording, message.content, records)
     planning.prompt_ids(framing)  # a text that is too long is refused before it is taken apart
     return Layout(
-        task=Extract(form, Passage(text, planning.tokenizer), Converter(text)),
+        task=Extract(form, Passage(text, planning.tokenizer), Converter(text), calibration=form.calibration),
         slots=(None,),
         stopping=StoppingCriteria(ids=planning.stop_ids),
         framing=framing,
-        longest=max(len(line.lead) + max([MAX_SPAN_TOKENS, *map(len, line.options)]) + 1 for line in form.lines),
-        longest_prompt=max(map(len, form.blanks)),
-        scored_rows=MAX_BRANCH_ROWS,
+        longest=form.longest,
+        neutral_prompts=form.calibration.prompts,
+        scored_tokens=form.scored_tokens,
     )
 
 
-def _form(planning: Planning, fields: Sequence[WantedField], records: Sequence[Record]) -> Form:
+def _form(planning: Planning, fields: Sequence[WantedField], records: Sequence[FilledForm]) -> Form:
     def ids_of(text: str) -> Ids:
         return tuple(planning.tokenizer.encode(cleaned("fields", text)))
 
-    lines = (
-        Line(field, ids_of(wording.lead(subject)), tuple(ids_of(f" {one}") for one in _ended(wording.spellings(field))))
-        for field, subject in zip(fields, wording.subjects(fields), strict=True)
-    )
+    wording, lines, longest = planning.config.wording, [], 0
+    for field, subject in _subjects(fields).items():
+        lead = ids_of(wording.field_lead.format(field=subject))
+        answers = tuple(ids_of(f" {one}") for one in (NULL, *ended(_spellings(field), "\n")))
+        lines.append(Line(field, Question(Listed(answers), lead)))
+        longest = max(longest, len(lead) + max(MAX_SPAN_TOKENS, *map(len, answers)) + 1)
     ends = (*ids_of("\n")[:1], *planning.config.closing_ids[:1], *planning.config.eos_token_ids)
+    neutral = tuple(planning.prompt_ids(_framing(wording, text, records)) for text in wording.neutral_texts)
     return Form(
+        fields=fields,
         lines=tuple(lines),
-        null_ids=ids_of(f" {wording.NULL}"),
+        longest=longest,
         end_ids=tuple(dict.fromkeys(ends)),
-        separator_ids=ids_of(wording.SEPARATOR),
-        blanks=tuple(planning.prompt_ids(wording.framing(blank, records)) for blank in wording.BLANKS),
-        baseline=Baseline(),
+        separator_ids=ids_of(SEPARATOR),
+        calibration=Calibration(neutral, tuple(line.listed for line in lines), planning.priors),
     )
 
 
-def _ended(spellings: Sequence[str]) -> list[str]:
-    """An option that begins another is scored with the end of its line."""
-    return [one + "\n" * any(other != one and other.startswith(one) for other in spellings) for one in spellings]
+def _framing(wording: Wording, text: str, examples: Sequence[FilledForm]) -> Framing:
+    """A text, and then a line for each field. Each line is asked apart from the others."""
+    turns = [("system", wording.field_system)]
+    for shown, said in (*wording.field_examples, *examples):
+        lines = "\n".join(f"{wording.field_lead.format(field=subject)} {value}" for subject, value in said.items())
+        turns += [("user", f'Text: "{shown}"'), ("assistant", lines)]
+    return Framing(turns=(*turns, ("user", f'Text: "{text}"')), is_direct=True)
 
 
-def _record(fields: Sequence[WantedField], example: FilledText, path: str) -> Record:
+def _subjects(fields: Sequence[WantedField]) -> dict[WantedField, str]:
+    """What each field's line is about, in the order of their names."""
+    fields = sorted(fields, key=lambda field: field.name)
+    return {
+        field: " ".join((f"{name} ({field.description})" if field.description else name).split())
+        for field, name in zip(fields, in_words([field.name for field in fields]), strict=True)
+    }
+
+
+def _spellings(field: WantedField) -> list[str]:
+    """By option."""
+    return ["yes", "no"] if field.type == "boolean" else in_words([str(option) for option in field.options])
+
+
+def _record(fields: Sequence[WantedField], example: FilledText, path: str) -> FilledForm:
     for name in sorted(example.values.keys() - {field.name for field in fields}):
         raise RequestError("examples", f"{path}.values: {name[:80]!r} is not one of the fields.")
     text, said = cleaned("examples", example.text).strip(), {}
     converter, on_one_line = Converter(text), " ".join(text.split())
-    for field, subject in zip(fields, wording.subjects(fields), strict=True):
+    for field, subject in _subjects(fields).items():
         given = example.values.get(field.name)
         items = given if isinstance(given, list) else [] if given in (None, "") else [given]
         try:
@@ -93,14 +119,14 @@ def _record(fields: Sequence[WantedField], example: FilledText, path: str) -> Re
             spelt = [_as_written(field, item, on_one_line, converter) for item in items if item is not None]
         except ValueError as error:
             raise RequestError("examples", f"{path}.values.{field.name}: {error}") from None
-        said[subject] = f"{wording.SEPARATOR} ".join(spelt) or wording.NULL
+        said[subject] = f"{SEPARATOR} ".join(spelt) or NULL
     return text, said
 
 
 def _as_written(field: WantedField, item: Item, text: str, converter: Converter) -> str:
     """An example must show the model a span, though it may give the number or the date that this stands for."""
     if field.options:
-        spellings = dict(zip(field.options, wording.spellings(field), strict=True))
+        spellings = dict(zip(field.options, _spellings(field), strict=True))
         loosely = {str(name).casefold(): spelt for option, spelt in spellings.items() for name in (option, spelt)}
         if not (spelt := spellings.get(item) or loosely.get(str(item).strip().casefold())):
             raise ValueError(f"It is not one of {str(list(field.options))[:200]}.")

@@ -1,20 +1,17 @@
-"""The spans of a text that a model would write as a value, found best first. This file runs no pass itself."""
+"""The spans of a text that a value may be, as a trie of the tokens in which a model would copy them."""
 
-import heapq
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import count, islice
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import regex
 
-from lfm2_diffusion.tasks.scoring import IMPOSSIBLE, log_sum
+from lfm2_diffusion.decoding.ranking import Ids, Node, Trie
 from lfm2_diffusion.text.chat import clean
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MAX_SPAN_TOKENS = 64
-BEAM = 2  # paths of one search in a round
-MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
+BEAM, MAX_ROUNDS = 2, 8  # paths of one search in a round; its rounds
 MAX_REPEATS = 4  # places of one value that count
 FIRST_REACH = 3  # tokens that a path copies ahead on trust, besides as many as it has
 
@@ -91,85 +88,39 @@ class Passage:
         return Path(tuple(ids), spans)
 
 
-class Probe(NamedTuple):
-    """A request for the model's distribution after `ids[:known]`, and after each longer start of `ids`."""
+class Spans(Trie):
+    """A path begins at each word."""
 
-    ids: tuple[int, ...]
-    known: int
-    logprob: float  # of `ids[:known]`
-    starts: Sequence[int]  # the words from which the text reads so
+    beam, most_rounds = BEAM, MAX_ROUNDS
 
-
-class Candidate(NamedTuple):
-    logprob: float  # of writing the span, and ending there
-    spans: Sequence[Span]  # where the text has it
-    ids: tuple[int, ...]
-    goes_on: float  # the probability that another item follows it
-
-
-class SpanSearch:
     def __init__(
-        self,
-        passage: Passage,
-        end_ids: Sequence[int],
-        separator_id: int | None,
-        can_be: Callable[[Span], bool],
-        taken: Collection[Span],
+        self, passage: Passage, end_ids: Ids, is_item: bool, can_be: Callable[[Span], bool], taken: Collection[Span]
     ) -> None:
-        """With a separator it looks for an item of a list, which has none within it. No span overlaps `taken`."""
-        self.found: list[Candidate] = []
-        self._passage, self._separator_id, self._can_be, self._taken = passage, separator_id, can_be, taken
-        self._end_ids = [*end_ids, *([] if separator_id is None else [separator_id])]
+        """An item of a list has no separator within it. No span overlaps `taken`."""
+        self.end_ids, self._passage, self._is_item, self._can_be, self._taken = end_ids, passage, is_item, can_be, taken
         self._paths: dict[int, Path] = {}
-        self._order = count()
-        self._frontier = [(0.0, next(self._order), 0, passage.starts(taken))]
 
-    def probes(self) -> list[Probe]:
-        """For the next round. None once no path is left that could matter."""
-        floor = max((one.logprob for one in self.found), default=-math.inf) - MARGIN
-        probes: list[Probe] = []
-        while self._frontier and len(probes) < BEAM and -self._frontier[0][0] > floor:
-            cost, _, known, starts = heapq.heappop(self._frontier)
-            ids = self._path(starts[0]).ids[: 2 * known + FIRST_REACH - 1] if known else ()
-            if len(ids) >= known:
-                probes.append(Probe(ids, known, -cost, starts))
-        return probes
+    def roots(self) -> list[list[int]]:
+        return [starts] if (starts := self._passage.starts(self._taken)) else []
 
-    def wanted_ids(self, probe: Probe) -> set[int]:
-        """Those whose log-probabilities `record` needs."""
-        wanted, starts = set(self._end_ids), probe.starts
-        for depth in range(probe.known, len(probe.ids) + 1):
-            wanted.update(branches := self._branches(starts, depth))
-            starts = branches[probe.ids[depth]] if depth < len(probe.ids) else ()
-        return wanted
+    def token(self, path: int, depth: int) -> int | None:
+        ids = self._path(path).ids if depth else self._passage.words[path].first_ids
+        return ids[depth] if depth < len(ids) else None
 
-    def record(self, probe: Probe, rows: Iterable[Mapping[int, float]]) -> None:
-        logprob, starts = probe.logprob, probe.starts
-        for depth, row in enumerate(rows, probe.known):
-            spans = (self._path(start).spans.get(depth) for start in starts if depth)
-            if places := [*islice(filter(self._can_be, filter(None, spans)), MAX_REPEATS)]:
-                ending = max(log_sum(row[token] for token in self._end_ids), IMPOSSIBLE)
-                goes_on = 0.0 if self._separator_id is None else math.exp(row[self._separator_id] - ending)
-                self.found.append(Candidate(logprob + ending, places, probe.ids[:depth], goes_on))
-            branches = self._branches(starts, depth)
-            followed = probe.ids[depth] if depth < len(probe.ids) else None
-            for token, others in branches.items():
-                if token != followed:
-                    heapq.heappush(self._frontier, (-logprob - row[token], next(self._order), depth + 1, others))
-            if followed is not None:
-                logprob, starts = logprob + row[followed], branches[followed]
+    def ending_at(self, paths: Sequence[int], depth: int) -> list[int]:
+        ended = (path for path in paths if depth and (span := self._path(path).spans.get(depth)) and self._can_be(span))
+        return [*islice(ended, MAX_REPEATS)]
 
-    def _branches(self, starts: Iterable[int], depth: int) -> dict[int, list[int]]:
-        branches: dict[int, list[int]] = {}
-        for start in starts:
-            ids = self._path(start).ids if depth else self._passage.words[start].first_ids
-            if depth < len(ids):
-                branches.setdefault(ids[depth], []).append(start)
-        return branches
+    def trusted(self, depth: int) -> int:
+        return depth and depth + FIRST_REACH - 1
+
+    def places(self, value: Node) -> list[Span]:
+        """Where the text has it."""
+        return [self._path(path).spans[len(value.ids)] for path in value.paths]
 
     def _path(self, start: int) -> Path:
         if start not in self._paths:
-            self._paths[start] = self._passage.path(start, self._taken, self._separator_id is not None)
+            self._paths[start] = self._passage.path(start, self._taken, self._is_item)
         return self._paths[start]
 
 

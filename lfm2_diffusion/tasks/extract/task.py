@@ -11,15 +11,17 @@ from typing import NamedTuple
 from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
-from lfm2_diffusion.decoding.plan import Task
+from lfm2_diffusion.decoding.distributions import log_complement, log_sum
+from lfm2_diffusion.decoding.params import DecodeParams
+from lfm2_diffusion.decoding.ranking import Ids, Node, Question, Ranking, Scorer, rank
 from lfm2_diffusion.decoding.scheme import Scheme
+from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
-from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_SPAN_TOKENS, Candidate, Passage, Span, SpanSearch
+from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, Span, Spans
 from lfm2_diffusion.tasks.extract.values import Converter, Value
-from lfm2_diffusion.tasks.scoring import Baseline, Ids, aside, log_complement, log_sum, total
 
-MAX_ROUNDS = 8  # of one search
+MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
 MAX_ITEMS = 32  # of a list
 
 
@@ -27,20 +29,30 @@ class Line(NamedTuple):
     """A field, as the model is asked for it."""
 
     field: WantedField
-    lead: Ids
-    options: tuple[Ids, ...]
+    listed: Question  # after the line's lead: null, and then any options
+
+
+class Candidate(NamedTuple):
+    logprob: float  # of writing the span, and ending there
+    spans: Sequence[Span]  # where the text has it
+    ids: Ids
+    goes_on: float  # the probability that another item follows it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
     """What the texts of a request share."""
 
-    lines: tuple[Line, ...]
-    null_ids: Ids
+    fields: Sequence[WantedField]  # in the caller's order
+    lines: tuple[Line, ...]  # by name, so that the caller's order decides nothing
+    longest: int  # tokens of a line
     end_ids: Ids  # each of them ends a line
     separator_ids: Ids
-    blanks: tuple[Ids, ...]
-    baseline: Baseline
+    calibration: Calibration
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(MAX_ITEMS if line.field.is_list else 1 for line in self.lines) * MAX_ROUNDS * BEAM * MAX_SPAN_TOKENS
 
 
 class Reading(NamedTuple):
@@ -51,85 +63,51 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Extract(Task):
+class Extract(Calibrated[Extracted]):
     form: Form
     passage: Passage
     converter: Converter
 
-    @property
-    def scored_tokens(self) -> int:
-        lines = self.form.lines
-        searches = sum(MAX_ITEMS if line.field.is_list else 1 for line in lines)
-        fixed = sum(len(ids) for line in lines for ids in (self.form.null_ids, *line.options))
-        return searches * MAX_ROUNDS * BEAM * MAX_SPAN_TOKENS + (1 + len(self.form.blanks)) * fixed
-
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Extracted]:
-        form = self.form
-        answers = [ids for line in form.lines for ids in (form.null_ids, *line.options)]
-        leads = [line.lead for line in form.lines for _ in (form.null_ids, *line.options)]
-        usual = iter((yield from form.baseline.scores(scheme, canvas, form.blanks, answers, leads)))
-        searches = {line: self._search_for(line) for line in form.lines if not line.options}
-        pairs = [(line.lead, search) for line, search in searches.items()]
-        scores = iter((yield from self._search(scheme, canvas, pairs, answers, leads)))
+        form, params = self.form, canvas.params
+        priors = yield from form.calibration.priors(scheme, params)
+        scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
+        tries = [self._spans(line) for line in copied]
+        searches = [Question(spans, line.listed.lead, margin=MARGIN) for line, spans in zip(copied, tries, strict=True)]
+        rankings = yield from rank(scorer, [*form.calibration.questions, *searches])
+        found = [*map(self._candidates, tries, rankings[len(form.lines) :])]
 
-        readings: dict[Line, Reading] = {}
+        readings: dict[WantedField, Reading] = {}
         log_odds: list[dict[Span, float]] = []
-        for line in form.lines:
-            null, usual_nulls = next(scores), next(usual)
-            if line.options:
-                gains = [next(scores) - null - fmean(next(usual)) + fmean(usual_nulls) for _ in line.options]
-                readings[line] = _chosen(line.field, gains)
+        for line, prior, ranking in zip(form.lines, priors, rankings, strict=False):
+            nodes = ranking.by_path()
+            if line.field.options:
+                null, *gains = (node.score - fmean(usual.by_text) for node, usual in zip(nodes, prior, strict=True))
+                readings[line.field] = _chosen(line.field, [gain - null for gain in gains])
             else:
-                eagerness = fmean(log_complement(one) - one for one in usual_nulls)
-                log_odds.append(_by_span(searches[line].found, null + eagerness))
-        for line, shares in zip(searches, assignment.probabilities(log_odds), strict=True):
+                eagerness = fmean(log_complement(one) - one for one in prior[0].by_text)
+                log_odds.append(_by_span(found[len(log_odds)], nodes[0].score + eagerness))
+        for line, candidates, shares in zip(copied, found, assignment.probabilities(log_odds), strict=True):
             value, confidence = self._likeliest(line, shares)
             values = [value] if value else []
             if value and line.field.is_list:
-                first = max(
-                    searches[line].found, key=lambda one: (any(map(value.span.overlaps, one.spans)), one.logprob)
-                )
-                confidence *= yield from self._add_items(scheme, canvas, line, first, values)
-            readings[line] = _reading(values, confidence)
-        canvas.reveal(0, SampledToken(canvas.params.special.eos_token_id, 0.0))
-        return _result({line.field: readings[line] for line in form.lines})
+                first = max(candidates, key=lambda one: (any(map(value.span.overlaps, one.spans)), one.logprob))
+                confidence *= yield from self._add_items(scorer, params, line, first, values)
+            readings[line.field] = _reading(values, confidence)
+        canvas.reveal(0, SampledToken(params.special.eos_token_id, 0.0))
+        return _result({field: readings[field] for field in form.fields})
 
-    def _search_for(self, line: Line, taken: Sequence[Span] = ()) -> SpanSearch:
-        separator_id = self.form.separator_ids[0] if line.field.is_list else None
-        can_be = partial(self.converter.can_be, line.field.kind)
-        return SpanSearch(self.passage, self.form.end_ids, separator_id, can_be, taken)
+    def _spans(self, line: Line, taken: Sequence[Span] = ()) -> Spans:
+        field = line.field
+        end_ids = self.form.end_ids + self.form.separator_ids[: field.is_list]
+        return Spans(self.passage, end_ids, field.is_list, partial(self.converter.can_be, field.kind), taken)
 
-    def _search(
-        self,
-        scheme: Scheme,
-        canvas: Canvas,
-        searches: Sequence[tuple[Ids, SpanSearch]],
-        answers: Sequence[Ids] = (),
-        leads: Sequence[Ids] = (),
-    ) -> Passes[list[float]]:
-        """Runs the searches side by side, each after its lead. Returns the scores of `answers`, which go along."""
-        scores = []
-        for turn in range(MAX_ROUNDS):
-            probes = [(lead, search, probe) for lead, search in searches for probe in search.probes()]
-            asked = [] if turn else list(zip(leads, answers, strict=True))
-            places = []
-            for lead, _, probe in probes:
-                # Any last token gives the row behind the path. With this one, a first probe is among the answers.
-                branch = (*lead, *probe.ids[: probe.known]), (*probe.ids[probe.known :], *self.form.null_ids[:1])
-                places.append(asked.index(branch) if branch in asked else len(asked))
-                asked += [branch] * (places[-1] == len(asked))
-            if not asked:
-                break
-            listing = aside(
-                canvas,
-                canvas.params.prompt.ids,
-                {token for _, search, probe in probes for token in search.wanted_ids(probe)},
-            )
-            scored = yield from scheme.score(listing, [ids for _, ids in asked], [lead for lead, _ in asked])
-            scores += [total(samples) for samples in scored[: 0 if turn else len(answers)]]
-            for place, (_, search, probe) in zip(places, probes, strict=True):
-                search.record(probe, [dict(sample.alternatives) for sample in scored[place]])
-        return scores
+    def _candidates(self, spans: Spans, ranking: Ranking) -> list[Candidate]:
+        def goes_on(node: Node) -> float:
+            separator = node.ends.get(self.form.separator_ids[0], -math.inf)
+            return math.exp(min(separator + sum(node.logprobs) - node.score, 0.0))
+
+        return [Candidate(node.score, spans.places(node), node.ids, goes_on(node)) for node in ranking.whole]
 
     def _likeliest(self, line: Line, shares: Mapping[Span, float]) -> tuple[Value | None, float]:
         """With its probability. Null wins unless the likeliest value and its variants together have over half."""
@@ -147,19 +125,20 @@ class Extract(Task):
         return None, 1 - sum(shares.values())
 
     def _add_items(
-        self, scheme: Scheme, canvas: Canvas, line: Line, last: Candidate, values: list[Value]
+        self, scorer: Scorer, params: DecodeParams, line: Line, last: Candidate, values: list[Value]
     ) -> Passes[float]:
         """Goes on with a list while the model would. Returns the probability of those steps."""
-        lead, taken, confidence = line.lead, [*last.spans, values[0].span], 1.0
+        lead, taken, confidence = line.listed.lead, [*last.spans, values[0].span], 1.0
         while len(values) < MAX_ITEMS and last.goes_on > 0.1:
             lead += last.ids + self.form.separator_ids
-            if len(lead) + MAX_SPAN_TOKENS > canvas.params.positions - canvas.offset:
+            if len(lead) + MAX_SPAN_TOKENS > params.positions - len(params.prompt.ids):
                 return 0.0
-            yield from self._search(scheme, canvas, [(lead, search := self._search_for(line, taken))])
-            mass = math.exp(log_sum(one.logprob for one in search.found))
+            [ranking] = yield from rank(scorer, [Question(spans := self._spans(line, taken), lead, margin=MARGIN)])
+            found = self._candidates(spans, ranking)
+            mass = math.exp(log_sum(one.logprob for one in found))
             if (more := last.goes_on * mass / (last.goes_on * mass + 1 - last.goes_on + 1e-9)) <= 0.5:
                 return confidence * (1 - more)
-            last = max(search.found, key=lambda one: one.logprob)
+            last = max(found, key=lambda one: one.logprob)
             values.append(self.converter.value(line.field.kind, last.spans[0]))
             taken, confidence = [*taken, *last.spans, values[-1].span], confidence * more
         return confidence * (1 - last.goes_on)

@@ -15,7 +15,7 @@ from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.request.prompt import Chat, Raw
 from lfm2_diffusion.request.request import MAX_MESSAGES, Integer, Number, Options, Request
 from lfm2_diffusion.tasks.dispatch import lay_out_request
-from lfm2_diffusion.tasks.healing import with_healing
+from lfm2_diffusion.tasks.heal import with_healing
 from lfm2_diffusion.tasks.layout import LayOut
 from lfm2_diffusion.tasks.sampling import Logprobs
 from lfm2_diffusion.tasks.tools import plan_tools

@@ -10,7 +10,7 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.structured.spec import Schema
-from lfm2_diffusion.tasks.tools import Decision, Declared
+from lfm2_diffusion.tasks.tools import Declared
 from lfm2_diffusion.text.chat import ToolCall
 from lfm2_diffusion.web.body import parse_object, validate
 
@@ -71,10 +71,10 @@ def new_call_id() -> str:
 
 def tool_of(frame: Frame) -> str | None:
     """That whose arguments the frame's text is."""
-    return frame.decision.tool if isinstance(frame.decision, Decision) else None
+    return frame.decision.tool if frame.decision else None
 
 
 def prompt_tokens(plan: Plan, frame: Frame) -> int:
     """Of the prompt that was answered."""
     own = len(plan.prompt.ids) + len(plan.prompt.tail_ids)
-    return frame.decision.prompt_tokens if isinstance(frame.decision, Decision) else own
+    return frame.decision.prompt_tokens if frame.decision else own

@@ -123,7 +123,6 @@ void Program::short_conv(int from, int to, ShortConv spec) {
   require(!only_outputs_, "a convolution needs a run of positions");
   require(spec.taps.size() == size_t(3) * spec.channels, "a convolution needs three taps per channel");
   record({from, to, spec}, 3 * spec.channels, spec.channels, spec.cached_per_position());
-  convolves_ = true;
 }
 
 void Program::narrow(int residual, int other, int margin) {
@@ -193,7 +192,6 @@ void Program::check(const Pass& pass) const {
     require(0 <= skip.start && skip.start <= skip.stop && skip.stop <= pass.start + row && skip.stop < pass.kv_end[row],
             "a skip must lie before its row");
     require(!slides_ || pass.start + row < pass.kv_end[row], "a row in a window must see itself");
-    require(!convolves_ || !skip.size(), "a convolution must not skip");
   }
   const Sampling& sampling = pass.sampling;
   require(0 <= sampling.top_logprobs && sampling.top_logprobs <= vocab_size(), "alternatives must fit the vocabulary");

@@ -130,7 +130,7 @@ class Program {
   std::array<int, kRegisters> widths_{};  // as of the last step recorded
   int last_linear_ = -1;
   size_t cached_per_position_ = 0;
-  bool convolves_ = false, slides_ = false;
+  bool slides_ = false;
   bool only_outputs_ = false;  // the rows are no longer a run of positions
   int logits_ = -1;
   std::vector<int> suppress_tokens_;

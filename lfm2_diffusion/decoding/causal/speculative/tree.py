@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Pass
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.denoiser import Denoiser
 
 MAX_DRAFTS = 24  # in a row
@@ -27,7 +28,7 @@ class Draft(NamedTuple):
     accept_prob: float  # if all before it are accepted
 
 
-class Branches(NamedTuple):
+class Drafting(NamedTuple):
     drafter: Denoiser
     gains: Sequence[float]  # the tokens that a branch's first, second, ... guess adds to the next pass
 
@@ -57,7 +58,7 @@ class Tree:
 
     @classmethod
     def at_price(
-        cls, price: float, drafts_after: Callable[[Path, float], Sequence[Draft]], branches: Branches | None, slots: int
+        cls, price: float, drafts_after: Callable[[Path, float], Sequence[Draft]], drafting: Drafting | None, slots: int
     ) -> "Tree":
         """Every row that promises so many tokens, for so many open `slots`.
 
@@ -75,9 +76,9 @@ class Tree:
         for side in tree.sides:
             while side[-1].reach * SIDE_ACCEPT_PROB >= price and (drafts := worth_adding(side[-1])):
                 side.append(side[-1].add(drafts[0]))
-        if branches:
+        if drafting:
             for node in (*tree.trunk, *(side[-1] for side in tree.sides)):
-                _add_masks(node, branches, slots, price)
+                _add_masks(node, drafting, slots, price)
         return tree
 
     @property
@@ -91,48 +92,35 @@ class Tree:
     def lay_out(self, stem: Pass) -> tuple[Pass, list[int]]:
         """`stem` ends in the last settled token. Returns it with the tree's other rows, and by output, the slot (from
         the first open one)."""
-        ids, kv_end, outputs = list(stem.ids), list(stem.kv_end), list(stem.outputs)
-        kv_skip, use_lora = [(0, 0)] * len(ids), [False] * len(ids)
-        slots = [0]
+        branches, slots = Branches(stem), [0]
 
-        def add_row(token: int, seen: int, skip: tuple[int, int], slot: int | None, mask: bool) -> None:
-            if slot is not None:
-                outputs.append(len(ids))
-                slots.append(slot)
-            ids.append(token)
-            kv_end.append(stem.start + seen)
-            kv_skip.append(skip)
-            use_lora.append(mask)
+        def add_node(node: Node) -> None:
+            [node.output] = branches.add(node.path[-1:], [0])
+            slots.append(len(node.path))
 
-        def add_node(node: Node, skip: tuple[int, int]) -> None:
-            node.output = len(outputs)
-            add_row(node.path[-1], len(ids) + 1, skip, len(node.path), mask=False)
-
-        def add_masks(node: Node, skip: tuple[int, int]) -> None:
-            node.guess_outputs = range(len(outputs), len(outputs) + node.guesses)
-            seen = len(ids) + len(node.masks)
-            for guess, token in enumerate(node.masks, node.guesses - len(node.masks)):
-                add_row(token, seen, skip, len(node.path) + 1 + guess if guess >= 0 else None, mask=True)
+        def add_masks(node: Node) -> None:
+            guessing = range(len(node.masks) - node.guesses, len(node.masks))
+            node.guess_outputs = branches.add(node.masks, guessing, both_ways=True, use_lora=True)
+            slots.extend(range(len(node.path) + 1, len(node.path) + 1 + node.guesses))
 
         for node in self.trunk[1:]:
-            add_node(node, (0, 0))
-        trunk_rows = len(ids)
+            add_node(node)
         for node in self.trunk:
-            add_masks(node, (stem.stop + len(node.path), stem.start + len(ids)))
+            branches.fork(stem.stop + len(node.path))
+            add_masks(node)
         for side in self.sides:
-            skip = (stem.stop + len(side[0].path) - 1, stem.start + len(ids))
+            branches.fork(stem.stop + len(side[0].path) - 1)
             for node in side:
-                add_node(node, skip)
-            add_masks(side[-1], skip)
+                add_node(node)
+            add_masks(side[-1])
+        return branches.pass_(None), slots
 
-        return Pass(ids, stem.start, kv_end, outputs, None, use_lora, kv_skip, trunk_rows), slots
 
-
-def _add_masks(node: Node, branches: Branches, slots: int, price: float) -> None:
+def _add_masks(node: Node, drafting: Drafting, slots: int, price: float) -> None:
     ends_here = node.reach - sum(child.reach for child in node.children.values())
     # A guess for the last slot is no gain: the pass that reaches it fills it anyway.
-    gains = branches.gains[: max(slots - len(node.path) - 2, 0)]
+    gains = drafting.gains[: max(slots - len(node.path) - 2, 0)]
     # A guess takes a row of the next pass too, as a draft.
     worth = [net for gain in gains if (net := ends_here * (gain - price)) >= price]
-    if worth and sum(worth) >= price * len(masks := branches.drafter.branch(len(worth))):
+    if worth and sum(worth) >= price * len(masks := drafting.drafter.branch(len(worth))):
         node.masks, node.guesses = masks, len(worth)

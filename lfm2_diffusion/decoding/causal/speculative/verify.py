@@ -4,7 +4,7 @@ Every token is the causal model's own sample, made with the random number that `
 soon the text comes, never what it is (arXiv 2211.17192).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lfm2_diffusion.backends.passes import SampledToken, Sampling, Traits
@@ -14,11 +14,14 @@ from lfm2_diffusion.decoding.causal.speculative.masks import LISTED, MaskPropose
 from lfm2_diffusion.decoding.causal.speculative.ngram import NgramProposer
 from lfm2_diffusion.decoding.causal.speculative.proposer import Proposer, combined
 from lfm2_diffusion.decoding.causal.speculative.rescoring import DraftStatistics, FeatureReader, RescoringProposer
-from lfm2_diffusion.decoding.causal.speculative.tree import Branches, Draft, Node, Path, Tree
+from lfm2_diffusion.decoding.causal.speculative.tree import Draft, Drafting, Node, Path, Tree
 from lfm2_diffusion.decoding.decoder import Decoder, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
+from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.structured.grammar import Matcher
+
+MORE_PROPOSERS: list[Callable[[DecodeParams], Proposer]] = []  # each answer of every causal model gets one of each
 
 
 class SpeculativeDecoder:
@@ -32,10 +35,11 @@ class SpeculativeDecoder:
         self._masks = MaskProposer(params.sampling)
         ngram = NgramProposer(params.prompt.ids, params.denoising.prediction_ids)
         canvas.predicted = ngram.predicted
-        self._proposers: list[Proposer] = [self._masks, ngram]
+        own: list[Proposer] = [self._masks, ngram]
         if statistics:
             reader = FeatureReader(statistics.evidence, self._masks, ngram, params.prompt.ids)
-            self._proposers = [RescoringProposer(reader, statistics.scorer)]
+            own = [RescoringProposer(reader, statistics.scorer)]
+        self._proposers = [*own, *(make(params) for make in MORE_PROPOSERS)]
         self._settled = 0  # slots, which the proposers have been told
 
     def write(self) -> Decoder:
@@ -79,8 +83,8 @@ class SpeculativeDecoder:
             return sorted(drafts, key=lambda draft: -draft.accept_prob)
 
         gains = self._masks.gains(params.denoising.block_size - 1)
-        branches = Branches(self._drafter, gains) if self._drafter else None
-        while (tree := Tree.at_price(price, drafts_after, branches, self._open_run(first))).rows > room:
+        drafting = Drafting(self._drafter, gains) if self._drafter else None
+        while (tree := Tree.at_price(price, drafts_after, drafting, self._open_run(first))).rows > room:
             price *= 1.25
         return tree, matchers
 

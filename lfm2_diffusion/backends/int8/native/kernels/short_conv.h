@@ -12,14 +12,16 @@ Floats gated_input(const Rows& bcx, const Span& span, int channels, int row, int
 
 void convolve_row(const ShortConv& spec, const Rows& bcx, const Span& span, int row, const Rows& y) {
   const int channels = spec.channels, position = span.start + row;
-  const bool has_left = position > 0, has_right = position + 1 < span.kv_end[row];
+  const Skip skip = span.kv_skip[row];
+  const int left = row - 1 - (position == skip.stop ? skip.size() : 0);  // a branch goes on from before its skip
+  const bool has_left = span.start + left >= 0, has_right = position + 1 < span.kv_end[row];
   for (int at = 0; at < channels; at += kLanes) {
     const int count = channels - at;
     const float* taps = spec.taps.data() + at;
     const Floats here = gated_input(bcx, span, channels, row, at);
     store_first(span.state.data + size_t(position) * channels + at, count, here);
     Floats sum = here * load_first(taps + channels, count);
-    if (has_left) sum = fma(gated_input(bcx, span, channels, row - 1, at), load_first(taps, count), sum);
+    if (has_left) sum = fma(gated_input(bcx, span, channels, left, at), load_first(taps, count), sum);
     if (has_right)
       sum = fma(gated_input(bcx, span, channels, row + 1, at), load_first(taps + 2 * channels, count), sum);
     store(y[span.first + row] + at, sum * load_first(bcx[span.first + row] + channels + at, count));
