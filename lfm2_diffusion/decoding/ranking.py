@@ -59,7 +59,7 @@ class Trie(ABC):
     """Possible answers, as numbered paths of token ids."""
 
     end_ids: Ids = ()  # one of them follows an answer, and counts in its score. Without any, a path is one answer.
-    beam: int | None = None  # nodes that a round expands, at most
+    beam: int | None = None  # nodes that a round expands at most, after the roots
     most_rounds: float = math.inf
 
     @abstractmethod
@@ -79,6 +79,7 @@ class Trie(ABC):
         return math.inf
 
     def length(self, path: int) -> int | None:
+        """In tokens, if the path is one answer."""
         return None
 
 
@@ -119,7 +120,7 @@ class Ranking:
 
     def __init__(self, question: Question) -> None:
         self.whole: list[Node] = []
-        self._question, self._trie = question, question.answers
+        self.question, self._trie = question, question.answers
         self._open = [Node(paths) for paths in self._trie.roots()]
         self._rounds = 0
 
@@ -132,10 +133,11 @@ class Ranking:
         self._rounds += 1
         if self._rounds > self._trie.most_rounds:
             return []
-        rivals = self.whole + self._open if self._question.prior else self.whole
-        bar = max((node.score for node in rivals), default=-math.inf) - self._question.margin
+        rivals = self.whole + self._open if self.question.prior else self.whole
+        bar = max((node.score for node in rivals), default=-math.inf) - self.question.margin
+        beam = self._trie.beam if self._rounds > 1 else None
         self._open.sort(key=self._promise, reverse=True)
-        best = [*islice(takewhile(lambda node: self._promise(node) > bar, self._open), self._trie.beam)]
+        best = [*islice(takewhile(lambda node: self._promise(node) > bar, self._open), beam)]
         del self._open[: len(best)]
         return best
 
@@ -150,9 +152,9 @@ class Ranking:
             if token is None or len(wanted) >= most or self._is_whole(path, len(ids) + 1):
                 break
             ids, paths = (*ids, token), children[token]
-        closing, length = self._question.closing, trie.length(path)
+        closing, length = self.question.closing, trie.length(path)
         ending = None if closing is None or length is None else (*[None] * (length - len(ids)), *closing)
-        return Probe(self._question.lead, ids, wanted, ending)
+        return Probe(self.question.lead, ids, wanted, ending)
 
     def record(self, node: Node, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -162,11 +164,15 @@ class Ranking:
             if not (children := self._children(node.paths, len(node.ids))):
                 return
             node, *others = [self._longer(node, token, paths, row) for token, paths in children.items()]
-            self._open += others
-        (self.whole if self._is_whole(node.paths[0], len(node.ids)) else self._open).append(node)
+            self._keep(others)
+        self._keep([node])
+
+    def _keep(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            (self.whole if self._is_whole(node.paths[0], len(node.ids)) else self._open).append(node)
 
     def _longer(self, node: Node, token: int, paths: Sequence[int], row: Row) -> Node:
-        logprob, prior = max(row[token], IMPOSSIBLE), self._question.prior
+        logprob, prior = max(row[token], IMPOSSIBLE), self.question.prior
         gain = logprob - (prior[paths[0]][len(node.ids)] if prior else 0.0)
         return Node(paths, (*node.ids, token), (*node.logprobs, logprob), node.score + gain)
 
@@ -181,7 +187,7 @@ class Ranking:
         return not self._trie.end_ids and self._trie.token(path, depth) is None
 
     def _promise(self, node: Node) -> float:
-        prior = self._question.prior
+        prior = self.question.prior
         return node.score - OPTIMISM * sum(prior[node.paths[0]][len(node.ids) :]) if prior else node.score
 
 

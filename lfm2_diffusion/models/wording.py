@@ -14,6 +14,8 @@ class Wording:
     neutral_texts: tuple[str, ...] = ("", "Hello, I have a question.")
     neutral_texts_for_labels: tuple[str, ...] = ("",)
 
+    caches_examples: bool = True  # under full attention they then do not see the text
+
     # The labels are never listed, since that misleads a small model.
     label_request: str = '{question}\n\n"{text}"'
     label_answer: str = 'In a word, it is a text that belongs to the category "{label}".'
@@ -33,6 +35,7 @@ class Wording:
 
     field_system: str = f"Copy the value of each field from the text. If the text does not state it, write {NULL}."
     field_lead: str = "{field} in the text:"
+    shows_lengths: bool = False  # a value gets as many masks as it has tokens, as the model never learnt to end one
     field_examples: tuple[FilledForm, ...] = (
         (
             "Maria Okafor, 34, joined Brightwell Labs as a chemist last spring.",
@@ -57,10 +60,11 @@ class Wording:
 
 
 MASKED_CHAT = Wording(
+    field_lead="{field}:",  # every view runs it again
     neutral_texts_for_labels=(
         *Wording.neutral_texts,
         *("The train leaves the station at noon.", "Can you help me with this?"),
-    )
+    ),
 )
 # For an encoder that has no chat format.
 CLOZE = replace(
@@ -68,5 +72,7 @@ CLOZE = replace(
     label_request='"{text}"',
     label_answer="{question} Category: {label}.",
     label_answer_after_examples="Category: {label}.",
+    caches_examples=False,  # they would not see the closing [SEP] either, on which its attention rests
+    shows_lengths=True,
     fill_request="",
 )

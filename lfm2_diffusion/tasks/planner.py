@@ -66,7 +66,7 @@ class Planner:
         needs_runners_up = _needs_runners_up(layout, denoising)
         return Plan(
             task=layout.task,
-            prompt=replace(encoded, common=_common_length(layout.neutral_prompts)),
+            prompt=replace(encoded, common=_common_length(layout.neutral_prompts) * config.wording.caches_examples),
             canvas=layout.slots,
             sampling=sampling_params(planning, layout, logprobs or Logprobs(), encoded.ids, needs_runners_up),
             denoising=denoising,

@@ -24,6 +24,7 @@ from lfm2_diffusion.backends.int8.rotation import rotate
 from lfm2_diffusion.backends.network import Attention, Linear, Network, Norm, Rotary, ShortConv
 from lfm2_diffusion.backends.passes import Pass, Penalties, Sampling
 from lfm2_diffusion.backends.torch_backend import TorchBackend
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.quantization.calibration import calibrate
 from lfm2_diffusion.quantization.quantize import quantize, quantize_adapter
 from lfm2_diffusion.settings import Kernel
@@ -244,6 +245,18 @@ def test_a_branch_is_as_if_it_stood_where_it_forks(backend_of, shape, prompt):
     apart = [causal(text), both_ways(block, prompt + 1, adapter=True), causal(other, prompt)]
     of_text, of_block, of_other = run(backend, *apart).split([end, 5, 3])
     same(run(backend, tree), torch.cat([of_text, of_other, of_block]))
+
+
+@pytest.mark.parametrize("shape", ["lfm2", "modernbert"])
+@pytest.mark.parametrize("fork", [0, 9, 58])
+def test_a_branch_under_full_attention_has_its_own_neighbours(backend_of, shape, fork):
+    """A convolution's left one is from before the skip, and its right one is never the next branch's."""
+    backend, same = backend_of(shape)
+    stem, one, other = both_ways(some_ids(64)), some_ids(5, 1), some_ids(3, 2)
+    branches = Branches(stem)
+    for ids in (one, other):
+        branches.fork(fork).add(ids, range(len(ids)), both_ways=True)
+    same(run(backend, branches.pass_(None)), run(backend, stem, both_ways(one, fork), both_ways(other, fork)))
 
 
 def test_the_adapter_beside_a_stacked_matrix_is_the_float_one(kernel):

@@ -1,12 +1,15 @@
 """A model with fixed logits: it wants to write `script`, whatever it is asked."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends import sampler
 from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.ranking import rank
 from lfm2_diffusion.decoding.sequence import DecodeState, first_frame
 
 
@@ -66,3 +69,23 @@ def play(
         frames.append(state.frame(len(passes), 0.01 * len(passes), 0))
         after_each(frames[-1])
     return frames, passes
+
+
+def ranked(questions, logprob, rows_a_round=1000):
+    """The rankings, and all the probes. `logprob` gives that of an answer's last token."""
+    asked = []
+
+    def rows(probes):
+        asked.extend(probes)
+        yield from ()
+        return [
+            [
+                {token: logprob((*one.ids[:depth], token)) for token in ids}
+                for depth, ids in zip(one.depths, one.wanted, strict=True)
+            ]
+            for one in probes
+        ]
+
+    with pytest.raises(StopIteration) as ended:
+        next(rank(SimpleNamespace(rows=rows, rows_a_round=rows_a_round), questions))
+    return ended.value.value, asked

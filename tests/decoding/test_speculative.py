@@ -1,16 +1,21 @@
 """Drafting and verifying, by the passes that they ask for."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.decoding.causal.speculative import verify
 from lfm2_diffusion.decoding.causal.speculative.budget import RowBudget
 from lfm2_diffusion.decoding.causal.speculative.ngram import MAX_MATCHES, NgramProposer
 from lfm2_diffusion.decoding.causal.speculative.proposer import combined
 from lfm2_diffusion.decoding.load import Load
+from lfm2_diffusion.models import drafts_file
 from tests.decoding.scripted import play, views
+from tests.serving import ROOT
 
 WORDS = list(range(400, 600))
 WRONG = 700
@@ -173,3 +178,22 @@ def test_the_lookup_finds_the_longest_and_latest_match(prompt, answer):
 )
 def test_earlier_proposers_share_the_probability_that_a_later_one_leaves(proposals, expected):
     assert combined(iter(proposals)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_an_added_proposer_drafts_beside_the_models_own(causal_engine, monkeypatch, is_fitted):
+    class Oracle(list):
+        def propose(self, path, least):
+            return {WORDS[len(self) + len(path)]: 1.0}
+
+    statistics = drafts_file.read(ROOT / "tests/data/drafts-v1", causal_engine.config.vocab_size) if is_fitted else None
+    config = {"scheme": replace(causal_engine.config.scheme, draft_statistics=statistics)}
+
+    def passes():
+        return len(
+            play(causal_engine, WORDS, guesses=[WRONG] * 99, config=config, mode="speculative", max_tokens=48)[1]
+        )
+
+    alone = passes()
+    monkeypatch.setattr(verify, "MORE_PROPOSERS", [lambda params: Oracle()])
+    assert bool(statistics) == is_fitted and passes() <= 3 < alone / 4

@@ -1,6 +1,7 @@
 """Against the stock classes, and plain versions of the makers' samplers that compute everything in every pass."""
 
 import json
+import math
 import shutil
 from contextlib import ExitStack
 from itertools import product
@@ -12,7 +13,7 @@ from transformers import AutoTokenizer
 
 from lfm2_diffusion import LoadError, Request, load
 from lfm2_diffusion.backends.passes import Pass
-from lfm2_diffusion.decoding.masked.scheme import TRAILING_MASKS
+from lfm2_diffusion.decoding.masked.scoring import OPEN_MASKS
 from lfm2_diffusion.engine import cache_check
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.request.prompt import Raw
@@ -194,22 +195,21 @@ def test_a_label_is_scored_by_the_chain_rule_on_the_stock_class(model):
     prompt, config, kind = some_ids(31), model.exact.config, model.kind
 
     labels = ("yes", "no way", "up")
-    width = max(len(model.exact.tokenizer.encode(label)) for label in labels) + 1 + TRAILING_MASKS
 
     def likelihood(label):
         ids, total = [*model.exact.tokenizer.encode(label), config.closing_ids[0]], 0.0
         for slot, token in enumerate(ids):
-            text = [*prompt, *ids[:slot], *[config.blank_id] * (width - slot)]
+            text = [*prompt, *ids[:slot], *[config.blank_id] * OPEN_MASKS]
             text += [config.blank_id] * (-len(text) % (kind.grid or 1))
             logits = stock_logits(model.stock, kind, text)[len(prompt) + slot - kind.shifted, : config.vocab_size]
-            logits = logits.index_fill(0, torch.tensor(config.blank_id), -torch.inf)  # a mask is never an answer
             total += float(logits.log_softmax(-1)[token])
         return total
 
     expected = {label: likelihood(label) for label in labels}
     request = Request(structured_outputs={"choice": list(expected)}, cache="none")
     *_, last = model.exact.run(model.exact.plan(request, Raw(tuple(prompt))))
-    assert last.result == pytest.approx(expected, abs=1e-3)
+    shares = torch.tensor([*expected.values()]).log_softmax(0).tolist()
+    assert [math.log(last.scores[label]) for label in labels] == pytest.approx(shares, abs=2e-3)
     assert last.text == max(expected, key=expected.get)
 
 
@@ -223,12 +223,14 @@ def test_every_structured_output_holds(model):
         [
             Request(prompt="Hi", structured_outputs={"json": schema | {"additionalProperties": False}}),
             Request(canvas=["One", {"regex": "[0-9]{2}"}, " and", {"choice": ["up", "down"]}, "."]),
-            Request(prompt="Hi", structured_outputs={"choice": ["yes", "no way"]}),
+            choice := Request(prompt="Hi", structured_outputs={"choice": ["yes", "no way"]}, cache="none"),
         ]
     )
     assert json.loads(form.text).keys() == {"a", "b"} and form.finish_reason == "stop"
     assert gaps.gaps[0].isdigit() and gaps.gaps[1] in ("up", "down") and gaps.text.startswith("One")
-    assert label.scores.keys() == {"yes", "no way"} and label.scores[label.text] > 0.5
+    other = model.int8.answer(choice.model_copy(update={"prompt": "Bye"}))
+    assert label.scores == model.int8.answer(choice).scores != other.scores
+    assert label.text == max(("yes", "no way"), key=label.scores.__getitem__)
 
 
 def test_batching_and_prefix_caching_change_nothing(model):

@@ -62,3 +62,12 @@ def test_a_saved_run_under_a_schema_opens_and_is_regenerated_under_it(visitor, t
     visitor.press("Regenerate")
     assert json.loads(visitor.version(2)) == [MARKUP]
     expect(visitor.page.locator("main img")).to_have_count(0)
+
+
+def test_several_gaps_are_seen_to_fill_together(visitor):
+    assert visitor.fill(FRANCE, "The ___ of ___ is ___.") == PARIS
+    visitor.slider.press("End")
+    visitor.slider.press("ArrowLeft")
+    expect(visitor.canvas.locator(".token:not(:empty)")).to_have_count(0)
+    guesses = visitor.canvas.locator(".mask").evaluate_all("masks => masks.map((mask) => mask.dataset.guess)")
+    assert [*filter(None, guesses)] == ["capital", "France", "Paris"]

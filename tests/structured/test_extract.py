@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from lfm2_diffusion.decoding.ranking import Question
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.request import Extraction
-from lfm2_diffusion.tasks.extract.spans import Passage, Span, SpanSearch
+from lfm2_diffusion.tasks.extract.spans import Passage, Span, Spans
+from tests.decoding.scripted import ranked
 
 FIELDS = {"name": "string", "age": "integer", "day": "date", "tags": "list", "paid": "boolean"}
 PIECES = [
@@ -56,15 +58,26 @@ def test_every_field_is_answered_and_texts_do_not_bear_on_each_other(engine):
 def test_the_search_finds_the_span_that_the_model_would_write(toy_engine):
     text, tokenizer, end = "Rome is big, and Rome is in Italy too.", toy_engine.tokenizer, 1
     wanted = (*tokenizer.encode(" Rome is in Italy"), end)
-    search = SpanSearch(Passage(text, tokenizer), [end], None, lambda _: True, ())
-    while probes := search.probes():
-        for probe in probes:
-            starts = (probe.ids[:depth] for depth in range(probe.known, len(probe.ids) + 1))
-            listed = search.wanted_ids(probe)
-            rows = [{one: -0.1 if (*ids, one) == wanted[: len(ids) + 1] else -9 for one in listed} for ids in starts]
-            search.record(probe, rows)
-    best = max(search.found)
-    assert (best.spans, best.logprob) == ([(17, 33)], pytest.approx(-0.1 * len(wanted)))
+    spans = Spans(Passage(text, tokenizer), (end,), False, lambda _: True, ())
+    [ranking], _ = ranked([Question(spans, margin=2.5)], lambda ids: -0.1 if ids == wanted[: len(ids)] else -9)
+    best = max(ranking.whole, key=lambda node: node.score)
+    assert (spans.places(best), best.score) == ([(17, 33)], pytest.approx(-0.1 * len(wanted)))
+
+
+def test_a_model_that_is_shown_each_length_finds_the_span_too(toy_engine):
+    text, wanted = "Rome is big, and Rome is in Italy too.", tuple(toy_engine.tokenizer.encode(" in Italy"))
+    spans = Spans(Passage(text, toy_engine.tokenizer), (1,), False, lambda _: True, ()).sized()
+    [ranking], probes = ranked([Question(spans, closing=(1,))], lambda ids: 1 if ids == wanted[: len(ids)] else -9)
+    assert spans.places(max(ranking.whole, key=lambda node: node.score)) == [(25, 33)]
+    assert (*[None] * len(wanted), 1) in {(*[None] * len(probe.ids), *probe.ending) for probe in probes}
+
+
+def test_the_order_of_the_fields_changes_nothing(engine):
+    texts, examples = ["Ada, 36, paid on 4 May 2024."], [{"text": "Bo is 7.", "values": {"name": "Bo", "age": 7}}]
+    [one], [other] = (
+        engine.extract(dict(order), texts, examples) for order in (FIELDS.items(), [*FIELDS.items()][::-1])
+    )
+    assert one == other and [*other["values"]] == [*FIELDS][::-1]
 
 
 def test_fields_share_out_a_span_as_counting_every_assignment_does():

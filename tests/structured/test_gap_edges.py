@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from lfm2_diffusion import Request
 from lfm2_diffusion.backends.passes import Pass, SampledToken
-from lfm2_diffusion.decoding.branches import Branch, branching
 from lfm2_diffusion.decoding.causal.gap_preview import NEAR_TOKENS
+from lfm2_diffusion.decoding.causal.scoring import Continuation, side_by_side
 from lfm2_diffusion.decoding.gap_edges import Edges
 from lfm2_diffusion.request.prompt import Raw
 
@@ -91,12 +91,14 @@ def test_each_branch_gets_the_logits_that_it_would_have_alone(causal_engine):
         return Pass(ids, 0, range(1, len(ids) + 1), range(len(ids) - outputs, len(ids)), None)
 
     backend, text = causal_engine.backend, [300, 301, 302]
-    branches = [Branch([310, 311, 312], 1), Branch([310, 311, 313, 314], 3), Branch([320], 1), Branch([310, 311], 1)]
-    pass_, count = branching(causal(text, 1), branches, room=61, side_rows=9)
-    alone = [logits(causal([*text, *branch.ids], branch.outputs)) for branch in branches]
-    assert count == 4 and np.allclose(logits(pass_), np.concatenate(alone), atol=1e-3)
-    assert branching(causal(text, 1), branches, room=7, side_rows=9)[1] == 3
-    assert branching(causal(text, 1), branches, room=61, side_rows=3)[1] == 2
+    asked = [((310, 311, 312), 1), ((310, 311, 313, 314), 3), ((320,), 2), ((310, 311), 1)]
+    asked = [Continuation(*one) for one in asked]
+    branches, outputs = side_by_side(causal(text, 1), asked, room=61, side_rows=9)
+    together = logits(branches.pass_(None))
+    for (ids, count), own in zip(asked, outputs, strict=True):
+        assert np.allclose(together[own], logits(causal([*text, *ids], count)), atol=1e-3)
+    assert len(side_by_side(causal(text, 1), asked, room=7, side_rows=9)[1]) == 3
+    assert len(side_by_side(causal(text, 1), asked, room=61, side_rows=3)[1]) == 2
 
 
 def test_the_start_of_a_long_prompt_stays_in_the_prefix_cache(causal_engine):

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -30,9 +31,11 @@ def test_a_label_is_scored_by_all_its_tokens(causal_folder):
         logits = library(torch.tensor([[*prompt, *ids[:-1]]])).logits[0, -len(ids) :].detach()
         return float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum())
 
-    for label, found in chosen(engine, LABELS).result.items():
-        ids, [blank] = engine.tokenizer.encode('very".' if label == "very" else label), plan.task.blanks
-        assert found == pytest.approx(logprob(plan.prompt.ids, ids) - logprob(blank, ids), abs=1e-3)
+    [neutral] = plan.task.calibration.prompts
+    spelt = [engine.tokenizer.encode('very".' if label == "very" else label) for label in LABELS]
+    gains = torch.tensor([logprob(plan.prompt.ids, ids) - logprob(neutral, ids) for ids in spelt])
+    scores = chosen(engine, LABELS).scores
+    assert [math.log(scores[label]) for label in LABELS] == pytest.approx(gains.log_softmax(0).tolist(), abs=2e-3)
 
 
 def test_more_labels_take_no_more_passes_and_256_are_allowed(causal_engine):

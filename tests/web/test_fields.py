@@ -116,23 +116,42 @@ def cases():
     return [(route, task) for route in ROUTES for task in TASKS if task != "suffix" or route == "/v1/completions"]
 
 
+def refusals(engine, route, task):
+    """The fields of the walk that cannot be honoured there."""
+    modes, is_shaped, has_gaps = engine.config.scheme.modes, task in ("grammar", "labels"), task in ("gaps", "suffix")
+    causes = {
+        ("vllm_xargs",): True,  # its key is misspelt
+        ("repeat_penalty", "stop_token_ids", "logprob_token_ids"): route == "/api/generate",
+        ("logprob_token_ids",): True,  # it needs logprobs
+        ("stop", "stop_token_ids", "closed"): is_shaped,
+        ("min_tokens", "ignore_eos"): is_shaped or has_gaps,
+        ("tolerance", "mode"): "ar" not in modes,
+        ("mode",): has_gaps and "diffusion" in modes,
+        ("tolerance", "threshold", "block_size", "order"): "diffusion" not in modes,
+    }
+    return {name for names, holds in causes.items() if holds for name in names}
+
+
 def test_no_field_is_left_out_of_this_walk():
     known = {*Request.model_fields, *ChatBody.model_fields, *CompletionBody.model_fields}
     assert known == {*STEERING, *PLANNED, *ELSEWHERE}
 
 
 @pytest.mark.parametrize(("route", "task"), cases())
-def test_a_chosen_value_is_honoured_or_refused_by_name(ask, route, task):
-    usual = [ask(route, TASKS[task] | {"seed": seed})[1] for seed in SEEDS]
+def test_a_chosen_value_is_honoured_or_refused_by_name(ask, engine, route, task):
+    usual, refused = [ask(route, TASKS[task] | {"seed": seed})[1] for seed in SEEDS], refusals(engine, route, task)
     for name, value in STEERING.items():
         replies = (ask(route, TASKS[task] | {"seed": seed, name: value}) for seed in SEEDS)
-        assert any(
-            name in reply if isinstance(reply, str) else reply[1] != plain
-            for reply, plain in zip(replies, usual, strict=True)
-        ), name
+        if name in refused:
+            assert name in next(replies), name
+        else:
+            assert any(
+                not isinstance(reply, str) and reply[1] != plain for reply, plain in zip(replies, usual, strict=True)
+            ), name
     for name, (value, shows) in PLANNED.items():
         reply = ask(route, TASKS[task] | {name: value})
-        assert name in reply if isinstance(reply, str) else shows(reply[0]), name
+        assert isinstance(reply, str) == (name in refused), name
+        assert name in reply if name in refused else shows(reply[0]), name
 
 
 @pytest.mark.parametrize(("route", "task"), cases())

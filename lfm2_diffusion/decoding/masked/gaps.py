@@ -51,6 +51,7 @@ class Gap:
 class GapFilling:
     def __init__(self, canvas: Canvas, denoiser: Denoiser, planned: Sequence[PlannedGap]) -> None:
         self._canvas, self._sampling, self._after = canvas, canvas.params.sampling, planned[-1].after
+        self._denoiser = denoiser
         first = Edges(planned[0], canvas.text_before(planned[0].slots.start))
         self._gaps = [Gap(first, first.before, first.start)]
         for last, gap in pairwise(planned):  # a blank stands for the last gap, of which healing takes nothing back
@@ -61,9 +62,11 @@ class GapFilling:
 
     def run(self) -> Passes[bool]:
         self._canvas.block = range(self._gaps[0].edges.gap.slots.start, self._gaps[-1].edges.gap.slots.stop)
-        text, places = self._laid_out()
-        for gap, place in zip(self._gaps, places, strict=True):
-            yield from self._choose_length(gap, place.start, text[place.stop :])
+        for number, gap in enumerate(self._gaps):
+            text, places = self._laid_out()
+            yield from self._choose_length(gap, places[number].start, text[places[number].stop :])
+            if len(gap.text) != len(places[number]) and gap is not self._gaps[-1]:  # the later gaps have moved
+                self._views = Views(self._denoiser, self._canvas.params, self._laid_out()[0])
         while not all(gap.is_done for gap in self._gaps):
             yield from self._denoise()
         return all(gap.whole for gap in self._gaps)

@@ -18,7 +18,7 @@ OPEN_MASKS = 3  # stand for the rest of an answer whose length is not known
 
 
 class MaskedScorer(Scorer):
-    rows_a_round = 32
+    rows_a_round = 24
 
     def __init__(self, denoiser: Denoiser, params: DecodeParams) -> None:
         self._params = params

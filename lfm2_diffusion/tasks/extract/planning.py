@@ -68,7 +68,7 @@ def _form(planning: Planning, fields: Sequence[WantedField], records: Sequence[F
     for field, subject in _subjects(fields).items():
         lead = ids_of(wording.field_lead.format(field=subject))
         answers = tuple(ids_of(f" {one}") for one in (NULL, *ended(_spellings(field), "\n")))
-        lines.append(Line(field, Question(Listed(answers), lead)))
+        lines.append(Line(field, Question(Listed(answers), lead, ids_of("\n") if wording.shows_lengths else None)))
         longest = max(longest, len(lead) + max(MAX_SPAN_TOKENS, *map(len, answers)) + 1)
     ends = (*ids_of("\n")[:1], *planning.config.closing_ids[:1], *planning.config.eos_token_ids)
     neutral = tuple(planning.prompt_ids(_framing(wording, text, records)) for text in wording.neutral_texts)

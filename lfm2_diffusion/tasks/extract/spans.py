@@ -1,16 +1,17 @@
 """The spans of a text that a value may be, as a trie of the tokens in which a model would copy them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import regex
 
-from lfm2_diffusion.decoding.ranking import Ids, Node, Trie
+from lfm2_diffusion.decoding.ranking import Ids, Listed, Node, Trie
 from lfm2_diffusion.text.chat import clean
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
-MAX_SPAN_TOKENS = 64
+MAX_SPAN_TOKENS, MAX_SIZED_TOKENS = 64, 10
 BEAM, MAX_ROUNDS = 2, 8  # paths of one search in a round; its rounds
 MAX_REPEATS = 4  # places of one value that count
 FIRST_REACH = 3  # tokens that a path copies ahead on trust, besides as many as it has
@@ -118,10 +119,34 @@ class Spans(Trie):
         """Where the text has it."""
         return [self._path(path).spans[len(value.ids)] for path in value.paths]
 
+    def sized(self) -> "SizedSpans":
+        [starts] = self.roots() or [[]]
+        ends = ((self._path(start), size) for start in starts for size in range(1, MAX_SIZED_TOKENS + 1))
+        whole = [
+            (path.ids[:size], span) for path, size in ends if (span := path.spans.get(size)) and self._can_be(span)
+        ]
+        return SizedSpans(tuple(ids for ids, _ in whole), tuple(span for _, span in whole))
+
     def _path(self, start: int) -> Path:
         if start not in self._paths:
             self._paths[start] = self._passage.path(start, self._taken, self._is_item)
         return self._paths[start]
+
+
+@dataclass(frozen=True)
+class SizedSpans(Listed):
+    """For a model that cannot tell where a value ends, and so is shown each length in turn. A path is one span."""
+
+    beam, most_rounds = BEAM, MAX_ROUNDS
+
+    spans: tuple[Span, ...]
+
+    def roots(self) -> Iterable[list[int]]:
+        by_size = sorted(range(len(self.answers)), key=self.length)
+        return ([*paths] for _, paths in groupby(by_size, self.length))
+
+    def places(self, value: Node) -> list[Span]:
+        return [self.spans[path] for path in value.paths[:MAX_REPEATS]]
 
 
 def _parts_items(text: str, last: Span, span: Span) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
@@ -18,11 +18,12 @@ from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
-from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, Span, Spans
+from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, SizedSpans, Span, Spans
 from lfm2_diffusion.tasks.extract.values import Converter, Value
 
 MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
 MAX_ITEMS = 32  # of a list
+USUAL_GOING_ON = 0.7  # the probability of another item, where the model has not been asked for it
 
 
 class Line(NamedTuple):
@@ -72,10 +73,9 @@ class Extract(Calibrated[Extracted]):
         form, params = self.form, canvas.params
         priors = yield from form.calibration.priors(scheme, params)
         scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
-        tries = [self._spans(line) for line in copied]
-        searches = [Question(spans, line.listed.lead, margin=MARGIN) for line, spans in zip(copied, tries, strict=True)]
+        searches = [self._search(line, line.listed.lead) for line in copied]
         rankings = yield from rank(scorer, [*form.calibration.questions, *searches])
-        found = [*map(self._candidates, tries, rankings[len(form.lines) :])]
+        found = [*map(self._candidates, rankings[len(form.lines) :])]
 
         readings: dict[WantedField, Reading] = {}
         log_odds: list[dict[Span, float]] = []
@@ -97,16 +97,20 @@ class Extract(Calibrated[Extracted]):
         canvas.reveal(0, SampledToken(params.special.eos_token_id, 0.0))
         return _result({field: readings[field] for field in form.fields})
 
-    def _spans(self, line: Line, taken: Sequence[Span] = ()) -> Spans:
-        field = line.field
+    def _search(self, line: Line, lead: Ids, taken: Sequence[Span] = ()) -> Question:
+        field, closing = line.field, line.listed.closing
         end_ids = self.form.end_ids + self.form.separator_ids[: field.is_list]
-        return Spans(self.passage, end_ids, field.is_list, partial(self.converter.can_be, field.kind), taken)
+        spans = Spans(self.passage, end_ids, field.is_list, partial(self.converter.can_be, field.kind), taken)
+        return Question(spans if closing is None else spans.sized(), lead, closing, MARGIN)
 
-    def _candidates(self, spans: Spans, ranking: Ranking) -> list[Candidate]:
+    def _candidates(self, ranking: Ranking) -> list[Candidate]:
         def goes_on(node: Node) -> float:
-            separator = node.ends.get(self.form.separator_ids[0], -math.inf)
-            return math.exp(min(separator + sum(node.logprobs) - node.score, 0.0))
+            separator = node.ends.get(self.form.separator_ids[0])
+            return (
+                USUAL_GOING_ON if separator is None else math.exp(min(separator + sum(node.logprobs) - node.score, 0))
+            )
 
+        spans = cast(Spans | SizedSpans, ranking.question.answers)
         return [Candidate(node.score, spans.places(node), node.ids, goes_on(node)) for node in ranking.whole]
 
     def _likeliest(self, line: Line, shares: Mapping[Span, float]) -> tuple[Value | None, float]:
@@ -133,8 +137,8 @@ class Extract(Calibrated[Extracted]):
             lead += last.ids + self.form.separator_ids
             if len(lead) + MAX_SPAN_TOKENS > params.positions - len(params.prompt.ids):
                 return 0.0
-            [ranking] = yield from rank(scorer, [Question(spans := self._spans(line, taken), lead, margin=MARGIN)])
-            found = self._candidates(spans, ranking)
+            [ranking] = yield from rank(scorer, [self._search(line, lead, taken)])
+            found = self._candidates(ranking)
             mass = math.exp(log_sum(one.logprob for one in found))
             if (more := last.goes_on * mass / (last.goes_on * mass + 1 - last.goes_on + 1e-9)) <= 0.5:
                 return confidence * (1 - more)
