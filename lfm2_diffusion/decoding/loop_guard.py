@@ -48,7 +48,7 @@ class LoopGuard(NamedTuple):
     """The state after some tokens of an answer. It is immutable, so that each draft can have its own."""
 
     source: Source
-    tokens: str = ""  # this and the next as in `Source`
+    tokens: str = ""  # the answer so far, in the two forms that `Source` has of the prompt
     words: str = " "
     line_start: int = 1  # in `words`
     repeats: float = 0.0

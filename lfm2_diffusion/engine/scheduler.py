@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Totals:
     passes: int = 0
-    tokens: int = 0  # these three are of finished answers
+    tokens: int = 0  # the token counts are those of finished answers
     prompt_tokens: int = 0
     cached_tokens: int = 0
 

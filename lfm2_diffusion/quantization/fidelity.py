@@ -23,7 +23,7 @@ class Agreement(BaseModel):
 class Fidelity(BaseModel):
     """A part is None where the model has no such passes, or where it was not measured."""
 
-    causal: Agreement | None = None  # these two are against float32
+    causal: Agreement | None = None  # int8 against float32, as is `denoising`
     denoising: Agreement | None = None
     cache: Agreement | None = None  # passes on an approximate cache, against exact ones
 

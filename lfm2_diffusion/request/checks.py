@@ -40,7 +40,7 @@ def check_ids(config: ModelConfig, field: str, ids: Iterable[int]) -> None:
 
 
 def in_use(request: Request, names: Sequence[str]) -> dict[str, object]:
-    """Those that are not at their neutral value."""
+    """The named fields that are not at their neutral value."""
     given = request.model_dump(include=set(names), exclude_defaults=True)
     return {name: value for name, value in given.items() if value}
 

@@ -40,7 +40,7 @@ class Offer(NamedTuple):
 
     tools: list[dict[str, object]]
     called: str | None = None
-    tokens: int | None = None  # it is cut to so many
+    tokens: int | None = None  # the length that the prompt is cut to
 
 
 class Framing(NamedTuple):
@@ -48,8 +48,8 @@ class Framing(NamedTuple):
 
     turns: tuple[Turn, ...] = ()  # in place of the caller's messages
     hint: str = ""  # before the user's last message
-    form: str = ""  # after it
-    default_message: str = ""  # if there is none
+    form: str = ""  # after the user's last message
+    default_message: str = ""  # for a request without a message
     prefill: str = ""  # the start of the assistant's turn
     is_bare: bool = False  # the caller lays out the whole turn, so no empty thought goes before it
     is_direct: bool = False  # the answer's form leaves no room for a thought
@@ -94,7 +94,7 @@ class PromptEncoder:
         )
 
     def messages(self, request: Request, default: str = "") -> tuple[Message, ...]:
-        """In their clean form."""
+        """The request's messages, cleaned and stripped."""
         if request.prompt is not None and request.messages is not None:
             raise RequestError("prompt", "Give prompt or messages, not both.")
         asked = (request.prompt or "").strip() or default

@@ -115,7 +115,7 @@ class Options(NullIsDefault):
 
     @classmethod
     def bounds(cls, name: str) -> tuple[float, float]:
-        """Of a number, both inclusive."""
+        """The least and the greatest value of a numeric field."""
         rules = cls.model_fields[name].metadata
         low, high = (next(getattr(rule, side) for rule in rules if hasattr(rule, side)) for side in ("ge", "le"))
         return low, high

@@ -22,11 +22,11 @@ from lfm2_diffusion.decoding.prefill import Prefill
 
 BEAMS, BEAM_ROWS = 8, 40
 BEAM_MARGIN = 6.0  # how far a beam may fall behind the best one
-SLACK = 4.0  # and behind the best ending
+SLACK = 4.0  # how far a beam may fall behind the best ending
 PASSING_FEE = 2.0  # off that slack, each time that it passes a line's end or a way to end
 KIN_FEE = 1.5  # in the ranking of beams, for each better one that begins with the same word
 PROPOSALS = 2  # first tokens from the denoiser, for each number of masks
-BRIDGES = 4  # that a beam tries to end with
+BRIDGES = 4  # tokens that reach into the following text, which a beam tries to end with
 
 SCORING_MARGIN = 8.0  # how far an ending may be behind the best one, and still be scored
 SCORING_PASSES, SCORING_ROWS = 2, 96
@@ -56,7 +56,7 @@ class GapSearch:
         self._preview = Preview.of(self._edges, canvas.params)
         self._proposed: dict[int, float] = {}  # first tokens, with the denoiser's logprobs
         self._endings: dict[bytes, tuple[float, Ending]] = {}  # by own text, with its promise
-        self._best_promise = -math.inf  # of those
+        self._best_promise = -math.inf  # the best of the endings' promises
 
     def fill(self) -> Passes[bool]:
         """False if the gap ran out of room."""
@@ -75,7 +75,7 @@ class GapSearch:
         return True
 
     def _ask_denoiser(self, denoiser: Denoiser) -> Passes[None]:
-        """For first tokens, as it sees what they must lead up to."""
+        """Gets first tokens from the denoiser, which sees the text that they must lead up to."""
         gap = self._gap
         if not (bitmask := gap.grammar.start().going_on):
             return

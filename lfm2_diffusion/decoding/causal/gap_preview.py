@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.gap_edges import Edges
 from lfm2_diffusion.decoding.params import DecodeParams
 
 PREVIEW_TOKENS = 96
-NEAR_TOKENS = 128  # of the prompt, which follow the preview
+NEAR_TOKENS = 128  # the prompt's last tokens, which follow the preview
 TELLING_BYTES = range(8, 33)  # a shorter line, such as a bracket, may well stand twice
 
 
@@ -38,12 +38,12 @@ class Preview(NamedTuple):
         return [*before[: self.place], *self.ids, *before[self.place :]]
 
     def is_copied_in(self, text: bytes) -> bool:
-        """A preview invites that, and scoring would reward it: a text is likely the second time."""
+        """Whether a filling copies the suffix. The preview invites that, and scoring would reward it."""
         return len(self.start) in TELLING_BYTES and self.start in text
 
 
 def _place(edges: Edges) -> int:
-    """After a short prompt's start token, or else at the end of a line."""
+    """Where the preview goes: after a short prompt's start token, or else at the end of a line."""
     before = edges.before
     if len(before) <= NEAR_TOKENS:
         return len(list(takewhile(lambda token: not edges.text_of([token]), before[:-1])))

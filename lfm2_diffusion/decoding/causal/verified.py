@@ -23,10 +23,10 @@ from lfm2_diffusion.decoding.prefill import Prefill
 from lfm2_diffusion.decoding.unmask import pick_guesses
 from lfm2_diffusion.structured.grammar import Matcher
 
-CANDIDATES = 8  # of each model's, for the first mask
-REACH = 2  # on smol, half of the sure guesses behind so many masks are accepted, and a quarter of those behind one more
+CANDIDATES = 8  # tokens that the causal model and the denoiser each list for the first mask
+REACH = 2  # masks that a confident guess may follow: on smol, half of such guesses are accepted, and a quarter at 3
 STEERING = 3  # the weight of the denoiser against the causal model, where it alone sees a draft to lead up to
-LEAST_LEFT = 0.3  # of a mask's probability: what echoes leave of less is noise, and is scaled up no further
+LEAST_LEFT = 0.3  # the least probability that is renormalised, after a mask loses the tokens of its neighbours
 PATIENCE = 2  # passes in a row that may settle nothing, so that no order takes many passes a token
 
 
@@ -37,7 +37,7 @@ class VerifiedDenoising:
         self._neighbour_rule = canvas.params.denoising.neighbour_rule
         self._paced = 0  # passes in which the denoiser has revealed
         self._waited = 0
-        self._orphans: set[int] = set()  # drafts that followed a slip: the next pass guesses them again
+        self._orphans: set[int] = set()  # drafts behind a rejected token: the next pass guesses them again
 
     def write(self, prefill: Prefill, stop: int) -> Decoder:
         """Settles the slots below `stop`. None after the first mask may be fixed."""
@@ -116,7 +116,7 @@ class VerifiedDenoising:
         return guesses
 
     def _verify(self, first: int, run: Sequence[int], targets: Sequence[SampledToken]) -> int:
-        """Settles the run up to its first slip, which the causal model's sample replaces. Counts the accepted."""
+        """Settles the run up to its first rejected token, which the causal sample replaces. Counts the accepted."""
         canvas = self._canvas
         for accepted, (draft, target) in enumerate(zip(run, targets, strict=False)):
             canvas.reveal(first + accepted, self._listed(target))
@@ -151,7 +151,7 @@ class VerifiedDenoising:
             canvas.reveal(start, self._listed(target))
 
     def _leading(self, target: SampledToken, guess: SampledToken) -> SampledToken:
-        """For the first mask: of the tokens that the causal model tolerates, the one that suits the denoiser too."""
+        """The token for the first mask: of those that the causal model tolerates, the denoiser's favourite."""
         params = self._params
         if params.denoising.tolerance == 1 or target.id in params.stopping.ids:
             return target

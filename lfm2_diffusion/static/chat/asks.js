@@ -5,7 +5,7 @@ import { settings } from "../ui/settings.js";
 
 /** A greedy model would only repeat itself, so further tries sample at these temperatures. */
 export const TRIES = [0.7, 1.1, 1.5];
-/** A gap may take twice the tokens that it replaces, and these. */
+/** Spare tokens: a gap may take twice as many as it replaces, plus these. */
 const SPARE_TOKENS = 4;
 
 /** @typedef {Omit<Ask, "messages">} Edit */
@@ -26,7 +26,7 @@ export function firstAsk(messages, task, model) {
 	return { ...sized, mode: "diffusion", template: undefined, canvas };
 }
 
-/** As the server cleans them. @param {Message[][]} chats */
+/** Whether the chats are the same, once cleaned as the server cleans them. @param {Message[][]} chats */
 export const areSame = (...chats) =>
 	new Set(chats.map((chat) => JSON.stringify(chat.map(({ content }) => content.normalize().trim())))).size === 1;
 
@@ -112,7 +112,7 @@ export function choose(run, slot, id, model) {
 	return onCanvas(canvas.flatMap(withGaps), undefined, model);
 }
 
-/** Nothing if there is no room. @param {Run} run @param {Model} model */
+/** The edit that continues an answer, or undefined if there is no room. @param {Run} run @param {Model} model */
 export function goOn(run, model) {
 	const canvas = idsOf(run, usedSlots(run, model));
 	const length = longer(run, canvas.length, model);
@@ -132,7 +132,7 @@ const gapRoom = (replaced, kept, { limits }) => Math.min(2 * replaced + SPARE_TO
 const linesIf = (run, slots) =>
 	slots.some((slot) => run.latest.tokens[slot]?.includes("\n")) ? { regex: "(?s:.+)" } : undefined;
 
-/** Those that a gap left unused hold `mask_id`. @param {Run} run @param {Model} model */
+/** The ids of the used slots: those that a gap left unused hold `mask_id`. @param {Run} run @param {Model} model */
 function usedSlots({ latest, done, length }, { mask_id }) {
 	const slots = (latest.ids ?? []).flatMap((id, slot) => (id === mask_id ? [] : [slot]));
 	return done ? slots.slice(0, done.usage.completion_tokens) : slots.filter((slot) => slot < length);
@@ -154,7 +154,7 @@ function joined(items) {
 	return canvas;
 }
 
-/** Keeps the steps a token. @param {CanvasItem[]} canvas @param {number | undefined} length @param {Model} model @returns {Edit} */
+/** The settings for another length, with the same steps per token. @param {CanvasItem[]} canvas @param {number | undefined} length @param {Model} model @returns {Edit} */
 function onCanvas(canvas, length, model) {
 	const scaled = settings.mode === "diffusion" && length && Math.ceil((length * settings.steps) / settings.max_tokens);
 	const steps = scaled ? Math.min(scaled, model.limits.steps[1]) : undefined;

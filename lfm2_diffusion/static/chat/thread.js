@@ -27,7 +27,7 @@ export class Thread {
 		return entry;
 	}
 
-	/** What there is to store. */
+	/** The turns that are worth storing. */
 	records() {
 		return this.#entries.flatMap((entry) => entry.record?.() ?? []);
 	}
@@ -57,7 +57,7 @@ export class Thread {
 	}
 }
 
-/** From the prompt that is so many from the end. A system message stays. @param {Message[]} messages @param {number} count */
+/** Keeps only so many of the last prompts, with their answers and any system message. @param {Message[]} messages @param {number} count */
 function lastTurns(messages, count) {
 	const first = messages.flatMap(({ role }, index) => (role === "user" ? [index] : [])).at(-count) ?? 0;
 	return messages.filter(({ role }, index) => index >= first || role === "system");

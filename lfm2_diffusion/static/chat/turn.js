@@ -13,7 +13,7 @@ import { Answer } from "./answer.js";
 import { anotherTry, areSame, choose, firstAsk, goOn, hasAnswered, remask, TRIES } from "./asks.js";
 import { remarksOn, sameAgain } from "./remarks.js";
 
-/** Of the earlier turns, once a chat no longer fits. */
+/** The share of the earlier turns that is kept once a chat no longer fits. */
 const KEPT_SHARE = 0.75;
 
 /** Whether an ended run is worth a version beside an earlier one. @param {Run} run */
@@ -28,7 +28,7 @@ const editing = (run, edit) => (served, messages) => {
 /** A prompt and its answers. Each action is an attempt, and becomes a version only if it adds something. */
 export class Turn {
 	/** @type {Answer[]} */ #versions = [];
-	/** The one that was last on show. @type {Answer | undefined} */ #version;
+	/** The version that was last on show. @type {Answer | undefined} */ #version;
 	/** The last attempt, unless it has become a version. @type {Run | undefined} */ #attempt;
 	/** A version or the attempt, whichever is on show. @type {Answer | undefined} */ answer;
 	#listening = new AbortController();
@@ -64,7 +64,7 @@ export class Turn {
 		this.#cut.hidden = turns === Infinity;
 	}
 
-	/** Several at once, as the server must read the rest again. False if none is left. */
+	/** Drops several early turns at once, as each drop costs a new prefill. False if none is left. */
 	#dropOldest() {
 		const earlier = this.thread.messagesFor(this).filter(({ role }) => role === "user").length - 1;
 		if (earlier > 0) this.keep(Math.floor(earlier * KEPT_SHARE));
@@ -107,7 +107,7 @@ export class Turn {
 	play(run) {
 		const { signal, finish } = startJob();
 		const answer = this.#answerOf(run);
-		// Not when its playback ends, or a reload would lose it until then.
+		// The run is stored when it ends and not after its playback, so that a reload keeps it.
 		answer.onend = () => {
 			if (!(this.#version ? addsSomething(run) : run.done || run.text)) return;
 			this.#versions = [...this.#versions.filter(({ run }) => !run.broke), answer];
@@ -132,7 +132,7 @@ export class Turn {
 		return signal;
 	}
 
-	/** As the stored chat has it. */
+	/** The turn in the format of the stored chat. */
 	record() {
 		const runs = this.#versions.map(({ run }) => ({ ...storedLines(run), origin: run.origin }));
 		const shown = this.#version ? this.#versions.indexOf(this.#version) : -1;

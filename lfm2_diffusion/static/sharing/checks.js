@@ -11,7 +11,7 @@
 /** @type {(check: Check) => Check} */ export const each = (check) => (value) =>
 	object(value) && Object.values(value).every(check);
 
-/** Nothing if it is no JSON. @param {string} source */
+/** Parses JSON, or returns undefined. @param {string} source */
 export function parseJson(source) {
 	try {
 		return JSON.parse(source);

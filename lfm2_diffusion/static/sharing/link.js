@@ -9,7 +9,7 @@ import { isOrigin } from "./saved-run.js";
 /** Version 2 ends in the request, whose JSON shows any cut. Version 1 ends in the model's name, which does not. */
 const VERSIONS = ["1", "2"];
 export const DAMAGED = "it is damaged or cut short";
-/** What a sentence leaves stuck to a link. */
+/** Punctuation that sticks to a link which was copied out of a sentence. */
 const PUNCTUATION = /[\s.,;:!?)\]>"'*’”»…。、）]+$/;
 
 /**

@@ -91,7 +91,7 @@ export const savedRun = ({ lines: [first, ...rest], sharedOrigin }) =>
 /** @type {WeakMap<Run, StoredLines>} */
 const stored = new WeakMap();
 
-/** Of an ended run, for the browser's storage, which a few long ones would fill as they are. @param {Run} run */
+/** Packs an ended run for the browser's storage, which a few long unpacked runs would fill. @param {Run} run */
 export function storedLines(run) {
 	if (!stored.has(run)) {
 		const lines = ndjson(run.lines);

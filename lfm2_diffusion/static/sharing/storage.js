@@ -5,7 +5,7 @@ import { Turn } from "../chat/turn.js";
 import { notify } from "../ui/status.js";
 import { isChat, parseStored } from "./saved-run.js";
 
-/** Of a stored chat or tab, the latest last. Version 2 packs long runs, and has `keeps` for `startsOver`. */
+/** The format versions of a stored chat or tab, the latest last. Version 2 packs long runs, and has `keeps` for `startsOver`. */
 export const VERSIONS = [1, 2];
 export const VERSION = VERSIONS.at(-1);
 

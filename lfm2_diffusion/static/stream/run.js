@@ -3,7 +3,7 @@ const LEAD = /^(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|^\s*/;
 
 /** One request, the answer that it edits, and everything the server said about it. */
 export class Run {
-	/** As they came. @type {(Line | Delta)[]} */ lines = [];
+	/** The server's lines, unchanged. @type {(Line | Delta)[]} */ lines = [];
 	/** @type {FirstFrame | undefined} */ first;
 	/** @type {Frame[]} */ frames = [];
 	/** @type {Done | undefined} */ done;
@@ -11,7 +11,7 @@ export class Run {
 	/** By slot, the frame that revealed it. @type {(Frame | undefined)[]} */ reveals = [];
 	/** By slot, the indices of the frames that revealed it. @type {number[][]} */ #revealedAt = [];
 	/** By frame, the last slot that has shown a word so far. @type {number[]} */ lastWords = [];
-	/** What it is waiting for. */ status = "";
+	/** What the run is waiting for. */ status = "";
 	/** How this tab made its request, so that Retry can repeat it. @type {Build | undefined} */ build;
 	/** That request, before the server settled its settings. @type {Ask | undefined} */ sent;
 	onchange = () => {};

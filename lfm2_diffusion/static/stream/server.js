@@ -5,7 +5,7 @@ import { showStatus } from "../ui/status.js";
 import { askForKey, focusKey } from "./key.js";
 
 const POLL_MS = 1000;
-/** Silence is shown after the first, and ends the wait after the second: the server's own limit for one pass. */
+/** Two timeouts: after the first the page reports the silence, and after the second it gives up. */
 const [QUIET_S, SILENT_S] = [15, 120];
 /** In tokens: a chat that leaves an answer less drops its oldest turns. */
 const LEAST_ROOM = 256;
@@ -146,7 +146,7 @@ export async function* exchange(route, build, stop, say) {
 	}
 }
 
-/** If not, it only writes from the left. @param {Model} model */
+/** Whether the model has the mode diffusion. @param {Model} model */
 export const denoises = ({ modes }) => modes.includes("diffusion");
 
 /** Without what only a denoiser can honour, which an edit or a link may ask for. @param {Ask} ask @param {Model} model */

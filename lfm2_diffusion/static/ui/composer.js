@@ -46,7 +46,7 @@ export function focusPrompt() {
 export function startComposer(send) {
 	byId("send").onclick = () => {
 		if (busy()) return stopJob();
-		// On this button, Enter would stop what it has begun.
+		// The button becomes Stop, so a second Enter there would end the request.
 		if (byId("send").matches(":hover")) focusPrompt();
 		send();
 	};
@@ -68,7 +68,7 @@ export function startComposer(send) {
 		};
 	}
 	server.addEventListener("idle", () => byId("hint").textContent === WAIT && hint(""));
-	// What is scrolled into sight must stop above it.
+	// Content that is scrolled into sight must not end up behind the composer.
 	const dock = byId("dock");
 	new ResizeObserver(() => document.documentElement.style.setProperty("--dock", `${dock.offsetHeight}px`)).observe(
 		dock,

@@ -78,11 +78,11 @@ export function meter(label, share, node = element("li", "meter")) {
 	return node;
 }
 
-/** A long one scrolls, so that its answer is in sight. @param {string} text */
+/** A long prompt scrolls, so that its answer is in sight. @param {string} text */
 export const promptHeading = (text) =>
 	element("h2", { className: "prompt", tabIndex: text.length > 99 ? 0 : -1 }, text);
 
-/** Some of it is. @param {Element} node */
+/** Whether any part of the node is in sight. @param {Element} node */
 export function isInSight(node) {
 	const { top, bottom } = node.getBoundingClientRect();
 	return bottom > 0 && top < innerHeight;

@@ -28,7 +28,7 @@ const TIGHT_SHARE = 0.75;
 
 /** The present values. Another model brings its own. @type {Settings} */
 export let settings;
-/** Whose they are. Until the model is ready, those from before a reload. @type {{ model: string, values: Settings } | undefined} */
+/** The model that the values are for. Until it is ready, they are those from before a reload. @type {{ model: string, values: Settings } | undefined} */
 export let chosen;
 
 /** @param {typeof chosen} stored */
@@ -36,7 +36,7 @@ export function restoreSettings(stored) {
 	chosen = stored;
 }
 
-/** Why the text may come out broken: a name, and the rest. @param {Partial<Settings>} settings @param {Model} model */
+/** A warning that the settings may break the text: its title and its body. @param {Partial<Settings>} settings @param {Model} model */
 export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 }, { defaults }) {
 	const advised = Math.ceil(max_tokens * defaults.steps_per_token);
 	const harm = "Expect repeated or broken words; this model's default is";

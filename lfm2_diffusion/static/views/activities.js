@@ -1,4 +1,4 @@
-/** What each view makes of its boxes. */
+/** How each view turns its input boxes into a request, and fills them from one. */
 /** @import { Tool } from "./result.js" */
 /** @import { Thread } from "../chat/thread.js" */
 

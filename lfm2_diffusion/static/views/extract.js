@@ -59,7 +59,7 @@ function mark(source, spans) {
 	return marks;
 }
 
-/** It lights up its marks, and a click brings the first into sight. @param {unknown[]} items @param {number} sure @param {HTMLElement[]} marks */
+/** A field's row highlights its spans, and a click scrolls to the first. @param {unknown[]} items @param {number} sure @param {HTMLElement[]} marks */
 function valueRow(items, sure, marks) {
 	const label = items.map((item) => (typeof item === "boolean" ? (item ? "yes" : "no") : String(item))).join(" · ");
 	const row = meter(label, sure, element(marks.length ? "button" : "div", "meter"));

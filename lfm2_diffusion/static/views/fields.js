@@ -29,7 +29,7 @@ function halves(text, { source }) {
 	return [head.trim(), (after ?? within ?? "").trim()];
 }
 
-/** Nothing if it names no type. @param {string} words @returns {Omit<Field, "name"> | undefined} */
+/** Undefined if the text names no type. @param {string} words @returns {Omit<Field, "name"> | undefined} */
 function kindOf(words) {
 	const word = unquoted(words).replace(/\?$|^optional | ?(?:\||or) ?(?:null|none)$/gi, "");
 	const type = typeOf(word);

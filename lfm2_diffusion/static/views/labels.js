@@ -4,7 +4,7 @@ import { Refusal } from "../stream/server.js";
 import { linesOf, split, unbulleted, unfenced, unquoted, unwrapped } from "./lists.js";
 
 const MAX_LABELS = 256;
-/** The first that gives two labels or more is the list's, so a label may hold any of those after it. */
+/** Separators, by precedence: the first that gives two labels is used, so a label may hold the later ones. */
 const SEPARATORS = [
 	/(?<![,;])\n/,
 	/[;；|\t]\n?/,
@@ -34,7 +34,7 @@ export function labelsOf(typed) {
 /** @type {(value: any) => boolean} */
 export const isExample = (value) => text(value?.text) && text(value.label);
 
-/** One a line, with its label at either end. @param {string} typed @param {string[]} labels */
+/** Parses one example a line, with its label at either end. @param {string} typed @param {string[]} labels */
 export function examplesOf(typed, labels) {
 	const source = unfenced(typed);
 	const json = parseJson(source);

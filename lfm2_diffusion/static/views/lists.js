@@ -5,7 +5,7 @@ const QUOTED = /"[^"\n]*"|“[^”\n]*”|'[^'\n]*'|‘[^’\n]*’|`[^`\n]*`/.s
 /** Nothing within these separates items. An apostrophe or an inch mark opens no quote. */
 const GROUP = `(?<![\\p{L}\\d])(?:${QUOTED})(?![\\p{L}\\d])|\\([^()\\n]*\\)|\\[[^[\\]\\n]*\\]`;
 
-/** What a code fence holds, or else all of it. @param {string} text */
+/** The text inside a code fence, or else the whole text. @param {string} text */
 export const unfenced = (text) => (text.match(/```(?:[\w-]*[ \t]*\n)?([\s\S]*?)(?:```|$)/)?.[1] ?? text).trim();
 
 /** Without brackets around the whole. @param {string} text */

@@ -8,7 +8,7 @@ import { startJob } from "../stream/job.js";
 import { exchange } from "../stream/server.js";
 import { announce, button, element, iconButton, note, promptHeading, reveal } from "../ui/dom.js";
 
-/** Of a saved result. */
+/** The format version of a saved result. */
 const VERSION = 1;
 
 /**
@@ -48,7 +48,7 @@ export class Result {
 		this.node.remove();
 	}
 
-	/** As a saved result has it. */
+	/** The result in the format that is saved. */
 	record() {
 		return { version: VERSION, view: this.tool.view, request: this.request, reply: this.#reply };
 	}

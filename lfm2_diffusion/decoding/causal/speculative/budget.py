@@ -24,7 +24,7 @@ class RowBudget:
         self._promised = self._accepted = 0.0
 
     def price(self, others: Load, position: int) -> float:
-        """In accepted tokens. It rises where drafts fall short of their promise, as at a high temperature."""
+        """A row's price in accepted tokens. It rises where drafts fall short, as at a high temperature."""
         rows, overhead = self._rows + others.rows, ROW_OVERHEAD + position * self._attention_cost
         rate = (self._tokens + others.tokens) / (math.hypot(self._ridge, rows) + overhead * rows)
         rows += others.prefill_rows

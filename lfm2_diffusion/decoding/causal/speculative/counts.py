@@ -14,7 +14,7 @@ TOKEN_BITS = 21
 
 
 def context_keys(text: Sequence[int]) -> list[int]:
-    """Of the last one, two, ... tokens. Where the text is too short for one, its key is 0, which no context has."""
+    """Keys for the contexts of one, two and three tokens. Where the text is too short, the key is 0."""
     keys, key = [0] * ORDERS, 0
     for order, token in enumerate(reversed(text[-ORDERS:])):
         key = keys[order] = key | (token + 1) << (TOKEN_BITS * order)
@@ -42,7 +42,7 @@ class NgramCounts:
         return np.add.reduceat(self.counts, self.starts[:-1])
 
     def find(self, text: Sequence[int]) -> list[Context]:
-        """Those in which `text` ends, by order. Item by item, as a call of numpy's costs more than a search."""
+        """The contexts in which `text` ends, by order. It avoids numpy, whose calls cost more than the search."""
         contexts, starts, totals = self._items
         found = [UNSEEN] * ORDERS
         for order, key in enumerate(context_keys(text)):

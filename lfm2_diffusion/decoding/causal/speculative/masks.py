@@ -9,18 +9,18 @@ from lfm2_diffusion.backends.passes import SampledToken
 from lfm2_diffusion.decoding.causal.speculative.proposer import Proposal
 from lfm2_diffusion.decoding.params import SamplingParams
 
-LISTED, RUNNERS_UP = 16, 8  # tokens of a mask; of the causal row before the masks
-CANDIDATES = 4  # for a slot
+LISTED, RUNNERS_UP = 16, 8  # the top tokens that are read of a mask, and of the causal row before it
+CANDIDATES = 4  # drafts for one slot
 # For a model without fitted drafts. A guess is accepted a little more often than its probability says: at this power.
 SOFTNESS = 0.9
 USUAL_ACCEPT_PROB = 0.45  # of a guess, before an answer has shown any
-LEARNING, FORGETTING = 0.1, 0.01  # how far a pass moves that: to its guesses', or back if it has none
+LEARNING, FORGETTING = 0.1, 0.01  # rates at which it follows a pass's guesses, and returns without any
 
 
 class MaskProposer:
     def __init__(self, sampling: SamplingParams) -> None:
         self.guesses: dict[int, SampledToken] = {}  # by open slot
-        self.slot = 0  # the one before the first guess
+        self.slot = 0  # the slot before the first guess
         self._accept_prob = USUAL_ACCEPT_PROB
         self._sampling = sampling
         self._answer: list[int] = []

@@ -11,7 +11,7 @@ Matches: TypeAlias = dict[int, int]
 
 GAP = -1  # no token: parts of the source do not run into each other
 MAX_MATCHES = 32  # so that a repetitive text costs no more than another
-# That a match goes on, by its length, as measured on smol's answers. Fitted drafts do not use these.
+# The probability that a match goes on, by its length, as measured on smol's answers. Fitted drafts do not use these.
 ACCEPT_PROBS = (0.0, 0.1, 0.35, 0.55, 0.7, 0.7, 0.75, 0.8, 0.85, 0.9, 0.9, 0.9, 0.95)
 PREDICTION_TRUST = 8  # a prediction begins as if so many tokens had matched
 

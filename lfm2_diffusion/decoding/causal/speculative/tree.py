@@ -17,7 +17,7 @@ from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.denoiser import Denoiser
 
-MAX_DRAFTS = 24  # in a row
+MAX_DRAFTS = 24  # on one path of the tree
 SIDE_ACCEPT_PROB = 0.4  # what a side's next draft is expected to have. Asking the proposers takes time too.
 
 Path = tuple[int, ...]
@@ -43,7 +43,7 @@ class Node:
     masks: Sequence[int] = ()
     guesses: int = 0  # the last so many masks guess the slots after that of its own output
 
-    output: int = 0  # this and the next: where they are among the pass's outputs
+    output: int = 0  # the place of its row among the pass's outputs
     guess_outputs: range = range(0)
 
     def add(self, draft: Draft) -> "Node":

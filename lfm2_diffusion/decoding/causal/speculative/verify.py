@@ -40,7 +40,7 @@ class SpeculativeDecoder:
             reader = FeatureReader(statistics.evidence, self._masks, ngram, params.prompt.ids)
             own = [RescoringProposer(reader, statistics.scorer)]
         self._proposers = [*own, *(make(params) for make in MORE_PROPOSERS)]
-        self._settled = 0  # slots, which the proposers have been told
+        self._settled = 0  # the number of slots that the proposers have been told of
 
     def write(self) -> Decoder:
         canvas, params, prefill = self._canvas, self._canvas.params, Prefill(self._canvas)
@@ -119,7 +119,7 @@ class SpeculativeDecoder:
         return replace(sampling, bitmasks=bitmasks, top_logprobs=top_logprobs)
 
     def _show_guesses(self) -> None:
-        """The last pass's, in their masks."""
+        """Puts the last pass's guesses into their masks."""
         canvas = self._canvas
         for slot in canvas.masked(canvas.block):
             canvas.samples[slot] = None
