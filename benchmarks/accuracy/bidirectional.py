@@ -25,18 +25,20 @@ from lfm2_diffusion.quantization.float_sweep import float_logits
 from lfm2_diffusion.quantization.samples import read_chats, sample
 from lfm2_diffusion.request.request import Request
 
-JUDGE, SLOTS, RACED_PROMPTS = "smol-1.7b", 256, 4
+JUDGE, SLOTS, RACED_PROMPTS = "smol-1.7b", 128, 4
 # A piece of a marker, or a phrase of up to six words three times in a row.
 FAULT = re.compile(r"\[/|(?:Answer|Question|SYS)\]|\wAnswer|(?i:\b((?:\w+\W+){1,6}?)\1\1)")
+SHORT = {"max_tokens": SLOTS, "grow": True}  # so that an answer which loops does not outweigh the others
 SETTINGS: dict[str, dict[str, object]] = {
     "default": {},
-    "exact": {"cache": "none"},
-    "cached": {"cache": "block"},
-    "two-slots": {"max_tokens": SLOTS, "steps": SLOTS // 2, "grow": True},
-    "blocks-of-8": {"block_size": 8},
-    "blocks-of-32": {"block_size": 32},
-    "whole-canvas": {"max_tokens": SLOTS},
-    "from-the-left": {"order": "left_to_right"},
+    "cached": SHORT | {"cache": "block"},
+    "exact": SHORT | {"cache": "none"},
+    "two-slots": SHORT | {"steps": SLOTS // 2},
+    "blocks-of-8": SHORT | {"block_size": 8},
+    "blocks-of-32": SHORT | {"block_size": 32},
+    "whole-canvas": SHORT | {"grow": False},
+    "from-the-left": SHORT | {"order": "left_to_right"},
+    "no-neighbour-rule": SHORT,
 }
 
 
@@ -48,7 +50,10 @@ def answer(engine: Engine, fields: dict[str, object], prompt: str) -> Figures:
 
 def measure_settings(subject: Subject, settings: Sequence[str], part: str) -> Figures:
     asked = prompts.spread(prompts.own("requests") if part == "test" else prompts.open_questions(), subject.prompts)
-    figures = race({name: partial(answer, subject.engine, SETTINGS[name]) for name in settings}, asked)
+    ours = subject.engine
+    unruled = replace(ours, planner=replace(ours.planner, config=replace(ours.config, neighbour_rule=False)))
+    engines = {name: unruled if name == "no-neighbour-rule" else ours for name in settings}
+    figures = race({name: partial(answer, engine, SETTINGS[name]) for name, engine in engines.items()}, asked)
     larger = load(JUDGE, threads=subject.engine.threads)
     for one in (one for answers in figures.values() for one in answers):
         one["ids"] = [*larger.tokenizer.encode(one["text"]), larger.config.eos_token_ids[0]]

@@ -52,11 +52,6 @@ def test_int8_follows_float32(engine):
     assert engine.backend_name == "int8" and fidelity.mean_kl <= 0.003 and fidelity.same_when_sure >= 0.975
 
 
-def test_it_would_start_as_the_default_model(engine):
-    assert any(trial.right for trial in trials(engine))
-
-
-@pytest.mark.xfail(reason="it answers one of the four, and writes 'France is the capital of France.'", strict=False)
 def test_it_answers_most_of_the_questions_that_the_default_model_is_asked(engine):
     assert sum(trial.right for trial in trials(engine)) >= 3
 
@@ -74,7 +69,7 @@ def test_no_frame_shows_a_piece_of_the_end_marker(engine, fields):
     frames = list(engine.generate(Request(prompt="What is the capital of France?", **fields)))
     assert any(pieces.intersection(frame.ids) for frame in frames[:-1])
     shown = "".join(text for frame in frames for text in (*frame.tokens, *frame.guesses) if text)
-    assert "France" in shown and not any(piece in shown for piece in ("[/", "Answer", "]"))
+    assert "Paris" in shown and not any(piece in shown for piece in ("[/", "Answer", "]"))
 
 
 def test_gaps_labels_and_fields(server):
