@@ -36,12 +36,13 @@ class Source(NamedTuple):
     tokens: str  # the prompt's, a character for each id
     words: str  # likewise, each between spaces
     asked: frozenset[str]
+    ending: Sequence[int]  # the first piece of an end marker, if the model has one
 
     @classmethod
-    def of(cls, strength: float, texts: Texts, prompt: Sequence[int]) -> Self:
+    def of(cls, strength: float, texts: Texts, prompt: Sequence[int], ending: Sequence[int] = ()) -> Self:
         words = [*filter(None, map(_word_of, map(texts.__getitem__, prompt)))]
         asked = frozenset([*words[-ASKED_WORDS:], ITEM.strip()])
-        return cls(strength, texts, "".join(map(chr, prompt)), f" {' '.join(words)} ", asked)
+        return cls(strength, texts, "".join(map(chr, prompt)), f" {' '.join(words)} ", asked, ending)
 
 
 class LoopGuard(NamedTuple):
@@ -111,7 +112,9 @@ class LoopGuard(NamedTuple):
             return []
         nats, texts = self.source.strength * NATS * self.repeats**EXPONENT, self.source.texts
         used = map(ord, set(self.tokens))
-        return [(token, -nats if _word_of(texts[token]) else -nats * SIGN_SHARE) for token in used]
+        # A marker follows a line break, where a list's next number is a new token too. So it needs a push of its own.
+        ending = [(token, nats) for token in self.source.ending]
+        return [(token, -nats if _word_of(texts[token]) else -nats * SIGN_SHARE) for token in used] + ending
 
 
 @lru_cache(maxsize=1 << 16)

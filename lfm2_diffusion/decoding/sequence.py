@@ -32,8 +32,8 @@ class DecodeState:
         self.canvas = GrammarCanvas(params, task.grammar) if task.grammar else Canvas(params)
         self.waiting, self._task, self._params = None, task, params
         self._marker_spellings = [
-            [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker)]
-            for marker in params.stopping.markers
+            [self._tokenizer.decode([token]).strip() for token in self._tokenizer.encode(marker.strip())]
+            for marker in params.stopping.markers_and_remnants
         ]
         self._passes_left = most_passes(params)
         self._decoder = self._decode()

@@ -34,13 +34,15 @@ def sampling_params(
     check_ids(config, "logprob_token_ids", logprobs.token_ids)
     if logprobs.of_prompt and (cause := config.scheme.refuses.get("echo")):
         raise RequestError("echo", f"{cause}, and only the mode ar can give logprobs for a prompt.")
+    tokenizer, markers = planning.tokenizer, layout.stopping.markers
+    ending = tokenizer.encode(markers[0])[:1] if markers else ()
     return SamplingParams(
         temperature=request.temperature,
         top_p=request.top_p,
         top_k=min(max(request.top_k, 0), config.vocab_size),
         min_p=request.min_p,
         penalties=_penalties(config, request, prompt_ids) if in_use(request, PENALTIES) else None,
-        loop_guard=LoopGuard(Source.of(strength, planning.tokenizer.whole_texts, prompt_ids)) if strength else None,
+        loop_guard=LoopGuard(Source.of(strength, tokenizer.whole_texts, prompt_ids, ending)) if strength else None,
         seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
         top_logprobs=max(RUNNERS_UP if request.details or needs_runners_up else 0, logprobs.top),
         logprob_token_ids=tuple(dict.fromkeys(logprobs.token_ids)),

@@ -18,6 +18,8 @@ FinishReason = Literal["stop", "length"]
 _ECHO = re.compile(r"(?:\[answer\]:?|answer[:\n])\s*", re.IGNORECASE)
 _ECHO_SPELLINGS = ("[answer]:", "answer:")
 _LEAD = re.compile(r"(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|\s*")
+# What is left of a marker when the tokens behind it were revealed first, and left it too few slots.
+_REMNANTS = {"[/Answer]": ("[/Answer", "\nAnswer]")}
 PADDING_RUN = 3  # so many end ids in a row are no stray ones
 
 
@@ -43,6 +45,10 @@ class StoppingCriteria:
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
     min_tokens: int = 0  # slots, within which no text ends the answer
     healed: int = 0  # characters at the start of the first slot that are the prompt's
+
+    @property
+    def markers_and_remnants(self) -> tuple[str, ...]:
+        return tuple(spelling for marker in self.markers for spelling in (marker, *_REMNANTS.get(marker, ())))
 
     def first_end(self, ids: Sequence[int | None], slots: range) -> int | None:
         part = ids[slots.start : slots.stop]
@@ -138,7 +144,7 @@ def _finish(
     raw: str, open_from: int, following: Sequence[int | None], stopping: StoppingCriteria
 ) -> tuple[FinishReason | None, int | None]:
     """Why the settled text is over, if it is, and where it is cut. `following` has the next slot, if there is one."""
-    tail, endings = raw[open_from:], stopping.markers + stopping.stops
+    tail, endings = raw[open_from:], stopping.markers_and_remnants + stopping.stops
     if (at := _first_match(tail, endings)) is not None:
         return "stop", open_from + at
     has_end_token = bool(following) and following[0] is not None

@@ -107,3 +107,13 @@ def test_speculation_writes_the_text_of_ar_while_the_guard_is_at_work(causal_eng
     for prediction in (free.text, plain.text):
         drafted = causal_engine.answer(Request(**fields, mode="speculative", loop_penalty=1, prediction=prediction))
         assert (drafted.ids, drafted.confidence) == (plain.ids, plain.confidence)
+
+
+def test_a_list_that_loops_under_new_numbers_ends_at_the_models_marker(toy_engine):
+    """Each line starts with a token that the answer has not used, which the model likes 3 nats more than its marker."""
+    encode, fresh = toy_engine.tokenizer.encode, iter(range(300, 400))
+    line, marker = encode(f" {SENTENCE}\n"), encode("[/Answer]")
+    starts = [{next(fresh): 20.0, marker[0]: 17.0} for _ in range(10)]
+    script = [slot for start in starts for slot in (start, *({token: 60.0} for token in line))]
+    guarded, free = (play(toy_engine, script, loop_penalty=one)[0] for one in (1, 0))
+    assert any(marker[0] in frame.ids for frame in guarded) and not any(marker[0] in frame.ids for frame in free)
