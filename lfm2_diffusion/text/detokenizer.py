@@ -19,7 +19,7 @@ _ECHO = re.compile(r"(?:\[answer\]:?|answer[:\n])\s*", re.IGNORECASE)
 _ECHO_SPELLINGS = ("[answer]:", "answer:")
 _LEAD = re.compile(r"(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|\s*")
 # What is left of a marker when the tokens behind it were revealed first, and left it too few slots.
-_REMNANTS = {"[/Answer]": ("[/Answer", "\nAnswer]")}
+_REMNANTS = {"[/Answer]": ("[/Answer", "\nAnswer]", "[/[/Answer", "\n[/\n")}
 PADDING_RUN = 3  # so many end ids in a row are no stray ones
 
 

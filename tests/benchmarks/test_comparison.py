@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import chart, peers, prompts
+from benchmarks import chart, prompts
 from benchmarks.__main__ import main, markdown
 from benchmarks.accuracy import bidirectional, fidelity, shapes
+from benchmarks.peers import runtimes
 from benchmarks.peers.baseline import Baseline
 from benchmarks.peers.eager import BlockCache
 from benchmarks.speed import batching, footprint, modes, passes, serving
@@ -196,10 +197,10 @@ def test_spec_bench_is_sorted_into_kinds(tmp_path):
 
 def test_the_model_that_the_peers_convert_is_the_float_network(toy):
     """Their own packages are too large to install here. The benchmark checks each peer's logits when it runs."""
-    model = peers.exportable(toy.checkpoint)
+    model = runtimes.exportable(toy.checkpoint)
 
     def logits(pass_):
-        return model(*map(torch.from_numpy, peers._inputs(toy.checkpoint, pass_).values())).detach()
+        return model(*map(torch.from_numpy, runtimes._inputs(toy.checkpoint, pass_).values())).detach()
 
     assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert passes.errors_against_float(toy.checkpoint, {"exported": logits})["exported"] < 1e-4

@@ -1,6 +1,7 @@
 """Penalties, biases and lengths, and that a run can be repeated from its first frame."""
 
 import json
+from secrets import token_hex
 
 import pytest
 import torch
@@ -108,9 +109,9 @@ def test_frame_0_sent_back_gives_the_same_frames(toy_engine, causal_engine, task
     again = engine.plan(
         Request(**first["settings"], **{name: first[name] for name in first.keys() & {"messages", "seed", *ECHOED}})
     )
-    assert again.settings == plan.settings
-    assert [(one.ids, one.confidence) for one in engine.run(again)] == [
-        (one.ids, one.confidence) for one in engine.run(plan)
+    assert again.settings == plan.settings  # each run has a new salt, as a cached prior saves passes
+    assert [(one.ids, one.confidence) for one in engine.run(again.with_salt(token_hex()))] == [
+        (one.ids, one.confidence) for one in engine.run(plan.with_salt(token_hex()))
     ]
 
 

@@ -134,7 +134,7 @@ def test_a_remask_that_only_deletes_highlights_the_words_on_either_side(visitor,
     answer_with(visitor, toy_server, "big")
     visitor.remask("big old")
     assert visitor.version(2) == "The big dog sat."
-    assert visitor.canvas.locator(".changed").evaluate_all(CHANGED) == ["big", "dog"]
+    assert "".join(visitor.canvas.locator(".changed").evaluate_all(CHANGED)) == "bigdog"
 
 
 def is_the_edit_of_a_cut_off_answer(guest):

@@ -1,5 +1,6 @@
 /** An edit writes out white space that the server trimmed off the answer before it. An indent stays. */
 const LEAD = /^(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|^\s*/;
+const WITHIN_WORD = /^[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\d]{2}$/u;
 
 /** One request, the answer that it edits, and everything the server said about it. */
 export class Run {
@@ -144,13 +145,17 @@ export class Run {
 		if (!kept || !done || text === this.origin?.text) return [];
 		const [start, stop] = [kept[0], text.length - kept[1]];
 		let end = -done.text.indexOf(text);
-		const words = this.latest.tokens.flatMap((token, slot) => {
+		/** @type {{ slots: number[], start: number, end: number }[]} */ const words = [];
+		for (const [slot, token] of this.latest.tokens.entries()) {
+			const [last, at] = [words.at(-1), end];
 			end += token?.length ?? 0;
-			return token?.trim() ? [{ slot, start: end - token.trimStart().length, end }] : [];
-		});
+			if (last?.end === at && token && WITHIN_WORD.test(text.slice(at - 1, at + 1)))
+				Object.assign(last, { slots: [...last.slots, slot], end });
+			else if (token?.trim()) words.push({ slots: [slot], start: end - token.trimStart().length, end });
+		}
 		const within = words.filter((word) => word.end > start && word.start < stop);
 		const beside = [words.findLast((word) => word.end <= start), words.find((word) => word.start >= stop)];
-		return (within.length ? within : beside).flatMap((word) => word?.slot ?? []);
+		return (within.length ? within : beside).flatMap((word) => word?.slots ?? []);
 	}
 
 	get changedNothing() {
