@@ -16,11 +16,12 @@ BEAM, MAX_ROUNDS = 2, 8  # paths of one search in a round; its rounds
 MAX_REPEATS = 4  # places of one value that count
 FIRST_REACH = 3  # tokens that a path copies ahead on trust, besides as many as it has
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-# A span never begins or ends within a word or a number. Marks between two words are the joint of the second.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTER = rf"[\w--[{UNSPACED}]]"
+# A span never cuts a number, or a word with its hyphens. Other marks between two words are the joint of the second.
 _WORD = regex.compile(
-    rf"(?V1)(?P<joint>\s+|(?<=\w)[^\w\s{_UNSPACED}\u3000-\u303f\uff00-\uffef]+(?=\w))?\ufeff?"
-    rf"(?P<word>(?=[{_UNSPACED}])\X|(?:[\w--[{_UNSPACED}]]|(?<=\d)[.,:](?=\d))+|(?=\S)\X)"
+    rf"(?V1)(?P<joint>\s+|(?<=\w)[^\w\s{UNSPACED}\u3000-\u303f\uff00-\uffef]+(?=\w))?\ufeff?"
+    rf"(?P<word>(?=[{UNSPACED}])\X|(?:{_LETTER}|(?<=\d)[.,:](?=\d)|(?<={_LETTER})[-\u2010\u2011](?={_LETTER}))+|(?=\S)\X)"
 )
 _BETWEEN_ITEMS = regex.compile(r"(?<!\d),|,(?!\d)|[;\n、]")
 _YEAR_AFTER_DAY = regex.compile(r"(?<=\b\d\d?), \d{4}\b")
@@ -35,6 +36,12 @@ class Span(NamedTuple):
 
     def overlaps(self, other: "Span") -> bool:
         return self.start < other.stop and other.start < self.stop
+
+
+class Value(NamedTuple):
+    value: str | int | float
+    span: Span
+    doubt: str = ""  # why a number or a date was kept as text
 
 
 class Word(NamedTuple):

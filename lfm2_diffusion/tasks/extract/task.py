@@ -18,8 +18,8 @@ from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
-from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, SizedSpans, Span, Spans
-from lfm2_diffusion.tasks.extract.values import Converter, Value
+from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, SizedSpans, Span, Spans, Value
+from lfm2_diffusion.tasks.extract.values import Converter
 
 MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
 MAX_ITEMS = 32  # of a list
