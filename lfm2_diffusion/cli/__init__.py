@@ -63,16 +63,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     kinds = "JSONL of our requests or in OpenAI's batch format (.jsonl), CSV (.csv, .tsv), or a prompt a line"
     batch.add_argument("source", metavar="IN", type=Path, help=kinds)
-    batch.add_argument("target", metavar="OUT", type=Path, help="JSONL: a line for each row, in their order")
-    batch.add_argument("--column", help="the column or JSON field of the prompts; all others but id are passed over")
+    batch.add_argument("target", metavar="OUT", type=Path, help="a table (.csv, .tsv) or JSONL, in the rows' order")
+    batch.add_argument("--column", help="the column or JSON field of the prompts")
+    batch.add_argument("--fields", help="extract these from each row, such as 'name, amount: number', or from a file")
+    batch.add_argument("--locale", help="for --fields: how the texts write numbers and dates, such as de-DE")
+    batch.add_argument("--examples", type=Path, help="for labels or fields: JSONL or CSV of texts and right answers")
     batch.add_argument(
-        "--fields", help="extract these from each row: names parted by commas, or JSON as in /api/extract"
+        "--truth", action="append", default=[], metavar="[FIELD=]COLUMN", help="true labels or values, to report on"
     )
-    batch.add_argument(
-        "--examples", type=Path, help="for --choice or --fields: JSONL or CSV of texts and right answers"
+    _add_request_options(chat)
+    _add_request_options(batch).add_argument(
+        "--labels", help="choose among these, such as 'billing, shipping', or a file"
     )
-    for writing in (chat, batch):
-        _add_request_options(writing)
 
     convert = command("convert", "Teach a model to chat by diffusion. Run it again to go on.", MODEL_SETTINGS[1:])
     convert.add_argument(
@@ -100,7 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_request_options(parser: argparse.ArgumentParser) -> None:
+def _add_request_options(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
+    """Returns the group of the flags that shape an answer."""
     parser.add_argument("--system", help="a system message")
     spec = parser.add_mutually_exclusive_group()
     spec.add_argument("--schema", help="answer in JSON of this JSON Schema")
@@ -110,3 +113,4 @@ def _add_request_options(parser: argparse.ArgumentParser) -> None:
     for option in REQUEST_OPTIONS:
         action = "append" if option == "stop" else "store"
         parser.add_argument(flag_name(option), action=action, help=Request.model_fields[option].description)
+    return spec

@@ -58,5 +58,10 @@ def log_sum(logprobs: Iterable[float]) -> float:
     return most + math.log(math.fsum(math.exp(value - most) for value in values)) if most > -math.inf else most
 
 
+def shares(logits: Sequence[float]) -> list[float]:
+    total = log_sum(logits)
+    return [math.exp(logit - total) for logit in logits]
+
+
 def log_complement(logprob: float) -> float:
     return math.log(max(-math.expm1(logprob), 1e-7))  # float32 resolves no less

@@ -16,6 +16,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification, Classified
+from lfm2_diffusion.tasks.decide import Answers, Questionnaire
 from lfm2_diffusion.tasks.extract.fields import Extracted
 from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.planner import Planner
@@ -46,7 +47,7 @@ class _Run:
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """What `load` returns. Only `generate`, `answer`, `answer_all`, `classify` and `extract` are public."""
+    """What `load` returns. Only `generate`, `answer`, `answer_all`, `classify`, `extract` and `decide` are public."""
 
     planner: Planner
     backend: Backend
@@ -104,7 +105,11 @@ class Engine:
         return map(_frame_of, self.finish_all(map(self._try_plan, map(_as_request, requests))))
 
     def classify(
-        self, question: str, labels: Iterable[str], texts: Iterable[str], examples: Iterable[Mapping[str, str]] = ()
+        self,
+        question: str,
+        labels: Iterable[str | Mapping[str, str]],
+        texts: Iterable[str],
+        examples: Iterable[Mapping[str, str]] = (),
     ) -> list[Classified]:
         """For each text, its `label` and all `scores`. An example has `text` and `label`. Raises `ValueError`."""
         fields = {"question": question, "labels": labels, "texts": texts, "examples": examples}
@@ -116,13 +121,20 @@ class Engine:
         fields: Iterable[str | Mapping[str, Any]] | Mapping[str, Any],
         texts: Iterable[str],
         examples: Iterable[Mapping[str, Any]] = (),
+        locale: str | None = None,
     ) -> list[Extracted]:
         """For each text, its `values`, `spans` and `confidence`. An example has `text` and `values`.
 
         Raises `ValueError`.
         """
-        asked = Extraction.model_validate({"fields": fields, "texts": texts, "examples": examples})
+        asked = Extraction.model_validate({"fields": fields, "texts": texts, "examples": examples, "locale": locale})
         return [asked.result(_frame_of(last)) for last in self.finish_all(asked.plans(self.planner))]
+
+    def decide(self, state: object, questions: Mapping[str, Mapping[str, Any]], **options: object) -> Answers:
+        """The `answers` of `POST /v1/systemone`. Raises `ValueError`."""
+        asked = Questionnaire.model_validate({"state": state, "questions": questions, **options})
+        [last] = self.finish_all([asked.plan(self.planner)])
+        return asked.answers(_frame_of(last).result or {})
 
     def _try_plan(self, request: Request) -> Plan | RequestError:
         try:

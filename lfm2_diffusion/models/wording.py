@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-NULL = "none"  # the value of a field that the text does not state
+NULL, UNKNOWN = "none", "unknown"  # for a field that the text does not state, and for such a boolean
 
 FilledForm = tuple[str, Mapping[str, str]]  # a text, and by field its value
 
@@ -19,7 +19,7 @@ class Wording:
     # The labels are never listed, since that misleads a small model.
     label_request: str = '{question}\n\n"{text}"'
     label_answer: str = 'In a word, it is a text that belongs to the category "{label}".'
-    label_answer_after_examples: str = 'In a word, it is "{label}".'
+    decision_answer: str = '{question} It belongs to the category "{label}".'  # follows the text
 
     yes_no_system: str = "Answer each question about the text."
     # A text that gets both answers teaches the model to look at the question.
@@ -35,6 +35,7 @@ class Wording:
 
     field_system: str = f"Copy the value of each field from the text. If the text does not state it, write {NULL}."
     field_lead: str = "{field} in the text:"
+    field_check: str = 'Here "{value}" stands for the'  # a field's name goes on from this
     shows_lengths: bool = False  # a value gets as many masks as it has tokens, as the model never learnt to end one
     field_examples: tuple[FilledForm, ...] = (
         (
@@ -51,6 +52,15 @@ class Wording:
             {"buyer": NULL, "price": "$89.50", "delivery day": NULL, "state": "Ohio"},
         ),
         ("it's Tom Reyes, call me on 555-0142", {"phone": "555-0142", "surname": "Reyes", "email": NULL}),
+    )
+    boolean_lead: str = 'Does the text say "{field}"?'
+    boolean_examples: tuple[FilledForm, ...] = (
+        (
+            "The car has been insured since May, but has no radio.",
+            {"insured": "yes", "electric": UNKNOWN, "has radio": "no"},
+        ),
+        ("Our shop is closed today.", {"open": "no", "delivers": UNKNOWN}),
+        ("Dr Lee accepts new patients.", {"parking": UNKNOWN, "takes patients": "yes"}),
     )
 
     wish: str = "The user wants me to"  # a tool's name or purpose goes on from this, or one of these:
@@ -71,7 +81,7 @@ CLOZE = replace(
     MASKED_CHAT,
     label_request='"{text}"',
     label_answer="{question} Category: {label}.",
-    label_answer_after_examples="Category: {label}.",
+    decision_answer="{question} Category: {label}.",
     caches_examples=False,  # they would not see the closing [SEP] either, on which its attention rests
     shows_lengths=True,
     fill_request="",

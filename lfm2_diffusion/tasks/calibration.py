@@ -48,7 +48,7 @@ class PriorCache:
 
 @dataclass(frozen=True)
 class Calibration:
-    prompts: tuple[Ids, ...]  # the request's, with each neutral text in place of its own
+    prompts: tuple[Ids, ...]  # the request's, with each neutral text or example in place of its own
     questions: tuple[Question, ...]  # with listed answers
     cache: PriorCache = field(repr=False)
 
@@ -64,13 +64,13 @@ class Calibration:
         """Without the request's penalties, on its own KV cache."""
         if known := self.cache.entries.get(key := self.key(params)):
             return self.cache.use(key, known)
-        by_text = []
-        for ids in self.prompts:
+        by_text = {}
+        for ids in dict.fromkeys(self.prompts):
             neutral = replace(unpenalized(params), prompt=replace(params.prompt, ids=ids, bidirectional_spans=()))
-            by_text.append([ranking.by_path() for ranking in (yield from rank(scheme.scorer(neutral), self.questions))])
+            by_text[ids] = [ranking.by_path() for ranking in (yield from rank(scheme.scorer(neutral), self.questions))]
         priors = [
             [_prior([node.logprobs for node in nodes]) for nodes in zip(*question, strict=True)]
-            for question in zip(*by_text, strict=True)
+            for question in zip(*map(by_text.__getitem__, self.prompts), strict=True)
         ]
         return self.cache.use(key, priors)
 

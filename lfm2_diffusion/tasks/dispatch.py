@@ -1,6 +1,6 @@
 """Which task a request's own fields ask for. A route with a task of its own hands that to the planner instead."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from lfm2_diffusion.errors import RequestError
@@ -10,7 +10,6 @@ from lfm2_diffusion.request.gaps import Gap, Item
 from lfm2_diffusion.structured.spec import GrammarSpec
 from lfm2_diffusion.tasks import choice, generate, infill
 from lfm2_diffusion.tasks.layout import Layout, Planning
-from lfm2_diffusion.tasks.wording import LabelledText
 
 # None of these can be honoured beside structured output.
 RIVALS = ("canvas", "template", "stop", "min_tokens", "ignore_eos", "continue_final_message", "closed")
@@ -25,11 +24,9 @@ def lay_out_request(planning: Planning) -> Layout:
     return lay_out_canvas(planning)
 
 
-def lay_out_structured(planning: Planning, spec: GrammarSpec, examples: Sequence[LabelledText] = ()) -> Layout:
+def lay_out_structured(planning: Planning, spec: GrammarSpec, guide: choice.Guide | None = None) -> Layout:
     refuse_rivals(planning, spec)
-    return (
-        choice.lay_out(planning, spec, examples) if spec.labels else _direct(generate.lay_out_grammar(planning, spec))
-    )
+    return choice.lay_out(planning, spec, guide) if spec.labels else _direct(generate.lay_out_grammar(planning, spec))
 
 
 def refuse_rivals(planning: Planning, spec: GrammarSpec, spared: Collection[str] = ()) -> None:

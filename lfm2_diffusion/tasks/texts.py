@@ -30,6 +30,10 @@ class AboutTexts(NullIsDefault, Generic[R]):
     @abstractmethod
     def result(self, last_frame: Frame[R]) -> object: ...
 
+    def understood(self) -> dict[str, object]:
+        """What the reply tells of the request."""
+        return {}
+
     def plans(self, planner: Planner) -> list[Plan[R]]:
         """Raises `RequestError`."""
         plan_for, plans = self.planner_of_texts(planner), []

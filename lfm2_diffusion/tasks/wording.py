@@ -2,105 +2,107 @@
 
 import random
 import re
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
-
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from lfm2_diffusion.models.wording import Wording
 from lfm2_diffusion.request.prompt import Framing
-from lfm2_diffusion.structured.spec import Label
+from lfm2_diffusion.tasks.labels import LabelledText, plain
 from lfm2_diffusion.text.chat import Message, Turn
 
-MAX_EXAMPLES = 512
+MAX_SHOWN_EXAMPLES, MAX_PRIOR_TEXTS = 48, 12
+MAX_ANSWERS = 4  # labels, if yes and no are to be read as answers
 
 CATCH_ALL = re.compile(
-    r"others?|none( of (these|them|the above))?|n/a|unknown|misc(ellaneous)?|(some|any)thing else|neither|unrelated",
-    re.IGNORECASE,
+    r"others?|none( of (these|them|the above))?|n/a|unknown|misc(ellaneous)?|(some|any)thing else|neither|unrelated"
 )
-ANSWERS = ({"yes": "Yes", "no": "No"}, {"true": "Yes", "false": "No"})
+ANSWERS = {"yes": "Yes", "true": "Yes", "no": "No", "false": "No"}
 _IDENTIFIER = re.compile(r"\S*[^\W_]_+[^\W_]\S*|[A-Z]?[a-z]{2,}(?:[A-Z][a-z]+)+")
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-
-class LabelledText(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    text: Text
-    label: Label
 
 
 class Quiz(NamedTuple):
-    framing: Framing
-    neutral: Sequence[Framing]  # the same with each neutral text
+    framing: Callable[[str], Framing]  # of a text
+    prior_texts: Sequence[str]
     spellings: Sequence[str]  # by label, as it follows the prompt
     closing: str  # follows a label
+    has_answers: bool = False  # such as yes and no, which say nothing of a text's subject
 
 
-def of_text(
-    wording: Wording, question: str, text: str, labels: Sequence[str], examples: Sequence[LabelledText] = ()
-) -> Quiz:
+def of_question(wording: Wording, question: str, labels: Sequence[str], examples: Sequence[LabelledText]) -> Quiz:
     # A run of one label would make that the likeliest next, and the order that they came in should not matter.
-    shuffled = sorted(examples, key=lambda one: (one.text, one.label))
-    random.Random(0).shuffle(shuffled)
-    if answers := _as_answers(labels):
-        return _yes_or_no(wording, question, text, dict(zip(labels, answers, strict=True)), shuffled)
-    form = wording.label_answer_after_examples if examples else wording.label_answer
-    prefill, spellings, closing = _answering(form, question, labels)
+    shown = _in_turn(labels, examples)[:MAX_SHOWN_EXAMPLES]
+    random.Random(0).shuffle(shown)
+    if answers := as_answers(labels):
+        spelt = dict(zip(labels, answers, strict=True))
+        said = [(one.text, f"{question} {spelt[one.label]}".strip()) for one in shown]
+        spellings = [f" {answer}" if question else answer for answer in answers]
+        return Quiz(text_first(wording, "", said, question), wording.neutral_texts, spellings, "\n", has_answers=True)
+    prefill, spellings, closing = answering(wording.label_answer, question, labels)
     spelt = dict(zip(labels, spellings, strict=True))
 
     def asked(text: str) -> Turn:
         return "user", wording.label_request.format(question=question, text=text).lstrip()
 
-    shown = [
-        turn for one in shuffled for turn in (asked(one.text), ("assistant", prefill + spelt[one.label] + closing))
-    ]
-    texts = (text, *wording.neutral_texts_for_labels)
-    real, *neutral = (Framing(turns=(*shown, asked(one)), prefill=prefill, is_direct=True) for one in texts)
-    return Quiz(real, neutral, spellings, closing)
+    turns = [turn for one in shown for turn in (asked(one.text), ("assistant", prefill + spelt[one.label] + closing))]
+    return Quiz(
+        lambda text: Framing(turns=(*turns, asked(text)), prefill=prefill, is_direct=True),
+        _prior_texts(labels, shown) if shown else wording.neutral_texts_for_labels,
+        spellings,
+        closing,
+    )
 
 
 def of_chat(
-    wording: Wording, messages: Sequence[Message], labels: Sequence[str], examples: Sequence[LabelledText] = ()
-) -> Quiz:
-    """A chat that is a question and a text is asked as such. In any other, the last message is the text."""
-    answers = _as_answers(labels)
-    match [(message.role, message.content) for message in messages]:
+    wording: Wording, messages: Sequence[Message], labels: Sequence[str], examples: Sequence[LabelledText]
+) -> tuple[Quiz, str]:
+    """With its text. A chat that is a question and a text is asked as such. In any other, the last message is that."""
+    answers = as_answers(labels)
+    match [(message.role, message.content.strip()) for message in messages]:
         case [("system", question), ("user", text)] if not answers or question.endswith("?"):
-            return of_text(wording, question, text, labels, examples)
+            pass
         case [("user", content)] if parts := re.fullmatch(r"(.+[?:])\s*\n\s*((?s:.+))", content):
-            return of_text(wording, parts[1], parts[2], labels, examples)
+            question, text = parts.groups()
         case [("user", content)] if parts := re.fullmatch(r"((?s:.+))\n\s*(\S.*\?)", content):
-            return of_text(wording, parts[2], parts[1].strip(), labels, examples)
+            question, text = parts[2], parts[1].strip()
         case [*earlier, ("user", text)] if examples:
-            return of_text(wording, "\n\n".join(content for _, content in earlier), text, labels, examples)
+            question = "\n\n".join(content for _, content in earlier)
         case turns:
             last = max((place for place, (role, _) in enumerate(turns) if role == "user"), default=len(turns) - 1)
-            prefill, spellings, closing = (
-                ("", answers, ".") if answers else _answering(wording.label_answer, "", labels)
-            )
-            framing = Framing(prefill=prefill, is_direct=True)
-            neutral = [
-                framing._replace(turns=(*turns[:last], (turns[last][0], f'"{one}"'), *turns[last + 1 :]))
-                for one in wording.neutral_texts_for_labels
-            ]
-            return Quiz(framing, neutral, spellings, closing)
+            prefill, spellings, closing = ("", answers, ".") if answers else answering(wording.label_answer, "", labels)
+
+            def framing(text: str) -> Framing:
+                changed = (*turns[:last], (turns[last][0], text), *turns[last + 1 :])
+                return Framing(turns=changed, prefill=prefill, is_direct=True)
+
+            neutral = [f'"{one}"' for one in wording.neutral_texts_for_labels]
+            return Quiz(framing, neutral, spellings, closing, bool(answers)), turns[last][1]
+    return of_question(wording, question, labels, examples), text
+
+
+def text_first(
+    wording: Wording, instructions: str, examples: Sequence[tuple[str, str]] = (), question: str = ""
+) -> Callable[[str], Framing]:
+    """The question follows the text, as the start of the model's own turn."""
+    turns = [("system", f"{wording.yes_no_system} {instructions}".strip())]
+    for text, said in (*wording.yes_no_examples, *examples):
+        turns += [("user", f'Text: "{text}"'), ("assistant", said)]
+    return lambda text: Framing(turns=(*turns, ("user", f'Text: "{text}"')), prefill=question, is_direct=True)
 
 
 def catch_all(labels: Sequence[str]) -> int | None:
     """The place of the label that stands for all that the others leave out, if there is one such."""
-    places = [place for place, words in enumerate(in_words(labels)) if CATCH_ALL.fullmatch(words.strip())]
+    places = [place for place, words in enumerate(in_words(labels)) if CATCH_ALL.fullmatch(plain(words))]
     return places[0] if len(places) == 1 and len(labels) > 1 else None
 
 
 def in_words(names: Sequence[str]) -> list[str]:
-    """`card_arrival` and `CardArrival` as "card arrival". Names that would then read alike stay as they are."""
+    """`card_arrival` and `CardArrival` as "card arrival"."""
     spelt = [
         re.sub(r"_+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower() if _IDENTIFIER.fullmatch(name) else name
         for name in names
     ]
-    return [words if spelt.count(words) == 1 else name for name, words in zip(names, spelt, strict=True)]
+    return _unless_alike(names, spelt)
 
 
 def ended(spellings: Sequence[str], closing: str) -> list[str]:
@@ -108,30 +110,34 @@ def ended(spellings: Sequence[str], closing: str) -> list[str]:
     return [one + closing * any(other != one and other.startswith(one) for other in spellings) for one in spellings]
 
 
-def _answering(form: str, question: str, labels: Sequence[str]) -> tuple[str, list[str], str]:
+def answering(form: str, question: str, labels: Sequence[str]) -> tuple[str, list[str], str]:
     """What comes before a label, each label's spelling, and what follows. A space goes with the word after it."""
     before, _, closing = form.partition("{label}")
-    space = " " * before.endswith(" ")
-    return before.format(question=question).strip(), [space + words for words in in_words(labels)], closing
+    space, words = " " * before.endswith(" "), in_words([label.removesuffix(".") or label for label in labels])
+    spellings = [space + one for one in _unless_alike(labels, [*map(plain, words)])]
+    return before.format(question=question).strip(), spellings, closing
 
 
-def _as_answers(labels: Sequence[str]) -> list[str] | None:
-    lowered = [label.strip().lower() for label in labels]
-    return next(([*map(pair.__getitem__, lowered)] for pair in ANSWERS if sorted(lowered) == sorted(pair)), None)
+def as_answers(labels: Sequence[str]) -> list[str] | None:
+    """By label, as it would answer a question, if yes and no are among a few."""
+    answers = [ANSWERS.get(plain(label), plain(label).capitalize()) for label in labels]
+    return answers if {"Yes", "No"} <= {*answers} and len({*answers}) == len(labels) <= MAX_ANSWERS else None
 
 
-def _yes_or_no(
-    wording: Wording, question: str, text: str, answers: dict[str, str], examples: Sequence[LabelledText]
-) -> Quiz:
-    """The question follows the text, as the start of the model's own turn."""
-    shown = [*wording.yes_no_examples, *((one.text, f"{question} {answers[one.label]}".strip()) for one in examples)]
-    turns = [turn for text, said in shown for turn in (("user", f'Text: "{text}"'), ("assistant", said))]
-    real, *neutral = (
-        Framing(
-            turns=(("system", wording.yes_no_system), *turns, ("user", f'Text: "{one}"')),
-            prefill=question,
-            is_direct=True,
-        )
-        for one in (text, *wording.neutral_texts)
-    )
-    return Quiz(real, neutral, [f" {answer}" if question else answer for answer in answers.values()], "\n")
+def _unless_alike(names: Sequence[str], spelt: Sequence[str]) -> list[str]:
+    """Names that would be spelt alike stay as they are."""
+    return [words if spelt.count(words) == 1 else name for name, words in zip(names, spelt, strict=True)]
+
+
+def _in_turn(labels: Sequence[str], examples: Sequence[LabelledText]) -> list[LabelledText]:
+    """One of each label, then a second of each, and so on."""
+    by_label: dict[str, list[LabelledText]] = {label: [] for label in labels}
+    for example in sorted(examples, key=lambda one: one.text):
+        by_label[example.label].append(example)
+    return [*filter(None, chain(*zip_longest(*by_label.values())))]
+
+
+def _prior_texts(labels: Sequence[str], shown: Sequence[LabelledText]) -> list[str]:
+    """Examples bias the model after a neutral text too, so the prior is its mean after a text of each label."""
+    texts = {example.label: example.text for example in shown}
+    return [texts.get(label, "") for label in sorted(labels, key=lambda label: label not in texts)][:MAX_PRIOR_TEXTS]

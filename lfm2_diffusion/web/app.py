@@ -12,7 +12,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from lfm2_diffusion.engine.service import Load, Service, load_engine
 from lfm2_diffusion.settings import Settings
-from lfm2_diffusion.web import errors, ndjson, openapi, probes, telemetry, texts
+from lfm2_diffusion.web import decisions, errors, ndjson, openapi, probes, telemetry, texts
 from lfm2_diffusion.web.access import check_access
 from lfm2_diffusion.web.body import body_limit
 from lfm2_diffusion.web.gate import Gate
@@ -45,6 +45,7 @@ def create_app(settings: Settings | None = None, *, wait: bool = False, load: Lo
     app.register_blueprint(probes.blueprint(settings, service))
     app.register_blueprint(ndjson.blueprint(gate))
     app.register_blueprint(texts.blueprint(gate))
+    app.register_blueprint(decisions.blueprint(gate))
     app.register_blueprint(openai.blueprint(gate))
     app.register_blueprint(tokens.blueprint(gate))
     app.register_blueprint(telemetry.blueprint(service))

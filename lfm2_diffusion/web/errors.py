@@ -23,7 +23,7 @@ STATUSES: dict[Code, int] = {
 }
 HTTP_CODES = {401: "invalid_api_key", 403: "cross_site", 405: "method_not_allowed", 413: "too_large"}
 OPENAI_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses and /v1/models"
-OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 422: "validation_error", 429: "rate_limit_error"}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classified
-from lfm2_diffusion.tasks.extract.fields import Extracted
+from lfm2_diffusion.tasks.extract.fields import Extracted, WantedField
 from lfm2_diffusion.text.detokenizer import FinishReason, used_length
 
 FORMAT = 1
@@ -114,6 +114,7 @@ class ClassifyReply(TypedDict):
 
 class ExtractReply(TypedDict):
     model: str
+    fields: list[WantedField]
     results: list[Extracted]
 
 

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.decide import Questionnaire
 from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, ExtractReply, FirstLine, FrameLine
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
@@ -23,6 +24,7 @@ TYPES = (
     ClassifyReply,
     Extraction,
     ExtractReply,
+    Questionnaire,
     ChatBody,
     CompletionBody,
     ResponsesBody,
@@ -127,7 +129,10 @@ def _openai_paths() -> Json:
         return {"summary": summary, "security": KEY_IF_SET, "responses": responses} | request
 
     name = {"name": "name", "in": "path", "required": True, "schema": TEXT}
+    decide = operation("Answer typed questions about a state", Questionnaire)
+    decide["responses"]["422"] = _response("A question is wrong, or past a limit.", {"application/json": OPENAI_ERROR})
     return {
+        "/v1/systemone": {"post": decide},
         "/v1/models": {"get": operation("List the one model")},
         "/v1/models/{name}": {"get": operation("The one model, under any name") | {"parameters": [name]}},
         "/v1/chat/completions": {"post": operation("Answer a chat, or read a canvas", ChatBody)},

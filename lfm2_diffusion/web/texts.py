@@ -30,7 +30,7 @@ def blueprint(gate: Gate) -> Blueprint:
 
         def write(steps: Iterator[Step]) -> bytes:
             results = [asked.result(frame) for _, frame in sorted(steps, key=lambda step: step.answer)]
-            return json_line({"model": engine.config.name, "results": results})
+            return json_line({"model": engine.config.name, **asked.understood(), "results": results})
 
         return Response(gate.finish(gate.plan(lambda: asked.plans(engine.planner)), write), mimetype="application/json")
 

@@ -61,8 +61,10 @@ def test_other_fields_or_examples_do_not_go_on_with_a_file(batch, examples_in, c
 def test_bad_flags_are_refused_before_the_model_loads(refusal, examples_in):
     labelled = examples_in("e.jsonl", as_jsonl(LABELLED))
     assert "needs --choice or --fields" in refusal("in.jsonl", '{"prompt": "a"}', *labelled)
-    assert "'bad' is not one of the labels" in refusal("in.jsonl", '{"prompt": "a"}', "--choice", "good", *labelled)
+    assert "e.jsonl, line 2: label: 'bad' is not one of the labels" in refusal(
+        "in.jsonl", '{"prompt": "a"}', "--choice", "good", *labelled
+    )
     assert "no.csv cannot be used" in refusal("in.jsonl", '{"prompt": "a"}', *CHOICES, "--examples", "no.csv")
-    assert "--fields is not JSON" in refusal("in.jsonl", '{"prompt": "a"}', "--fields", "[a")
+    assert "do not close" in refusal("in.jsonl", '{"prompt": "a"}', "--fields", "[a")
     assert "leave out" in refusal("in.jsonl", '{"prompt": "a"}', "--fields", "a", "--temperature", "1")
     assert "line 1: With --fields" in refusal("in.jsonl", '{"text": "a"}', "--fields", "a")

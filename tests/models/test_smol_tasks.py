@@ -76,3 +76,66 @@ def test_an_agent_makes_a_whole_round(server):
 @pytest.mark.parametrize(("prompt", "start"), [("The capital of France is ", "Paris"), ("The capital of Fra", "nce")])
 def test_a_prompt_may_end_in_a_space_or_inside_a_word(server, client_of, prompt, start):
     assert client_of(server).completions.create(model="", prompt=prompt, max_tokens=3).choices[0].text.startswith(start)
+
+
+TEAMS = "Which team should handle this ticket?"
+SHOWN = "My invoice is wrong. -> billing\nWhere is my parcel? -> shipping\nI cannot log in. -> accounts"
+DESCRIBED = "billing\nshipping\nreturns: sending an item back for a refund or an exchange\ntechnical\naccount"
+
+
+@pytest.mark.parametrize(
+    ("question", "labels", "examples", "text", "label"),
+    [
+        (TEAMS, "billing, shipping, accounts", SHOWN, "I was charged twice for one order.", "billing"),
+        (
+            TEAMS,
+            "billing, shipping",
+            "Where is my parcel? -> shipping\nRefund me. -> billing",
+            "I was charged twice.",
+            "billing",
+        ),
+        (TEAMS, "Billing, Shipping, Technical", [], "Please send me last month's invoice.", "Billing"),
+        (TEAMS, DESCRIBED, [], "The boots are too small, so I want to send them back.", "returns"),
+        ("Is the cat black?", "yes, no, maybe", [], "The cat is white.", "no"),
+        ("Is the cat black?", "Yes, No.", [], "The cat is white.", "No."),
+    ],
+)
+def test_everyday_labels(server, question, labels, examples, text, label):
+    body = {"question": question, "labels": labels, "examples": examples, "texts": [text]}
+    assert server.post("/api/classify", body).json()["results"][0]["label"] == label
+
+
+def extracted(server, text, fields):
+    return server.post("/api/extract", {"texts": [text], "fields": fields}).json()["results"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "values"),
+    [
+        ("The dice showed 4, 6, 4 and 2.", "dice: list[integer]", [[4, 6, 4, 2]]),
+        ("Where is my order A-51004?", "order number", ["A-51004"]),
+        ("Refund: -EUR 45.20", "refund: number", [-45.2]),
+        ("The invoice was paid in full.", "paid: boolean", [True]),
+        ("The meeting is on Tuesday.", "paid: bool, urgent: bool, in stock: bool, married: bool", [None] * 4),
+    ],
+)
+def test_everyday_values(server, text, fields, values):
+    assert [*extracted(server, text, fields)["values"].values()] == values
+
+
+def test_two_fields_of_one_value_each_have_their_own_place(server):
+    found = extracted(server, "Room 12 is booked for 12 guests.", "room: integer, guests: integer")
+    assert found["spans"] == {"room": [[5, 7]], "guests": [[22, 24]]}
+
+
+def test_decisions_follow_the_state(server):
+    questions = {
+        "weather": {"type": "noul", "instructions": "Does the writer ask about the weather?"},
+        "team": {"type": "choice", "instructions": TEAMS, "criteria": {"billing": "charges", "forecasts": None}},
+    }
+    rain, bill = (
+        server.post("/v1/systemone", {"state": state, "questions": questions}).json()["answers"]
+        for state in ("Will it rain in Oslo tomorrow?", "I was charged twice.")
+    )
+    assert rain["weather"]["noul"] > 0.5 > bill["weather"]["noul"]
+    assert (rain["team"]["choice"], bill["team"]["choice"]) == ("forecasts", "billing")

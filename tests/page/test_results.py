@@ -27,10 +27,10 @@ def test_extract_asks_its_route_and_shows_what_that_found(visitor):
     text = TYPED["Extract"]["Text"]
     visitor.submit("Extract", Text=text, Fields='{"name": "string", "age": "int", "days": ["date"], "size": "S | M"}')
     shown(visitor)
-    fields = [("name", "string"), ("age", "integer"), ("days", "list[date]"), ("size", "enum")]
-    assert [(field["name"], field["type"]) for field in visitor.request()["fields"]] == fields
+    expect(visitor.turn.locator("dt small")).to_have_text(["text", "integer", "list[date]", "one of S, M"])
+    expect(visitor.turn.locator(".prompt")).to_have_text("name, age, days, size")
     [found] = visitor.reply()[0]["results"]
-    expect(visitor.turn.locator("dt")).to_have_text(list(found["values"]))
+    expect(visitor.turn.locator("dt span")).to_have_text(list(found["values"]))
     expect(visitor.turn.get_by_text("not found")).to_have_count(list(found["values"].values()).count(None))
     assert visitor.turn.locator(".meter").evaluate_all(SHARES) == approx(list(found["confidence"].values()))
     assert json.loads(visitor.copied("Copy answer")) == found["values"]
@@ -66,9 +66,10 @@ def test_each_label_gets_a_bar_of_its_score(visitor):
     boxes = {"Labels": ", ".join([*labels, "red"]), "Question": "Which?", "Examples": "a car -> over $1,000"}
     visitor.submit("Classify", Text="grass", **boxes)
     shown(visitor)
-    asked, examples = visitor.request(), [{"text": "a car", "label": labels[0]}]
+    asked = visitor.request()
     assert asked.pop("cache_salt")
-    assert asked == {"question": "Which?", "labels": labels, "texts": ["grass"], "examples": examples}
+    assert asked == {"texts": ["grass"]} | {name.lower(): typed for name, typed in boxes.items()}
+    expect(visitor.turn.locator(".prompt")).to_have_text("Which? (1 example)")
     [found] = visitor.reply()[0]["results"]
     ranked, rows = sorted(labels, key=found["scores"].get, reverse=True), visitor.turn.locator(".meter")
     expect(rows.locator("span")).to_have_text(ranked)
@@ -153,6 +154,8 @@ def test_errors_are_in_the_pages_words(visit):
         ("Extract", {"Fields": "n" * 200}, "Field 1 should have at most 128 characters."),
         ("Extract", {"Fields": ", ".join(map(str, range(33)))}, "The list of fields should have at most 32 items"),
         ("Extract", {"Fields": nested}, "The list of fields: home needs one of the types"),
+        ("Extract", {"Fields": "total: numbr"}, "The list of fields: “numbr” is no type."),
+        ("Classify", {"Labels": "red"}, "The list of labels: give two labels or more"),
         ("Classify", {"Text": long}, "The text has "),
         ("Classify", {"Labels": "red, " + "n" * 300}, "Label 2 should have at most 256 characters."),
         ("Classify", {"Question": long}, "The question has "),

@@ -119,7 +119,7 @@ def test_fields_come_as_names_objects_or_a_schema(fields, kinds):
     ("fields", "examples", "cause"),
     [
         ([], [], "fields"),
-        ("name", [], "fields"),
+        (5, [], "fields"),
         (["a", "a"], [], "two fields"),
         ([f"f{number}" for number in range(33)], [], "at most 32"),
         ({"a": {"type": "object"}}, [], "one of the types"),

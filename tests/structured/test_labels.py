@@ -6,6 +6,8 @@ import torch
 
 from lfm2_diffusion import Request, load
 from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.label_scores import TRUST
+from lfm2_diffusion.tasks.overlap import WordOverlap
 from tests.models.test_nemotron import ministral
 
 LABELS = ["very good", "very", " odd, 語 ", "bad"]
@@ -32,8 +34,9 @@ def test_a_label_is_scored_by_all_its_tokens(causal_folder):
         return float(logits.log_softmax(-1)[torch.arange(len(ids)), ids].sum())
 
     [neutral] = plan.task.calibration.prompts
-    spelt = [engine.tokenizer.encode('very".' if label == "very" else label) for label in LABELS]
+    spelt = [engine.tokenizer.encode('very".' if label == "very" else label.strip()) for label in LABELS]
     gains = torch.tensor([logprob(plan.prompt.ids, ids) - logprob(neutral, ids) for ids in spelt])
+    gains = TRUST * gains + torch.tensor(WordOverlap(LABELS).nats("How was it?"))
     scores = chosen(engine, LABELS).scores
     assert [math.log(scores[label]) for label in LABELS] == pytest.approx(gains.log_softmax(0).tolist(), abs=2e-3)
 
@@ -85,3 +88,16 @@ def test_classifying_scores_as_choice_does_and_texts_do_not_bear_on_each_other(e
 def test_a_bad_classification_names_its_fault(toy_engine, labels, texts, cause):
     with pytest.raises(ValueError, match=cause):
         toy_engine.classify("What?", labels, texts)
+
+
+def test_letter_case_and_a_closing_full_stop_change_nothing(engine):
+    for plain, written in [(["billing", "a refund"], ["Billing.", "A REFUND"]), (["yes", "no"], ["Yes", "No."])]:
+        [one], [other] = (engine.classify("Is it so?", labels, ["Send my invoice."]) for labels in (plain, written))
+        assert [*one["scores"].values()] == [*other["scores"].values()]
+
+
+def test_shared_words_count_for_a_label_unless_they_are_denied():
+    overlap = WordOverlap(["urgent", "not urgent", "billing invoices"])
+    for text, best in [("It is urgent!", 0), ("It isn't urgent.", 1), ("My invoice is wrong.", 2)]:
+        assert (nats := overlap.nats(text)).index(max(nats)) == best
+    assert overlap.nats("Hello.") == [0, 0, 0]

@@ -160,7 +160,8 @@ def test_a_locale_settles_what_has_two_readings(kind, text, by_locale):
     assert {locale: converted(kind, f"|{text}|", locale)[0] for locale in by_locale} == by_locale
 
 
-LOCALES = "en_US en_GB en_IN en_CA en_ZA de de_CH de_AT fr fr_CH es es_MX it nl pt pt_PT sv da nb fi pl cs hu ro tr ru ja zh ko hi"
+LOCALES = "en_US en_GB en_IN en_CA en_ZA de de_CH de_AT fr fr_CH es es_MX it nl pt pt_PT"
+LOCALES += " sv da nb fi pl cs hu ro tr ru ja zh ko hi"
 SETTINGS = ["{}", "Total: {}", "{}.", "Summe {}\nDanke", "x\t{}\ty", '"{}"', "[{}]", "Order 7, {}, ok"]
 
 
@@ -187,7 +188,9 @@ def test_an_amount_of_any_locale_is_right_or_is_text():
                 return numbers.format_decimal(number.scaleb(-1), locale=locale), float(number.scaleb(-1))
             case 1:
                 number, form = rng.randint(11, 99) * 10 ** rng.randint(2, 8), rng.choice(["short", "long"])
-                return numbers.format_compact_decimal(number, format_type=form, locale=locale, fraction_digits=3), number
+                return numbers.format_compact_decimal(
+                    number, format_type=form, locale=locale, fraction_digits=3
+                ), number
             case 2:
                 return numbers.format_currency(number, currency, locale=locale, format_type="accounting"), float(number)
         return numbers.format_currency(number, currency, locale=locale), float(number)

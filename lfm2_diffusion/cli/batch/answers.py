@@ -42,7 +42,7 @@ class OpenAiRow(BaseModel):
 
 class PlannedRow(NamedTuple):
     row: Row
-    plans: Sequence[Plan] | Sequence[RequestError]
+    plans: Sequence[Plan[Any] | RequestError]
     answer: Callable[[list[Frame[Any]]], Json] | None  # from the plans' last frames; None if there is only an error
 
 
@@ -53,12 +53,21 @@ def check(row: Row, defaults: Defaults) -> None:
 
 def planner_of_rows(engine: Engine, defaults: Defaults) -> Callable[[Row], PlannedRow]:
     """Both raise `RequestError`: this for flags that no row could be served with, and what it returns for a row."""
-    if asked := defaults.extraction:
-        plan_for = asked.planner_of_texts(engine.planner)
-        return lambda row: PlannedRow(row, [plan_for(_text(row, defaults))], lambda ended: {**asked.result(ended[0])})
-    if defaults.labelled:
+    if defaults.guide:
         _plan_own(engine, Row(0, 0, {PROMPT: "?"}, None), defaults)
-    return lambda row: (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
+    if not (asked := defaults.extraction):
+        return lambda row: (_plan_openai if is_openai(row.fields) else _plan_own)(engine, row, defaults)
+    plan_for = asked.planner_of_texts(engine.planner)
+
+    def plan_row(row: Row) -> PlannedRow:
+        _, plans, label = _plan_own(engine, row, defaults) if defaults.labels else (row, [], None)
+
+        def answer(frames: list[Frame[Any]]) -> Json:
+            return {**(label(frames[:-1]) if label else {}), **asked.result(frames[-1])}
+
+        return PlannedRow(row, [*plans, plan_for(_text(row, defaults))], answer)
+
+    return plan_row
 
 
 def answer_rows(
@@ -99,8 +108,8 @@ def _or_its_error(plan_row: Callable[[Row], PlannedRow], row: Row) -> PlannedRow
 
 def _plan_own(engine: Engine, row: Row, defaults: Defaults) -> PlannedRow:
     request, spec = _request(row, defaults), defaults.options.structured_outputs.spec()
-    with_examples = partial(lay_out_structured, spec=spec, examples=defaults.labelled) if spec else lay_out_request
-    plan = engine.plan(request, lay_out=with_examples if defaults.labelled else lay_out_request)
+    guided = spec and defaults.guide and partial(lay_out_structured, spec=spec, guide=defaults.guide)
+    plan = engine.plan(request, lay_out=guided or lay_out_request)
 
     def answer(frames: list[Frame]) -> Json:
         [frame] = frames
@@ -115,7 +124,7 @@ def _text(row: Row, defaults: Defaults) -> str:
     if row.fault:
         raise RequestError("", row.fault)
     if row.fields.keys() != {PROMPT} or not isinstance(text := row.fields[PROMPT], str) or not text.strip():
-        flag = "--fields" if defaults.extraction else "--examples"
+        flag = "--fields" if defaults.extraction else "--labels or --examples"
         raise RequestError(PROMPT, f"With {flag}, a row is only a text: name its field with --column.")
     return text
 
@@ -123,7 +132,7 @@ def _text(row: Row, defaults: Defaults) -> str:
 def _request(row: Row, defaults: Defaults) -> Request:
     if row.fault:
         raise RequestError("", row.fault)
-    if defaults.labelled:
+    if defaults.guide:
         _text(row, defaults)
     try:
         request = validate(Request, defaults.options.model_dump(exclude_unset=True) | row.fields)
@@ -142,7 +151,7 @@ def _request(row: Row, defaults: Defaults) -> Request:
 def _openai_row(row: Row, defaults: Defaults) -> OpenAiRow:
     if row.fault:
         raise RequestError("", row.fault)
-    if defaults.labelled:
+    if defaults.guide:
         _text(row, defaults)
     call = validate(OpenAiRow, row.fields)
     if defaults.system and call.url == "/v1/completions":

@@ -23,8 +23,11 @@ def answering_flags(settings: Settings, defaults: Defaults) -> dict[str, Any]:
     given = {"mode": settings.mode} | {name: options.get(name) for name in REQUEST_OPTIONS}
     texts = {"system": defaults.system} | {flag: spec.get(name) for name, flag in SHAPE_FLAGS.items()}
     asked = defaults.extraction.model_dump(mode="json") if defaults.extraction else {}
-    examples = asked.get("examples") or [example.model_dump() for example in defaults.labelled]
+    labels, labelled = defaults.guide or ((), ())
+    examples = asked.get("examples", []) + [example.model_dump() for example in labelled]
     texts |= {"fields": asked.get("fields"), "examples": examples or None}
+    texts["labels"] = {label.name: label.description for label in labels if label.description} or None
+    given["locale"] = asked.get("locale")
     given |= {name: checksum(text) for name, text in texts.items() if text is not None}
     return {name: value for name, value in given.items() if value is not None}
 

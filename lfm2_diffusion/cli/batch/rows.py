@@ -1,10 +1,11 @@
 """The rows of a batch's input: JSONL of requests, a table's column, or a prompt a line. They are read one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TextIO
 
-from lfm2_diffusion.cli.batch.tables import ID, PROMPT, read_table
+from lfm2_diffusion.cli.batch.tables import ID, PROMPT, Column, Entry, read_table
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.web.body import parse_object
 
@@ -12,14 +13,14 @@ JSONL, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 CUSTOM_ID = "custom_id"
 NOT_UNICODE = "The row is not valid Unicode text in UTF-8: save the file in that encoding."
 
-Entry = tuple[int, dict[str, Any], str | None]  # a row's line, its fields with any id, and its fault
-
 
 class Row(NamedTuple):
     id: Any  # its own, or else from its number among the rows, from 1
     line: int  # where it begins
     fields: dict[str, Any]
     fault: str | None  # why `fields` may not be what was typed
+    cells: Mapping[Column, Any] = MappingProxyType({})  # all that the input has of it
+    delimiter: str = ","
 
 
 def is_openai(fields: dict[str, Any]) -> bool:
@@ -39,12 +40,12 @@ def read_rows(path: Path, column: str | None) -> Iterator[Row]:
             raise RequestError("", f"{path.name} has NUL bytes, as UTF-16 and workbooks do: save it as text in UTF-8.")
         file.seek(0)
         if is_table:
-            entries: Iterator[Entry] = read_table(file, path, column or PROMPT)
+            entries = read_table(file, path, column or PROMPT)
         elif kind in JSONL:
             entries = _objects(file, column)
         else:
-            entries = ((line, {PROMPT: text}, None) for line, text in _lines(file))
-        for number, (line, fields, fault) in enumerate(entries, 1):
+            entries = (Entry(line, {PROMPT: text}, None, {Column(PROMPT): text}) for line, text in _lines(file))
+        for number, (line, fields, fault, cells, delimiter) in enumerate(entries, 1):
             own = fields.pop(ID, None)
             if not _is_unicode(own):
                 own, fault = None, NOT_UNICODE
@@ -52,7 +53,7 @@ def read_rows(path: Path, column: str | None) -> Iterator[Row]:
                 fault = NOT_UNICODE
             if own in (None, ""):
                 own = f"batch_req_{number}" if is_openai(fields) else number
-            yield Row(own, line, fields, fault)
+            yield Row(own, line, fields, fault, cells, delimiter)
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
@@ -67,15 +68,15 @@ def _objects(file: TextIO, column: str | None) -> Iterator[Entry]:
         except RequestError as error:
             is_one_object = text.startswith("{") and text.endswith("}")
             mend = "" if is_one_object else " Give one object a line, as `jq -c .` writes them."
-            yield line, {"": text}, str(error).replace("line 1, ", "") + mend
+            yield Entry(line, {"": text}, str(error).replace("line 1, ", "") + mend, {})
             continue
+        cells, fault = {Column(name): value for name, value in fields.items()}, None
         if column is not None:
             fault = None if column in fields else f"The row has no field {column!r}, only {list(fields)}."
-            yield line, {ID: None if column == ID else fields.get(ID), PROMPT: fields.get(column)}, fault
+            fields = {ID: None if column == ID else fields.get(ID), PROMPT: fields.get(column)}
         elif CUSTOM_ID in fields and (first := custom_ids.setdefault(str(fields[CUSTOM_ID]), line)) != line:
-            yield line, fields, f"Line {first} has the same {CUSTOM_ID}."
-        else:
-            yield line, fields, None
+            fault = f"Line {first} has the same {CUSTOM_ID}."
+        yield Entry(line, fields, fault, cells)
 
 
 def _is_unicode(value: object) -> bool:

@@ -1,11 +1,11 @@
-"""The prompts and ids of a CSV or TSV file."""
+"""The rows of a CSV or TSV file."""
 
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from lfm2_diffusion.errors import RequestError
 
@@ -16,6 +16,19 @@ NO_DELIMITER = "\0"  # for a lone column: its commas part nothing, so people lea
 DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[\s,;]*', re.IGNORECASE)  # as Excel reads it, in the first line
 
 
+class Column(NamedTuple):
+    name: str
+    place: int = 0  # tells apart those of one name
+
+
+class Entry(NamedTuple):
+    line: int
+    fields: dict[str, Any]  # with any id
+    fault: str | None
+    cells: dict[Column, Any]
+    delimiter: str = ","
+
+
 class Record(NamedTuple):
     line: int  # where it begins
     cells: list[str]
@@ -23,8 +36,8 @@ class Record(NamedTuple):
     is_misquoted: bool  # then `cells` are those of its first line, with their quotes
 
 
-def read_table(file: TextIO, path: Path, column: str) -> Iterator[tuple[int, dict[str, str], str | None]]:
-    """Each row's line, its prompt and id, and its fault. Raises `RequestError` where rows cannot be told apart."""
+def read_table(file: TextIO, path: Path, column: str) -> Iterator[Entry]:
+    """Raises `RequestError` where rows cannot be told apart."""
     csv.field_size_limit(MAX_FIELD_CHARACTERS)
     wanted = column.strip().casefold()
     if not (found := _heading(file, path, wanted)):
@@ -34,6 +47,7 @@ def read_table(file: TextIO, path: Path, column: str) -> Iterator[tuple[int, dic
     if twice := next((name for name in (wanted, ID) if names.count(name) > 1), None):
         raise RequestError("", f"{path.name}, line {heading.line}: Two columns are called {twice!r}: rename one.")
     delimiter, place = delimiter if len(names) > 1 else NO_DELIMITER, names.index(wanted)
+    columns = [Column(name, place) for place, name in enumerate(heading.cells)]
     # Some programs end every row with a delimiter. Where only some rows have one more, their cells may have moved.
     width = max(len(names), min((len(record.cells) for record in _records(file, delimiter, after)), default=0))
 
@@ -55,7 +69,8 @@ def read_table(file: TextIO, path: Path, column: str) -> Iterator[tuple[int, dic
             fault = f"{row} has too few cells to reach {wanted!r}: put quotes around those with a line break."
         elif len(names) > 1 and _names(record) == names:
             fault = "The heading is repeated here: delete this line."
-        yield record.line, {ID: own, PROMPT: named.get(wanted, "")}, fault
+        by_column = dict(zip(columns, chain(cells, repeat("")), strict=False))
+        yield Entry(record.line, {ID: own, PROMPT: named.get(wanted, "")}, fault, by_column, delimiter)
 
 
 def _heading(file: TextIO, path: Path, wanted: str) -> tuple[Record, str] | None:

@@ -100,14 +100,16 @@ interface Model {
 type Loading = { stage: string; progress?: number | null; error?: string; notice?: string | null };
 
 type Field = { name: string; type?: string; description?: string; enum?: string[] };
-type Extraction = { texts: [string]; fields: (string | Field)[] | { properties: object } };
+type Extraction = { texts: [string]; fields: string | (string | Field)[] | { properties: object } };
 type Classification = {
 	texts: [string];
 	question: string;
-	labels: string[];
-	examples?: { text: string; label: string }[];
+	labels: string | string[];
+	examples?: string | { text: string; label: string }[];
 };
 
+/** With what the server understood of the request. */
+type Findings<Found> = { model: string; results: Found[]; fields?: Field[]; examples?: number };
 type Classified = { label: string; scores: Record<string, number> };
 type Extracted = {
 	values: Record<string, unknown>;

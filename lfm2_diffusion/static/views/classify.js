@@ -1,9 +1,7 @@
 /** @import { Tool } from "./result.js" */
 import { each, list, number, optional, text } from "../sharing/checks.js";
 import { count, element, meter } from "../ui/dom.js";
-import { examplesOf, isExample, labelsOf } from "./labels.js";
-import { typed } from "./lists.js";
-import { isOneText } from "./result.js";
+import { isOneText, typed } from "./result.js";
 
 /** Of a long list, the other labels are folded away. */
 const SHOWN_LABELS = 8;
@@ -13,34 +11,37 @@ export const CLASSIFY = {
 	view: "classify",
 	waiting: "Scoring each label…",
 
-	requestOf(draft) {
-		const labels = labelsOf(draft.labels);
-		const examples = examplesOf(draft.examples ?? "", labels);
-		const question = draft.question || "What is this text about?";
-		return { question, labels, texts: [draft.text], ...(examples.length && { examples }) };
-	},
+	requestOf: ({ text, question, labels, examples }) => ({
+		question: question || "What is this text about?",
+		labels: labels ?? "",
+		texts: [text],
+		...(examples && { examples }),
+	}),
 
-	draftOf({ texts, question, labels, examples = [] }) {
-		const lines = examples.map(({ text, label }) => `${text} -> ${label}`).join("\n");
-		return {
-			text: texts[0],
-			question,
-			labels: typed(labels, labels.join(", "), labelsOf),
-			examples: typed(examples, lines, (lines) => examplesOf(lines, labels)),
-		};
-	},
+	draftOf: ({ texts, question, labels, examples = "" }) => ({
+		text: texts[0],
+		question,
+		labels: typed(labels),
+		examples:
+			typeof examples === "string" ? examples : examples.map(({ text, label }) => `${text} -> ${label}`).join("\n"),
+	}),
 
 	isRequest: (request) =>
 		isOneText(request?.texts) &&
 		text(request.question) &&
-		list(text)(request.labels) &&
-		request.examples !== null &&
-		optional(list(isExample))(request.examples),
-	isFound: (found) => text(found?.label) && each(number)(found.scores),
-	titleOf: ({ question, examples }) => question + (examples?.length ? ` (${count(examples.length, "example")})` : ""),
+		(text(request.labels) || list(text)(request.labels)) &&
+		(request.examples === undefined ||
+			text(request.examples) ||
+			list((example) => text(example?.text) && text(example.label))(request.examples)),
+	isReply: ({ results: [found], examples }) =>
+		text(found?.label) && each(number)(found.scores) && optional(number)(examples),
+	titleOf({ question, examples }, reply) {
+		const shown = Array.isArray(examples) ? examples.length : reply?.examples;
+		return question + (shown ? ` (${count(shown, "example")})` : "");
+	},
 	textOf: ({ label }) => label,
 
-	draw({ scores }) {
+	draw({ results: [{ scores }] }) {
 		const ranked = Object.entries(scores).sort(([, one], [, other]) => other - one);
 		const rows = ranked.map(([name, share]) => meter(name, share));
 		const rest = rows.splice(SHOWN_LABELS);

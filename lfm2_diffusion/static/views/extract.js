@@ -1,40 +1,54 @@
 /** @import { Tool } from "./result.js" */
 import { each, list, number, object, optional, text } from "../sharing/checks.js";
 import { element, meter } from "../ui/dom.js";
-import { fieldsOf, isField, nameOf } from "./fields.js";
-import { typed } from "./lists.js";
-import { isOneText } from "./result.js";
+import { isOneText, typed } from "./result.js";
+
+/** @param {string | Field} field */
+const nameOf = (field) => (typeof field === "string" ? field : field.name);
+/** @type {(value: any) => boolean} */
+const isField = (value) => text(value) || (text(value?.name) && optional(Array.isArray)(value.enum));
+
+/** What the server took a field to be. @param {Field} [field] */
+function kindOf(field) {
+	const kind = field?.enum ? `one of ${field.enum.join(", ")}` : field?.type === "string" ? "text" : field?.type;
+	return [kind, field?.description].filter(Boolean).join(": ");
+}
 
 /** Each value, and where it stands in the text. @type {Tool<Extraction, Extracted>} */
 export const EXTRACT = {
 	view: "extract",
 	waiting: "Looking for each field…",
 
-	requestOf: (draft) => ({ texts: [draft.text], fields: fieldsOf(draft.fields) }),
-
-	draftOf({ texts: [text], fields }) {
-		if (!Array.isArray(fields)) return { text, fields: JSON.stringify(fields) };
-		const plain = fields.map((field) => (typeof field === "string" ? field : `${field.name}: ${field.type}`));
-		return { text, fields: typed(fields, plain.join(", "), fieldsOf) };
-	},
+	requestOf: ({ text, fields }) => ({ texts: [text], fields: fields ?? "" }),
+	draftOf: ({ texts: [text], fields }) => ({ text, fields: typed(fields) }),
 
 	isRequest: (request) =>
-		isOneText(request?.texts) && (list(isField)(request.fields) || object(request.fields?.properties)),
-	isFound: (found) =>
+		isOneText(request?.texts) &&
+		(text(request.fields) || list(isField)(request.fields) || object(request.fields?.properties)),
+	isReply: ({ results: [found], fields }) =>
+		optional(list(isField))(fields) &&
 		object(found?.values) &&
 		each(list((span) => list(number)(span) && span.length === 2))(found.spans) &&
 		each(number)(found.confidence) &&
 		optional(each(text))(found.ambiguous),
-	titleOf: ({ fields }) => (Array.isArray(fields) ? fields.map(nameOf) : Object.keys(fields.properties)).join(", "),
+	titleOf(request, reply) {
+		const fields = reply?.fields ?? request.fields;
+		if (typeof fields === "string") return fields;
+		return (Array.isArray(fields) ? fields.map(nameOf) : Object.keys(fields.properties)).join(", ");
+	},
 	textOf: ({ values }) => JSON.stringify(values, null, 2),
 
-	draw({ values, spans, confidence, ambiguous }, source) {
+	draw({ results: [{ values, spans, confidence, ambiguous }], fields }, source) {
 		const [marks, doubts] = [mark(source, spans), new Map(Object.entries(ambiguous ?? {}))];
 		const rows = Object.entries(values).map(([name, value]) => {
 			const items = [value ?? []].flat();
 			const found = valueRow(items.length ? items : ["not found"], confidence[name], marks.get(name) ?? []);
 			const doubt = doubts.has(name) ? [element("p", "warning", doubts.get(name) ?? "")] : [];
-			return [element("dt", {}, name), element("dd", items.length ? "" : "absent", found, ...doubt)];
+			const kind = element("small", {}, kindOf(fields?.find((field) => field.name === name)));
+			return [
+				element("dt", {}, element("span", {}, name), kind),
+				element("dd", items.length ? "" : "absent", found, ...doubt),
+			];
 		});
 		return [element("dl", "values", ...rows.flat())];
 	},

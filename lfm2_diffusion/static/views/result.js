@@ -16,20 +16,27 @@ const VERSION = 1;
  * @typedef {object} Tool A view with a route of its own, which has the view's name.
  * @property {string} view
  * @property {string} waiting
- * @property {(draft: Draft) => Request} requestOf Throws a `Refusal` that says what is lacking.
+ * @property {(draft: Draft) => Request} requestOf Lists go as they were typed: the server reads them.
  * @property {(request: Request) => Draft} draftOf
  * @property {Check} isRequest
- * @property {Check} isFound
- * @property {(request: Request) => string} titleOf
+ * @property {Check} isReply
+ * @property {(request: Request, reply?: Findings<Found>) => string} titleOf
  * @property {(found: Found) => string} textOf What Copy gives.
- * @property {(found: Found, source: HTMLElement) => Node[]} draw It may mark the source, which holds the text.
+ * @property {(reply: Findings<Found>, source: HTMLElement) => Node[]} draw It may mark the source, which holds the text.
  */
 
 /** @type {Check} */ export const isOneText = (texts) => list(text)(texts) && texts.length === 1;
 
+/** A list of a request, as its box would have it. @param {unknown} given */
+export function typed(given) {
+	if (typeof given === "string") return given;
+	const isPlain = list((item) => text(item) && /^(?!.*\b(?:and|or)\b)\p{L}[\p{L}\d _]*$/iu.test(item))(given);
+	return isPlain ? /** @type {string[]} */ (given).join(", ") : JSON.stringify(given);
+}
+
 /** @template {{ texts: [string] }} Request @template Found */
 export class Result {
-	/** @type {{ model: string, results: Found[] } | undefined} */ #reply;
+	/** @type {Findings<Found> | undefined} */ #reply;
 	#found = element("div");
 	#notes = element("div", { className: "notes", role: "status" });
 
@@ -39,8 +46,14 @@ export class Result {
 		this.request = request;
 		const [text] = request.texts;
 		this.source = element("div", { className: "source", role: "group", ariaLabel: "Your text", tabIndex: 0 }, text);
-		const heading = promptHeading(tool.titleOf(request));
-		this.node = element("article", "turn result", heading, this.source, this.#found, this.#notes);
+		this.node = element(
+			"article",
+			"turn result",
+			promptHeading(tool.titleOf(request)),
+			this.source,
+			this.#found,
+			this.#notes,
+		);
 		this.#notes.append(note("This was not answered.", this.#retryButton()));
 	}
 
@@ -72,11 +85,12 @@ export class Result {
 		reveal(this.#reply ? this.#found : this.#notes);
 	}
 
-	/** @param {{ model: string, results: Found[] }} reply */
+	/** @param {Findings<Found>} reply */
 	show(reply) {
 		const { tool, request } = this;
 		const [{ view }, [found]] = [tool, reply.results];
 		this.#reply = reply;
+		this.node.firstChild?.replaceWith(promptHeading(tool.titleOf(request, reply)));
 		const save = () => download(`${JSON.stringify(this.record(), null, 2)}\n`, `${view}.json`, "application/json");
 		const actions = element(
 			"div",
@@ -85,7 +99,7 @@ export class Result {
 			copyButton("Link", () => linkTo({ view, model: reply.model, request }), this.#notes),
 			iconButton("download", "Download result", save),
 		);
-		this.#found.replaceChildren(...tool.draw(found, this.source), element("div", "tools", actions));
+		this.#found.replaceChildren(...tool.draw(reply, this.source), element("div", "tools", actions));
 		this.#notes.replaceChildren();
 	}
 }
@@ -98,7 +112,8 @@ export function readResult(saved, tools) {
 	if (view && version !== VERSION) throw new Error(`it has version ${version}, and this page reads version ${VERSION}`);
 	if (!tool) throw new Error("it is no saved run or result");
 	if (!tool.isRequest(request)) throw new Error('it has no valid "request"');
-	if (reply && !(text(reply.model) && tool.isFound(reply.results?.[0]))) throw new Error('it has no valid "reply"');
+	if (reply && !(text(reply.model) && Array.isArray(reply.results) && tool.isReply(reply)))
+		throw new Error('it has no valid "reply"');
 	const result = new Result(tool, request);
 	if (reply) result.show(reply);
 	return result;

@@ -25,9 +25,7 @@ SCALE_LANGUAGES = "ar bn cs da de el en_IN es fa fi fr he hi hu id it ja ko nb n
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 SCALES |= {"billion": 10**9, "trillion": 10**12}
 MONEY_SCALES = {"k": 10**3, "m": 10**6, "mm": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9}
-UNITS = (
-    "% ° °C °F º st nd rd th x pcs kg g mg lb lbs oz km cm mm ft ml h hr hrs min s ms KB MB GB TB W kW kWh V mph px"
-)
+UNITS = "% ° °C °F º st nd rd th x pcs kg g mg lb lbs oz km cm mm ft ml h hr hrs min s ms KB MB GB TB W kW kWh V mph px"
 CURRENCY_WORDS = r"kr\.?|Rs\.?|Rp|RM|Ft|zł|Kč|(?i:euros?|dollars?|pounds?|eur|usd|gbp)"
 
 _SPACE, _MINUS = "[ \u00a0\u2009\u202f]", "[-\u2212\u2013]"

@@ -59,6 +59,12 @@ def read_dates(text: str, locale: Locale | None) -> list[Value]:
     return values
 
 
+def with_weekdays(text: str, locale: Locale | None) -> dict[Span, Span]:
+    """By date that follows a day of the week, the two together."""
+    found = _names(locale).pattern.finditer(text)
+    return {Span(*one.span("date")): Span(*one.span()) for one in found if one["weekday"]}
+
+
 def without_times(text: str) -> str:
     return _TIME.sub(" ", text)
 
@@ -128,17 +134,20 @@ def _key(name: str) -> str:
 def _names(locale: Locale | None) -> Names:
     months, weekdays = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
     for one in (*LANGUAGES, locale or "en"):
-        for number, name in (*dates.get_month_names(locale=one).items(), *Locale.parse(one).months["format"]["abbreviated"].items()):
+        for number, name in (
+            *dates.get_month_names(locale=one).items(),
+            *Locale.parse(one).months["format"]["abbreviated"].items(),
+        ):
             if not name[0].isdigit():
                 months[_key(name)].add(number)
         for width in ("wide", "abbreviated") if one == "en" else ("wide",):
-            for number, name in dates.get_day_names(width, locale=one).items():  # type: ignore[arg-type]
+            for number, name in dates.get_day_names(width, locale=one).items():
                 weekdays[_key(name)].add(number)
     edge = rf"[\w--[{_SCRIPTS}]]"
     pattern = regex.compile(
         rf"(?iV1)(?<!{edge}|\p{{Sc}})(?:(?P<weekday>\L<weekdays>)\.?,?\s(?:the\s|den\s|le\s)?)?"
         rf"(?P<date>{'|'.join(_FORMS)})(?:(?=T\d)|(?!{edge}))",
-        months=[unicodedata.normalize(form, name) for name in months for form in ("NFC", "NFD")],  # type: ignore[arg-type]
+        months=[unicodedata.normalize(form, name) for name in months for form in ("NFC", "NFD")],
         weekdays=[*weekdays],
     )
     return Names(pattern, dict(months), dict(weekdays))

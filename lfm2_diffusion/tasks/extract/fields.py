@@ -7,6 +7,8 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.structured.spec import MAX_LABELS, Label
+from lfm2_diffusion.tasks.extract.syntax import read_fields
+from lfm2_diffusion.tasks.lists import split, unquoted, unwrapped
 
 MAX_FIELDS, MAX_NAME_CHARACTERS, MAX_DESCRIPTION_CHARACTERS = 32, 128, 256
 
@@ -79,15 +81,27 @@ class WantedField(NullIsDefault):
         """Empty if its values are spans."""
         return (True, False) if self.type == "boolean" else tuple(dict.fromkeys(self.enum or ()))
 
+    def items(self, given: object) -> list[Any]:
+        """Of a value that a caller gives. A table's cell has a list as text."""
+        if self.is_list and isinstance(given, str):
+            given = [*map(unquoted, split(unwrapped(given.strip()), r"[;\n]|(?<!\d),|,(?!\d| \d{4}\b)"))]
+        return [
+            item for item in (given if isinstance(given, list) else [given]) if item is not None and str(item).strip()
+        ]
+
 
 def _as_list(given: object) -> object:
     """An object is a schema, or else has each field's type under its name."""
+    if isinstance(given, str):
+        given = read_fields(given)
     if not isinstance(given, dict):
         return given
     if not isinstance(given.get("properties"), dict):
         if given.get("type") == "object":
             raise ValueError("the schema has no properties")
         given = {"properties": {name: {"type": one} if isinstance(one, str) else one for name, one in given.items()}}
+    if (count := len(given["properties"])) > MAX_FIELDS:
+        raise ValueError(f"the schema has {count} fields, and may have at most {MAX_FIELDS}")
     _refuse_other_keywords("the schema", given, {"type", "properties", "description", "definitions"})
     return [{"name": name} | _field(name, schema, given) for name, schema in given["properties"].items()]
 
@@ -151,6 +165,6 @@ def _checked(fields: tuple[WantedField, ...]) -> tuple[WantedField, ...]:
 WantedFields = Annotated[
     tuple[WantedField, ...],
     Field(min_length=1, max_length=MAX_FIELDS, fail_fast=True),
-    BeforeValidator(_as_list, json_schema_input_type=list[str | WantedField] | dict[str, Any]),
+    BeforeValidator(_as_list, json_schema_input_type=list[str | WantedField] | dict[str, Any] | str),
     AfterValidator(_checked),
 ]

@@ -21,7 +21,7 @@ _LETTER = rf"[\w--[{UNSPACED}]]"
 # A span never cuts a number, or a word with its hyphens. Other marks between two words are the joint of the second.
 _WORD = regex.compile(
     rf"(?V1)(?P<joint>\s+|(?<=\w)[^\w\s{UNSPACED}\u3000-\u303f\uff00-\uffef]+(?=\w))?\ufeff?"
-    rf"(?P<word>(?=[{UNSPACED}])\X|(?:{_LETTER}|(?<=\d)[.,:](?=\d)|(?<={_LETTER})[-\u2010\u2011](?={_LETTER}))+|(?=\S)\X)"
+    rf"(?P<word>(?=[{UNSPACED}])\X|(?:{_LETTER}|(?<=\d)[.,:/](?=\d)|(?<={_LETTER})[-\u2010\u2011](?={_LETTER}))+|(?=\S)\X)"
 )
 _BETWEEN_ITEMS = regex.compile(r"(?<!\d),|,(?!\d)|[;\n、]")
 _YEAR_AFTER_DAY = regex.compile(r"(?<=\b\d\d?), \d{4}\b")

@@ -1,6 +1,7 @@
 """The task of reading some fields from one text."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +14,28 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import log_complement, log_sum
 from lfm2_diffusion.decoding.params import DecodeParams
-from lfm2_diffusion.decoding.ranking import Ids, Node, Question, Ranking, Scorer, rank
+from lfm2_diffusion.decoding.ranking import Ids, Listed, Node, Question, Ranking, Scorer, rank
 from lfm2_diffusion.decoding.scheme import Scheme
-from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
+from lfm2_diffusion.tasks.calibration import Calibrated, Calibration, Prior, against
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
-from lfm2_diffusion.tasks.extract.spans import BEAM, MAX_ROUNDS, MAX_SPAN_TOKENS, Passage, SizedSpans, Span, Spans, Value
+from lfm2_diffusion.tasks.extract.spans import (
+    BEAM,
+    MAX_ROUNDS,
+    MAX_SPAN_TOKENS,
+    Passage,
+    SizedSpans,
+    Span,
+    Spans,
+    Value,
+)
 from lfm2_diffusion.tasks.extract.values import Converter
+from lfm2_diffusion.text.chat import clean
+from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
+CHECK_WEIGHT, CHECK_PASS, UNCHECKED = 0.5, 0.7, -1.0  # nats for each nat behind the best name; for the best; for none
+LEAST_CHECKED_ODDS, MAX_CHECKED = -1.5, 16
 MAX_ITEMS = 32  # of a list
 USUAL_GOING_ON = 0.7  # the probability of another item, where the model has not been asked for it
 
@@ -31,6 +45,18 @@ class Line(NamedTuple):
 
     field: WantedField
     listed: Question  # after the line's lead: null, and then any options
+
+
+class Check(NamedTuple):
+    """The question turned round: which field is this value? A model that copies too eagerly still knows that."""
+
+    before: Ids
+    after: Ids
+    names: Listed  # of the fields whose values are spans
+    tokenizer: Tokenizer
+
+    def question(self, value: str) -> Question:
+        return Question(self.names, (*self.before, *self.tokenizer.encode(clean(value))[:MAX_SPAN_TOKENS], *self.after))
 
 
 class Candidate(NamedTuple):
@@ -46,9 +72,11 @@ class Form:
 
     fields: Sequence[WantedField]  # in the caller's order
     lines: tuple[Line, ...]  # by name, so that the caller's order decides nothing
+    check: Check | None
     longest: int  # tokens of a line
     end_ids: Ids  # each of them ends a line
-    separator_ids: Ids
+    separator_ids: Ids  # as the model is shown it between items
+    joining_ids: Ids  # each of them leads to another item
     calibration: Calibration
 
     @property
@@ -74,7 +102,7 @@ class Extract(Calibrated[Extracted]):
         priors = yield from form.calibration.priors(scheme, params)
         scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
         searches = [self._search(line, line.listed.lead) for line in copied]
-        rankings = yield from rank(scorer, [*form.calibration.questions, *searches])
+        rankings = yield from rank(scorer, [*(line.listed for line in form.lines), *searches])
         found = [*map(self._candidates, rankings[len(form.lines) :])]
 
         readings: dict[WantedField, Reading] = {}
@@ -86,9 +114,12 @@ class Extract(Calibrated[Extracted]):
                 readings[line.field] = _chosen(line.field, [gain - null for gain in gains])
             else:
                 eagerness = fmean(log_complement(one) - one for one in prior[0].by_text)
-                log_odds.append(_by_span(found[len(log_odds)], nodes[0].score + eagerness))
-        for line, candidates, shares in zip(copied, found, assignment.probabilities(log_odds), strict=True):
-            value, confidence = self._likeliest(line, shares)
+                log_odds.append(self._by_span(found[len(log_odds)], nodes[0].score + eagerness))
+        if form.check:
+            yield from self._check(scorer, form.check, priors[-1], log_odds)
+        likeliest = [*map(self._likeliest, copied, assignment.probabilities(log_odds))]
+        placed = self._placed([line.field for line in copied], [places for places, _ in likeliest])
+        for line, candidates, value, (_, confidence) in zip(copied, found, placed, likeliest, strict=True):
             values = [value] if value else []
             if value and line.field.is_list:
                 first = max(candidates, key=lambda one: (any(map(value.span.overlaps, one.spans)), one.logprob))
@@ -99,58 +130,91 @@ class Extract(Calibrated[Extracted]):
 
     def _search(self, line: Line, lead: Ids, taken: Sequence[Span] = ()) -> Question:
         field, closing = line.field, line.listed.closing
-        end_ids = self.form.end_ids + self.form.separator_ids[: field.is_list]
+        end_ids = self.form.end_ids + self.form.joining_ids * field.is_list
         spans = Spans(self.passage, end_ids, field.is_list, partial(self.converter.can_be, field.kind), taken)
         return Question(spans if closing is None else spans.sized(), lead, closing, MARGIN)
 
     def _candidates(self, ranking: Ranking) -> list[Candidate]:
         def goes_on(node: Node) -> float:
-            separator = node.ends.get(self.form.separator_ids[0])
-            return (
-                USUAL_GOING_ON if separator is None else math.exp(min(separator + sum(node.logprobs) - node.score, 0))
-            )
+            if not node.ends.keys() >= {*self.form.joining_ids}:
+                return USUAL_GOING_ON
+            joining = log_sum(map(node.ends.__getitem__, self.form.joining_ids))
+            return math.exp(min(joining + sum(node.logprobs) - node.score, 0))
 
         spans = cast(Spans | SizedSpans, ranking.question.answers)
         return [Candidate(node.score, spans.places(node), node.ids, goes_on(node)) for node in ranking.whole]
 
-    def _likeliest(self, line: Line, shares: Mapping[Span, float]) -> tuple[Value | None, float]:
-        """With its probability. Null wins unless the likeliest value and its variants together have over half."""
-        values = {span: self.converter.value(line.field.kind, span) for span in shares}
+    def _by_span(self, found: Iterable[Candidate], against: float) -> dict[Span, float]:
+        """Log-odds. A value that the text has several times is spread over them, so two fields can both have it."""
+        parts = defaultdict[Span, list[float]](list)
+        for one in found:
+            for span in one.spans:
+                parts[self.converter.whole(span)].append(one.logprob - against - math.log(len(one.spans)))
+        return {span: log_sum(own) for span, own in parts.items()}
+
+    def _check(
+        self, scorer: Scorer, check: Check, priors: Sequence[Prior], log_odds: Sequence[dict[Span, float]]
+    ) -> Passes[None]:
+        """Weighs each field's best two spans by how well the field's name follows them."""
+        best = [pair for own in log_odds for pair in sorted(((-odds, span) for span, odds in own.items()))[:2]]
+        likely = (self.passage[span] for cost, span in sorted(best) if -cost > LEAST_CHECKED_ODDS)
+        texts = [*dict.fromkeys(likely)][:MAX_CHECKED]
+        questions = [against(check.question(text), priors)._replace(margin=math.inf) for text in texts]
+        gains = [[node.score for node in ranking.by_path()] for ranking in (yield from rank(scorer, questions))]
+        by_text = dict(zip(texts, gains, strict=True))
+        for place, own in enumerate(log_odds):
+            for span in own:
+                row = by_text.get(self.passage[span])
+                own[span] += CHECK_PASS + CHECK_WEIGHT * (row[place] - max(row)) if row else UNCHECKED
+
+    def _likeliest(self, line: Line, shares: Mapping[Span, float]) -> tuple[list[Value], float]:
+        """The places of the likeliest value, and its probability. Null wins unless it and its variants have half."""
+        values = {span: self.converter.value(line.field.kind, span) for span in sorted(shares)}
         by_value: dict[object, float] = defaultdict(float)
         for span, share in shares.items():
             by_value[values[span].value] += share
-        if best := max(shares, key=lambda span: (by_value[values[span].value], shares[span]), default=None):
-            alike = [span for span in shares if values[span].value == values[best].value]
-            if (
-                sum(share for span, share in shares.items() if line.field.is_list or any(map(span.overlaps, alike)))
-                > 0.5
-            ):
-                return values[best], sum(shares.values()) if line.field.is_list else by_value[values[best].value]
-        return None, 1 - sum(shares.values())
+        if by_value:
+            best, whole = max(by_value, key=by_value.__getitem__), sum(shares.values())
+            alike = [span for span in values if values[span].value == best]
+            variants = sum(share for span, share in shares.items() if any(map(span.overlaps, alike)))
+            if (whole if line.field.is_list else variants) > 0.5:
+                return [values[span] for span in alike], whole if line.field.is_list else by_value[best]
+        return [], 1 - sum(shares.values())
+
+    def _placed(self, fields: Sequence[WantedField], places: Sequence[Sequence[Value]]) -> list[Value | None]:
+        """Of a value's places, a field takes the one nearest to its own name, and another field's only if it must."""
+        choices = []
+        for number, (field, values) in enumerate(zip(fields, places, strict=True)):
+            words = "|".join(re.findall(r"[^\W_]{3,}", field.name)) if len(values) > 1 and not field.is_list else ""
+            named = [Span(*one.span()) for one in re.finditer(words or "$^", self.passage.text, re.IGNORECASE)]
+            for value in values:
+                gaps = (max(name.start - value.span.stop, value.span.start - name.stop) for name in named)
+                choices.append((min(gaps, default=math.inf), value.span, number, value))
+        chosen: dict[int, Value] = {}
+        for _, span, number, value in sorted(choices, key=lambda choice: choice[:3]):
+            if number not in chosen and all(span != other.span for other in chosen.values()):
+                chosen[number] = value
+        return [chosen.get(number, values[0]) if values else None for number, values in enumerate(places)]
 
     def _add_items(
         self, scorer: Scorer, params: DecodeParams, line: Line, last: Candidate, values: list[Value]
     ) -> Passes[float]:
         """Goes on with a list while the model would. Returns the probability of those steps."""
-        lead, taken, confidence = line.listed.lead, [*last.spans, values[0].span], 1.0
+        lead, confidence = line.listed.lead, 1.0
         while len(values) < MAX_ITEMS and last.goes_on > 0.1:
             lead += last.ids + self.form.separator_ids
             if len(lead) + MAX_SPAN_TOKENS > params.positions - len(params.prompt.ids):
                 return 0.0
-            [ranking] = yield from rank(scorer, [self._search(line, lead, taken)])
+            [ranking] = yield from rank(scorer, [self._search(line, lead, [value.span for value in values])])
             found = self._candidates(ranking)
             mass = math.exp(log_sum(one.logprob for one in found))
             if (more := last.goes_on * mass / (last.goes_on * mass + 1 - last.goes_on + 1e-9)) <= 0.5:
                 return confidence * (1 - more)
             last = max(found, key=lambda one: one.logprob)
-            values.append(self.converter.value(line.field.kind, last.spans[0]))
-            taken, confidence = [*taken, *last.spans, values[-1].span], confidence * more
+            span = min(last.spans, key=lambda span: (span < values[-1].span, span))
+            values.append(self.converter.value(line.field.kind, span))
+            confidence *= more
         return confidence * (1 - last.goes_on)
-
-
-def _by_span(found: Iterable[Candidate], against: float) -> dict[Span, float]:
-    """Log-odds. A value that the text has several times is spread over them, so that two fields can both have it."""
-    return {span: one.logprob - against - math.log(len(one.spans)) for one in found for span in one.spans}
 
 
 def _chosen(field: WantedField, gains: Sequence[float]) -> Reading:

@@ -7,7 +7,7 @@ from functools import cached_property
 from babel import Locale
 
 from lfm2_diffusion.tasks.extract.amounts import read_amounts
-from lfm2_diffusion.tasks.extract.dates import read_dates, without_times
+from lfm2_diffusion.tasks.extract.dates import read_dates, with_weekdays, without_times
 from lfm2_diffusion.tasks.extract.fields import Scalar
 from lfm2_diffusion.tasks.extract.spans import Span, Value
 
@@ -37,6 +37,10 @@ class Converter:
                 return found
         return self._kept(span, f"It has more than one {'date' if kind == 'date' else 'number'}.")
 
+    def whole(self, span: Span) -> Span:
+        """A model leaves out a date's day of the week, and then gives that to another field."""
+        return self._with_weekdays.get(span, span)
+
     def written(self, kind: Scalar, value: object) -> str | None:
         """How the text spells that number or date, if it does. A table gives a number as text."""
         same = (one for one in self._all(kind) if not one.doubt and is_same(one.value, value))
@@ -55,6 +59,10 @@ class Converter:
     @cached_property
     def _integers(self) -> Sequence[Value]:
         return read_amounts(self._text, self._locale, is_integer=True)
+
+    @cached_property
+    def _with_weekdays(self) -> dict[Span, Span]:
+        return with_weekdays(self._text, self._locale)
 
     @cached_property
     def _dates(self) -> Sequence[Value]:

@@ -2,6 +2,13 @@
 
 import json
 
+import pytest
+
+from lfm2_diffusion.errors import RequestError
+from lfm2_diffusion.tasks.classify import Classification
+from lfm2_diffusion.tasks.extract.request import Extraction
+from lfm2_diffusion.web.body import validate
+
 
 def all_give(spellings, expected):
     return dict.fromkeys(spellings, expected)
@@ -57,13 +64,19 @@ FIELDS = {
         {"name": "price", "type": "number"},
     ],
     "tags: list, days: list of dates": [{"name": "tags", "type": "list"}, {"name": "days", "type": "list[date]"}],
+    '{"name": "string" "age": "integer"}': ["name", AGE],
+    "size: S, M, L, city": [{"name": "size", "type": "enum", "enum": ["S", "M", "L"]}, "city"],
+    'price, "shipping and handling"': ["price", "shipping and handling"],
+    "phone (home), phone (work)": ["phone (home)", "phone (work)"],
     '{"type": "string"}': [{"name": "type", "type": "string"}],
     json.dumps(SCHEMA): SCHEMA,
     f"```json\n{json.dumps(SCHEMA, indent=2)}\n```": SCHEMA,
 }
 FAULTY_FIELDS = {
-    "": "Name the fields",
-    " , ": "Name the fields",
+    "": "name the fields",
+    " , ": "name the fields",
+    "total: numbr": "“numbr” is no type. For “total”, write number",
+    "a" * 70_000: "the limit is 65536",
     "{x": "do not close",
     json.dumps(SCHEMA)[:-1]: "is not valid JSON",
     '{"address": {"street": "string"}}': "“address” has fields of its own",
@@ -88,28 +101,47 @@ LABELS = {
 }
 
 
-def test_fields(visitor):
-    assert {typed: visitor.call("fields", "fieldsOf", typed) for typed in FIELDS} == FIELDS
+def fields_of(given):
+    return validate(Extraction, {"texts": ["a"], "fields": given}).fields
+
+
+def guide_of(labels, examples=()):
+    return validate(Classification, {"texts": ["a"], "labels": labels, "examples": examples}).guide
+
+
+def test_fields():
+    assert {typed: fields_of(typed) for typed in FIELDS} == {typed: fields_of(one) for typed, one in FIELDS.items()}
     for typed, cause in FAULTY_FIELDS.items():
-        assert cause in visitor.call("fields", "fieldsOf", typed)
+        with pytest.raises(RequestError, match=cause):
+            fields_of(typed)
 
 
-def test_labels(visitor):
-    assert {typed: visitor.call("labels", "labelsOf", typed) for typed in LABELS} == LABELS
-    assert "two labels or more" in visitor.call("labels", "labelsOf", "over $1,000")
-    assert (
-        visitor.call("labels", "labelsOf", ", ".join(map(str, range(257)))) == "There are 257 labels; the limit is 256."
-    )
+def test_labels():
+    assert {typed: [label.name for label in guide_of(typed).labels] for typed in LABELS} == LABELS
+    with pytest.raises(RequestError, match="two labels or more"):
+        guide_of("over $1,000")
+    with pytest.raises(RequestError, match="at most 256"):
+        guide_of(", ".join(map(str, range(257))))
 
 
-def test_examples(visitor):
+def test_a_label_may_have_a_description():
+    described = guide_of([{"name": "returns", "description": "sending back, or a swap"}, "billing"])
+    assert described.labels[0].description == "sending back, or a swap"
+    assert guide_of("returns: sending back, or a swap\nbilling") == described
+    assert guide_of({"returns": "sending back, or a swap", "billing": None}) == described
+    assert [label.name for label in guide_of("bug: minor, bug: major").labels] == ["bug: minor", "bug: major"]
+
+
+def test_examples():
     text, label = "Note: a car, used - cheap", PRICES[0]
     example = {"text": text, "label": label}
     for typed in [
         *(f"{text}{joint}{label}" for joint in (" -> ", "→", " => ", "\t", ", ", ": ", " - ")),
         *(f"{label}: {text}", f'- "{text}" = OVER $1,000', f"{text} ({label})", f'"{text}","{label}"'),
-        *(json.dumps(example), json.dumps([example], indent=2)),
+        *(json.dumps(example), json.dumps([example], indent=2), [example | {"label": f"{label.title()} "}]),
     ]:
-        assert visitor.call("labels", "examplesOf", typed, [*PRICES, "000"]) == [example], typed
-    fault = visitor.call("labels", "examplesOf", f"A bun -> {PRICES[1]}\nA house -> dear", PRICES)
-    assert fault == "Example 2 names none of the labels. Write it as: some text -> over $1,000"
+        assert [one.model_dump() for one in guide_of([*PRICES, "000"], typed).examples] == [example], typed
+    with pytest.raises(
+        RequestError, match=r"example 2 names none of the labels. Write it as: some text -> over \$1,000"
+    ):
+        guide_of(PRICES, f"A bun -> {PRICES[1]}\nA house -> dear")
