@@ -5,8 +5,10 @@ import time
 import tomllib
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
+from benchmarks.accuracy.fields import SURE
 from benchmarks.prompts import CASES, spread
 from benchmarks.public_sets import PublicSets, Row, in_requests, percent
 from benchmarks.subject import Subject
@@ -26,6 +28,8 @@ DOES = {
     "SearchScreeningEvent": "ask about cinema showings",
 }
 NAMED = ("BookRestaurant", "GetWeather", "RateBook")  # the rest are "other"
+
+Labelled = tuple[str, float]  # the best label, and its score
 
 
 class Quiz(NamedTuple):
@@ -68,11 +72,11 @@ def _yes_or_no(rows: list[Row], intent: str) -> Quiz:
 
 
 def measure(subject: Subject, sets: PublicSets, with_peer: bool = False) -> Figures:
-    def ours(quiz: Quiz, shots: int) -> list[str]:
+    def ours(quiz: Quiz, shots: int) -> list[Labelled]:
         shown = [row for label in quiz.labels for row in _of(quiz.examples, [label])[:shots]]
         examples = [{"text": row.text, "label": row.label} for row in shown]
         results = in_requests(partial(engine.classify, quiz.question, quiz.labels, examples=examples), quiz.rows)
-        return [result["label"] for result in results]
+        return [(result["label"], max(result["scores"].values())) for result in results]
 
     engine, peer = subject.engine, {PEER: _peer(subject.engine.threads)} if with_peer else {}
     figures: Figures = {}
@@ -80,12 +84,12 @@ def measure(subject: Subject, sets: PublicSets, with_peer: bool = False) -> Figu
         shown = {"Ours, with examples": partial(ours, shots=EXAMPLES)} if group[0].examples else {}
         for contender, label in ({"Ours": partial(ours, shots=0)} | shown | peer).items():
             began = time.perf_counter()
-            cases = [[*row[:2], one] for quiz in group for row, one in zip(quiz.rows, label(quiz), strict=True)]
+            cases = [[*row[:2], *one] for quiz in group for row, one in zip(quiz.rows, label(quiz), strict=True)]
             figures.setdefault(name, {})[contender] = {"cases": cases, "seconds": time.perf_counter() - began}
     return figures
 
 
-def _peer(threads: int) -> Callable[[Quiz], list[str]]:
+def _peer(threads: int) -> Callable[[Quiz], list[Labelled]]:
     """As `transformers` runs it, in float32, with a text's labels in one batch."""
     import torch
     from transformers import pipeline
@@ -94,21 +98,27 @@ def _peer(threads: int) -> Callable[[Quiz], list[str]]:
     classify = pipeline("zero-shot-classification", model=PEER, device="cpu")
     classify("Hello.", ["greeting"])
 
-    def label(quiz: Quiz) -> list[str]:
+    def label(quiz: Quiz) -> list[Labelled]:
         if quiz.claim:
             results = (classify(row.text, [quiz.claim], hypothesis_template="{}") for row in quiz.rows)
-            return ["yes" if result["scores"][0] > 0.5 else "no" for result in results]
+            return [
+                max(("yes", result["scores"][0]), ("no", 1 - result["scores"][0]), key=itemgetter(1))
+                for result in results
+            ]
         by_words = dict(zip(in_words(quiz.labels), quiz.labels, strict=True))
-        return [by_words[classify(row.text, [*by_words], batch_size=GROUP)["labels"][0]] for row in quiz.rows]
+        results = (classify(row.text, [*by_words], batch_size=GROUP) for row in quiz.rows)
+        return [(by_words[result["labels"][0]], result["scores"][0]) for result in results]
 
     return label
 
 
 def table(figures: Figures) -> list[list[str]]:
     def cell(run: Figures | None) -> str:
-        right = [true == found for _, true, found in run["cases"]] if run else []
-        return f"{percent(right)}, {run['seconds'] / len(right):.2f} s" if run and right else ""
+        if not run or not run["cases"]:
+            return ""
+        right, sure = ([true == found for _, true, found, score in run["cases"] if score > bar] for bar in (0, SURE))
+        return f"{percent(right)} ({percent(sure)}), {run['seconds'] / len(right):.2f} s"
 
     contenders = list(dict.fromkeys(contender for runs in figures.values() for contender in runs))
     rows = ([name, *(cell(runs.get(one)) for one in contenders)] for name, runs in figures.items())
-    return [["Right, and time a text", *contenders], *rows]
+    return [[f"Right (of scores over {SURE:.0%}), and time a text", *contenders], *rows]

@@ -49,7 +49,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
         if fidelity.cache:
             print("The approximate cache against the exact pass, on the model's own answers")
             Console().print(_table({"cached": fidelity.cache}, "exact"))
-            verdict = "over" if fidelity.cache.harmed else "within"
+            verdict = "over" if engine.config.cache == "none" else "within"
             print(f"That is {verdict} the limits, so the default is cache: {engine.config.cache}")
     if fidelity.warning:
         sys.exit(fidelity.warning)

@@ -16,7 +16,7 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.sequence import DecodeState
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.quantization.comparison import compare, logits_of, sum_up
-from lfm2_diffusion.quantization.fidelity import HARMFUL_KL, Agreement
+from lfm2_diffusion.quantization.fidelity import CACHE_LEEWAY, Agreement
 from lfm2_diffusion.quantization.samples import read_chats
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.planner import Planner
@@ -39,7 +39,7 @@ def check_cache(planner: Planner, backend: Backend) -> Agreement | None:
 
 
 def _is_clear(agreement: Agreement) -> bool:
-    return agreement.mean_kl > 2 * HARMFUL_KL if agreement.harmed else agreement.mean_kl < HARMFUL_KL / 2
+    return agreement.is_harmed(2 * CACHE_LEEWAY) or not agreement.is_harmed(CACHE_LEEWAY / 2)
 
 
 def _compare(backend: Backend, cache: object, pass_: Pass, text: list[int]) -> Tensor:

@@ -25,7 +25,7 @@ from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.models.conversion import NO_DENOISER
 from lfm2_diffusion.models.model import Checkpoint, Model, Use
 from lfm2_diffusion.models.opening import open_model
-from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
+from lfm2_diffusion.quantization.fidelity import CACHE_LEEWAY, Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
 from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
 from lfm2_diffusion.request.request import Request
@@ -158,7 +158,7 @@ class Loader:
         planner = Planner(config, model.tokenizer, model.chat, settings.mode, settings.max_prompt_tokens, max_model_len)
         if config.scheme.approximate_cache and (cache := self._cache_agreement(model, planner, backend)):
             fidelity = (fidelity or Fidelity()).model_copy(update={"cache": cache})
-            if cache.harmed:
+            if cache.is_harmed(CACHE_LEEWAY):
                 logger.info("The approximate cache hurts this model, so passes are exact by default, and slower.")
                 planner = replace(planner, config=replace(config, cache="none"))
         engine = Engine(

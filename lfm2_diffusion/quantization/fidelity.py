@@ -5,6 +5,9 @@ from pydantic import BaseModel
 # Ten times what int8 does to a healthy model, so that a short check does not warn by chance.
 HARMFUL_KL = 0.03
 HARMFUL_DISAGREEMENT = 0.05
+# An approximate cache may stray so many times as far. That of `bert` has a KL of 0.04, which whole answers barely show,
+# and a few passes hold most of it: two answers give anything from 0.002 to 0.12.
+CACHE_LEEWAY = 5
 
 
 class Agreement(BaseModel):
@@ -14,10 +17,10 @@ class Agreement(BaseModel):
     sure_positions: int  # where the reference gives its top token at least a half
     same_when_sure: float | None
 
-    @property
-    def harmed(self) -> bool:
+    def is_harmed(self, leeway: float = 1) -> bool:
         misses = (1 - self.same_when_sure) * self.sure_positions if self.same_when_sure is not None else 0
-        return not self.mean_kl <= HARMFUL_KL or misses > max(HARMFUL_DISAGREEMENT * self.sure_positions, 2.5)
+        most_misses = max(HARMFUL_DISAGREEMENT * self.sure_positions, 2.5)
+        return not self.mean_kl <= leeway * HARMFUL_KL or misses > leeway * most_misses
 
 
 class Fidelity(BaseModel):
@@ -30,7 +33,7 @@ class Fidelity(BaseModel):
     @property
     def warning(self) -> str | None:
         for part in (self.causal, self.denoising):
-            if part and part.harmed:
+            if part and part.is_harmed():
                 return (
                     f"int8 has hurt this model: it picks float32's token at {part.same_top_token:.0%} of positions, "
                     f"with a mean KL of {part.mean_kl:.3f}. Set LFM2_BACKEND=float for faithful answers."

@@ -79,4 +79,6 @@ def _path(value: Any, location: tuple[int | str, ...], missing: bool) -> list[st
         if (isinstance(value, dict) and key in value) or (isinstance(value, list) and key in range(len(value))):
             path.append(str(key)[:MAX_FIELD_NAME])
             value = value[key]  # type: ignore[index]
+        elif isinstance(value, str) and isinstance(key, int):  # an item of a typed list
+            path.append(str(key))
     return [*path, str(location[-1])] if missing else path

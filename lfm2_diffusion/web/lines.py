@@ -109,6 +109,7 @@ class DoneLine(TypedDict):
 
 class ClassifyReply(TypedDict):
     model: str
+    examples: int
     results: list[Classified]
 
 

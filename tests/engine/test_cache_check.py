@@ -96,7 +96,7 @@ def test_a_model_too_short_for_the_chats_starts_without_a_figure(start, hurt_fol
     assert (engine.fidelity, engine.config.cache) == (None, "block")
 
 
-@pytest.mark.parametrize(("mean_kl", "rounds"), [(0.001, 1), (0.02, 3), (0.04, 3), (0.5, 1)])
+@pytest.mark.parametrize(("mean_kl", "rounds"), [(0.04, 1), (0.1, 3), (0.2, 3), (0.5, 1)])
 def test_only_a_close_call_takes_more_rounds(start, hurt_folder, monkeypatch, mean_kl, rounds):
     def sum_up(compared):
         counts.append(len(compared))

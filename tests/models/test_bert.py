@@ -42,6 +42,10 @@ def test_prompt_and_logits_match_transformers_and_peft_past_the_window():
     torch.testing.assert_close(run(float_backend(checkpoint), both_ways(ids)), expected, atol=5e-3, rtol=0)
 
 
+def test_its_approximate_cache_is_on(engine):
+    assert engine.config.cache == "block"
+
+
 def test_the_id_of_its_base_means_the_encoder_without_our_adapter():
     plain = read("answerdotai/ModernBERT-large")
     assert plain.weights.lora is None and not plain.config.chats

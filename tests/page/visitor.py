@@ -104,14 +104,6 @@ class Visitor:
             self.field(name).fill(text)
         self.button("Send").click()
 
-    def call(self, module, name, *arguments):
-        """A function of one of the views. For a refusal, its message."""
-        script = """async ([module, name, given]) => {
-            const functions = await import(`./static/views/${module}.js`);
-            try { return functions[name](...given) } catch (error) { return error.message }
-        }"""
-        return self.page.evaluate(script, [module, name, list(arguments)])
-
     def another_tab(self, url):
         page = self.page.context.new_page()
         page.goto(url)

@@ -96,6 +96,7 @@ def _form(planning: Planning, fields: Sequence[WantedField], records: Sequence[R
         fields=fields,
         lines=tuple(lines),
         check=check,
+        odds=wording.field_odds,
         longest=longest,
         end_ids=tuple(dict.fromkeys(ends)),
         separator_ids=ids_of(SEPARATOR),

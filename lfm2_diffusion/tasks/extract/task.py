@@ -34,8 +34,8 @@ from lfm2_diffusion.text.chat import clean
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
-CHECK_WEIGHT, CHECK_PASS, UNCHECKED = 0.5, 0.7, -1.0  # nats for each nat behind the best name; for the best; for none
-LEAST_CHECKED_ODDS, MAX_CHECKED = -1.5, 16
+CHECK_WEIGHT, CHECK_PASS, UNCHECKED = 0.5, 0.5, -1.2  # nats for each nat behind the best name; for the best; for none
+LEAST_CHECKED_ODDS, MAX_CHECKED = -1.3, 16
 MAX_ITEMS = 32  # of a list
 USUAL_GOING_ON = 0.7  # the probability of another item, where the model has not been asked for it
 
@@ -73,6 +73,7 @@ class Form:
     fields: Sequence[WantedField]  # in the caller's order
     lines: tuple[Line, ...]  # by name, so that the caller's order decides nothing
     check: Check | None
+    odds: float  # nats for a span against null
     longest: int  # tokens of a line
     end_ids: Ids  # each of them ends a line
     separator_ids: Ids  # as the model is shown it between items
@@ -114,7 +115,7 @@ class Extract(Calibrated[Extracted]):
                 readings[line.field] = _chosen(line.field, [gain - null for gain in gains])
             else:
                 eagerness = fmean(log_complement(one) - one for one in prior[0].by_text)
-                log_odds.append(self._by_span(found[len(log_odds)], nodes[0].score + eagerness))
+                log_odds.append(self._by_span(found[len(log_odds)], nodes[0].score + eagerness - form.odds))
         if form.check:
             yield from self._check(scorer, form.check, priors[-1], log_odds)
         likeliest = [*map(self._likeliest, copied, assignment.probabilities(log_odds))]
