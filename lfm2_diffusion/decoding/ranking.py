@@ -70,6 +70,14 @@ class Trie(ABC):
     def token(self, path: int, depth: int) -> int | None:
         """None past the path's end."""
 
+    def children(self, paths: Sequence[int], depth: int) -> dict[int, list[int]]:
+        """The paths by their next token."""
+        children: dict[int, list[int]] = {}
+        for path in paths:
+            if (token := self.token(path, depth)) is not None:
+                children.setdefault(token, []).append(path)
+        return children
+
     def ending_at(self, paths: Sequence[int], depth: int) -> Sequence[int]:
         """Those of the paths whose first so many tokens are an answer, if an end id follows."""
         return ()
@@ -146,7 +154,7 @@ class Ranking:
         trie, path, ids, paths = self._trie, node.paths[0], node.ids, node.paths
         wanted, most = list[set[int]](), min(most_rows, 1 + trie.trusted(len(ids)))
         while True:
-            children = self._children(paths, len(ids))
+            children = trie.children(paths, len(ids))
             wanted.append({*trie.end_ids, *children})
             token = trie.token(path, len(ids))
             if token is None or len(wanted) >= most or self._is_whole(path, len(ids) + 1):
@@ -161,7 +169,7 @@ class Ranking:
             if ended := self._trie.ending_at(node.paths, len(node.ids)):
                 end = max(log_sum(row[token] for token in self._trie.end_ids), IMPOSSIBLE)
                 self.whole.append(node._replace(paths=ended, score=node.score + end, ends=row))
-            if not (children := self._children(node.paths, len(node.ids))):
+            if not (children := self._trie.children(node.paths, len(node.ids))):
                 return
             node, *others = [self._longer(node, token, paths, row) for token, paths in children.items()]
             self._keep(others)
@@ -175,13 +183,6 @@ class Ranking:
         logprob, prior = max(row[token], IMPOSSIBLE), self.question.prior
         gain = logprob - (prior[paths[0]][len(node.ids)] if prior else 0.0)
         return Node(paths, (*node.ids, token), (*node.logprobs, logprob), node.score + gain)
-
-    def _children(self, paths: Iterable[int], depth: int) -> dict[int, list[int]]:
-        children: dict[int, list[int]] = {}
-        for path in paths:
-            if (token := self._trie.token(path, depth)) is not None:
-                children.setdefault(token, []).append(path)
-        return children
 
     def _is_whole(self, path: int, depth: int) -> bool:
         return not self._trie.end_ids and self._trie.token(path, depth) is None

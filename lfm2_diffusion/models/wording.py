@@ -35,8 +35,7 @@ class Wording:
 
     field_system: str = f"Copy the value of each field from the text. If the text does not state it, write {NULL}."
     field_lead: str = "{field} in the text:"
-    field_check: str = 'Here "{value}" stands for the'  # a field's name goes on from this
-    field_odds: float = 0.0  # nats for a span against null
+    field_odds: float = -0.4  # nats for a span against null: a small model copies too eagerly
     shows_lengths: bool = False  # a value gets as many masks as it has tokens, as the model never learnt to end one
     field_examples: tuple[FilledForm, ...] = (
         (
@@ -72,7 +71,6 @@ class Wording:
 
 MASKED_CHAT = Wording(
     field_lead="{field}:",  # every view runs it again
-    field_check="",  # it would take a view for each value, and is no more often right
     field_odds=2.0,  # masks behind a value leave its end open, which costs every span some of its probability
     neutral_texts_for_labels=(
         *Wording.neutral_texts,

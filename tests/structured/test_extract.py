@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from lfm2_diffusion.decoding.masked.scoring import MaskedScorer
 from lfm2_diffusion.decoding.ranking import Question
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.request import Extraction
@@ -66,7 +67,7 @@ def test_the_search_finds_the_span_that_the_model_would_write(toy_engine):
 
 def test_a_model_that_is_shown_each_length_finds_the_span_too(toy_engine):
     text, wanted = "Rome is big, and Rome is in Italy too.", tuple(toy_engine.tokenizer.encode(" in Italy"))
-    spans = Spans(Passage(text, toy_engine.tokenizer), (1,), False, lambda _: True, ()).sized()
+    spans = Spans(Passage(text, toy_engine.tokenizer), (1,), False, lambda _: True, ()).sized
     [ranking], probes = ranked([Question(spans, closing=(1,))], lambda ids: 1 if ids == wanted[: len(ids)] else -9)
     assert spans.places(max(ranking.whole, key=lambda node: node.score)) == [(25, 33)]
     assert (*[None] * len(wanted), 1) in {(*[None] * len(probe.ids), *probe.ending) for probe in probes}
@@ -143,3 +144,37 @@ def test_an_example_may_give_the_value_that_its_span_stands_for(causal_engine):
 
     written = prompt({"total": "59,95", "day": "14.03.2024", "paid": "TRUE"})
     assert prompt({"total": 59.95, "day": "2024-03-14", "paid": True}) == written != prompt({})
+
+
+def test_a_masked_model_has_room_for_every_item_of_a_list(toy_engine, monkeypatch):
+    cities = ["Rome", "Oslo", "Paris", "Berlin", "Lima", "Cairo", "Tokyo", "Madrid"]
+    [plan] = Extraction(texts=[text := ", ".join(cities)], fields="cities: list").plans(toy_engine.planner)
+    [line], copy = plan.task.form.lines, toy_engine.tokenizer.encode(f" {text}\n")
+
+    def copying(_, probes):
+        def row(written, wanted):
+            return {token: -0.01 if [*written, token] == copy[: len(written) + 1] else -20 for token in wanted}
+
+        texts = [(*probe.lead, *probe.ids)[len(line.listed.lead) :] for probe in probes]
+        yield from ()
+        return [
+            [
+                row(ids[: len(ids) - len(one.ids) + at], wanted)
+                for at, wanted in zip(one.depths, one.wanted, strict=True)
+            ]
+            for ids, one in zip(texts, probes, strict=True)
+        ]
+
+    monkeypatch.setattr(MaskedScorer, "rows", copying)
+    assert toy_engine.extract("cities: list", [text])[0]["values"] == {"cities": cities}
+
+
+def test_fields_share_the_work_on_a_word_that_comes_thousands_of_times(toy_engine, monkeypatch):
+    def steps(fields):
+        counted.clear()
+        toy_engine.extract([f"field {number}" for number in range(fields)], ["Lima " * 500])
+        return len(counted)
+
+    counted, token = [], Spans.token
+    monkeypatch.setattr(Spans, "token", lambda *given: counted.append(1) or token(*given))
+    assert steps(16) < 4 * steps(1)

@@ -1,6 +1,5 @@
 """From fields and examples to a plan for each text. The functions raise `RequestError`."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -14,8 +13,8 @@ from lfm2_diffusion.request.prompt import Framing
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.calibration import Calibration
 from lfm2_diffusion.tasks.extract.fields import Extracted, FilledText, Item, WantedField
-from lfm2_diffusion.tasks.extract.spans import MAX_SPAN_TOKENS, Passage
-from lfm2_diffusion.tasks.extract.task import Check, Extract, Form, Line
+from lfm2_diffusion.tasks.extract.spans import MAX_SPAN_TOKENS
+from lfm2_diffusion.tasks.extract.task import Extract, Form, Line
 from lfm2_diffusion.tasks.extract.values import Converter
 from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.planner import Planner
@@ -57,15 +56,14 @@ def _lay_out(
     refuse_huge("prompt", len(text), planning.max_prompt_tokens)
     [message] = planning.encoder.messages(planning.request)
     framing = _framing(planning.config.wording, message.content.strip(), records)
-    planning.prompt_ids(framing)  # a text that is too long is refused before it is taken apart
-    passage = Passage(text, planning.tokenizer)
-    items = min(sum(len(word.ids) + 1 for word in passage.words), MAX_LIST_TOKENS)
+    has_lists = any(field.is_list for field in fields)
+    items = has_lists and min(2 * len(planning.tokenizer.encode(text)), MAX_LIST_TOKENS)
     return Layout(
-        task=Extract(form, passage, Converter(text, locale), calibration=form.calibration),
+        task=Extract(form, text, locale, planning.tokenizer, calibration=form.calibration),
         slots=(None,),
         stopping=StoppingCriteria(ids=planning.stop_ids),
         framing=framing,
-        longest=form.longest + items * any(field.is_list for field in fields),
+        longest=form.longest + items,
         neutral_prompts=form.calibration.prompts,
         scored_tokens=form.scored_tokens,
     )
@@ -83,32 +81,18 @@ def _form(planning: Planning, fields: Sequence[WantedField], records: Sequence[R
             Line(field, Question(Listed(answers), ids_of(lead), ids_of("\n") if wording.shows_lengths else None))
         )
         longest = max(longest, len(ids_of(lead)) + max(MAX_SPAN_TOKENS, *map(len, answers)) + 1)
-    names = [ids_of(f" {name}") for name in in_words([line.field.name for line in lines if not line.field.options])]
-    check = None
-    if len(names) > 1 and wording.field_check:
-        before, after = map(ids_of, wording.field_check.split("{value}"))
-        check = Check(before, after, Listed(_telling_starts(names)), planning.tokenizer)
-        longest = max(longest, len(before + after) + MAX_SPAN_TOKENS + max(map(len, names)))
     ends = (*ids_of("\n")[:1], *planning.config.closing_ids[:1], *planning.config.eos_token_ids)
     neutral = tuple(planning.prompt_ids(_framing(wording, text, records)) for text in wording.neutral_texts)
-    questions = (*(line.listed for line in lines), *([check.question("it")] if check else []))
     return Form(
         fields=fields,
         lines=tuple(lines),
-        check=check,
         odds=wording.field_odds,
         longest=longest,
         end_ids=tuple(dict.fromkeys(ends)),
         separator_ids=ids_of(SEPARATOR),
         joining_ids=(*ids_of(SEPARATOR)[:1], *ids_of(" and")[:1]),
-        calibration=Calibration(neutral, questions, planning.priors),
+        calibration=Calibration(neutral, tuple(line.listed for line in lines), planning.priors),
     )
-
-
-def _telling_starts(names: Sequence[Ids]) -> tuple[Ids, ...]:
-    """Of each, as much as tells it from the others."""
-    starts = Counter(ids[:size] for ids in names for size in range(1, len(ids) + 1))
-    return tuple(next((ids[:size] for size in range(1, len(ids)) if starts[ids[:size]] == 1), ids) for ids in names)
 
 
 def _lead(wording: Wording, subject: str, is_boolean: bool) -> tuple[str, str]:

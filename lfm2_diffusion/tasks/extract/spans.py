@@ -1,9 +1,12 @@
 """The spans of a text that a value may be, as a trie of the tokens in which a model would copy them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
-from typing import NamedTuple
+from functools import cached_property
+from itertools import accumulate, groupby, islice, pairwise
+from operator import itemgetter
+from typing import NamedTuple, cast
 
 import regex
 
@@ -13,7 +16,7 @@ from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MAX_SPAN_TOKENS, MAX_SIZED_TOKENS = 64, 10
 BEAM, MAX_ROUNDS = 2, 8  # paths of one search in a round; its rounds
-MAX_REPEATS = 4  # places of one value that count
+MAX_REPEATS, MAX_TRIED = 4, 32  # places of one value that count; that are tried for it
 FIRST_REACH = 3  # tokens that a path copies ahead on trust, besides as many as it has
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -44,19 +47,6 @@ class Value(NamedTuple):
     doubt: str = ""  # why a number or a date was kept as text
 
 
-class Word(NamedTuple):
-    span: Span
-    first_ids: Sequence[int]  # as a value begins with it
-    ids: Sequence[int]  # with its joint, as a value goes on with it
-
-
-class Path(NamedTuple):
-    """The text from one word on, as the model would copy it."""
-
-    ids: tuple[int, ...]
-    spans: Mapping[int, Span]  # by how many of the ids spell it
-
-
 class Passage:
     """The caller's text, word by word. Offsets are into that, while the model reads its clean form."""
 
@@ -65,39 +55,22 @@ class Passage:
         spelt = [(clean(f" {one['word']}"), clean(_joint(one["joint"]) + one["word"])) for one in found]
         distinct = list({spelling for pair in spelt for spelling in pair})
         ids = dict(zip(distinct, tokenizer.encode_each(distinct), strict=True))
-        self.text = text
-        self.words = [
-            Word(Span(*one.span("word")), ids[first], ids[later])
-            for one, (first, later) in zip(found, spelt, strict=True)
-        ]
+        self.text, self.words = text, [Span(*one.span("word")) for one in found]
+        self.first_ids = [ids[first] for first, _ in spelt]  # by word, as a value begins with it
+        self.ids = [token for _, later in spelt for token in ids[later]]  # of all, with their joints
+        self.offsets = [*accumulate((len(ids[later]) for _, later in spelt), initial=0)]  # by word, in `ids`
 
     def __getitem__(self, span: Span) -> str:
         return self.text[span.start : span.stop]
 
-    def starts(self, taken: Collection[Span]) -> list[int]:
-        return [
-            place
-            for place, word in enumerate(self.words)
-            if word.first_ids and self[word.span] not in _NEVER_FIRST and not any(map(word.span.overlaps, taken))
-        ]
-
-    def path(self, start: int, taken: Collection[Span], is_item: bool) -> Path:
-        ids, spans = list[int](), dict[int, Span]()
-        for place, word in enumerate(self.words[start : start + MAX_SPAN_TOKENS]):
-            more = word.ids if place else word.first_ids
-            if len(ids) + len(more) > MAX_SPAN_TOKENS or any(map(word.span.overlaps, taken)):
-                break
-            if is_item and place and _parts_items(self.text, self.words[start + place - 1].span, word.span):
-                break
-            ids += more
-            span = Span(self.words[start].span.start, word.span.stop)
-            if self[word.span] not in _NEVER_LAST and any(map(str.isalnum, self[span])):
-                spans[len(ids)] = span
-        return Path(tuple(ids), spans)
+    @cached_property
+    def item_starts(self) -> list[int]:
+        """The words that a separator comes before."""
+        return [place for place, pair in enumerate(pairwise(self.words), 1) if _parts_items(self.text, *pair)]
 
 
 class Spans(Trie):
-    """A path begins at each word."""
+    """A path begins at each word, and is numbered as that is. It is read from the passage, and never built."""
 
     beam, most_rounds = BEAM, MAX_ROUNDS
 
@@ -105,39 +78,65 @@ class Spans(Trie):
         self, passage: Passage, end_ids: Ids, is_item: bool, can_be: Callable[[Span], bool], taken: Collection[Span]
     ) -> None:
         """An item of a list has no separator within it. No span overlaps `taken`."""
-        self.end_ids, self._passage, self._is_item, self._can_be, self._taken = end_ids, passage, is_item, can_be, taken
-        self._paths: dict[int, Path] = {}
+        self.end_ids, self._passage, self._can_be, words = end_ids, passage, can_be, passage.words
+        ranges = ((bisect_right(words, one.start, key=itemgetter(1)), bisect_left(words, (one.stop,))) for one in taken)
+        used = {place for first, stop in ranges for place in range(first, stop)}
+        self._barriers = sorted({*used, *(passage.item_starts if is_item else ()), len(words)})  # no path enters these
+        self._starts = [
+            place
+            for place, word in enumerate(words)
+            if passage.first_ids[place] and passage[word] not in _NEVER_FIRST and place not in used
+        ]
+        self._children: dict[tuple[int, int], dict[int, list[int]]] = {}
 
     def roots(self) -> list[list[int]]:
-        return [starts] if (starts := self._passage.starts(self._taken)) else []
+        return [self._starts] if self._starts else []
 
     def token(self, path: int, depth: int) -> int | None:
-        ids = self._path(path).ids if depth else self._passage.words[path].first_ids
-        return ids[depth] if depth < len(ids) else None
+        passage = self._passage
+        if depth >= MAX_SPAN_TOKENS or (place := self._place(path, depth)) >= self._stop(path):
+            return None
+        return first[depth] if depth < len(first := passage.first_ids[path]) else passage.ids[place]
+
+    def children(self, paths: Sequence[int], depth: int) -> dict[int, list[int]]:
+        """Kept, as each field asks the same, and a word may come thousands of times."""
+        if (key := (paths[0], depth)) not in self._children:
+            self._children[key] = super().children(paths, depth)
+        return self._children[key]
 
     def ending_at(self, paths: Sequence[int], depth: int) -> list[int]:
-        ended = (path for path in paths if depth and (span := self._path(path).spans.get(depth)) and self._can_be(span))
-        return [*islice(ended, MAX_REPEATS)]
+        return [*islice((path for path in paths[:MAX_TRIED] if self._span(path, depth)), MAX_REPEATS)]
 
     def trusted(self, depth: int) -> int:
         return depth and depth + FIRST_REACH - 1
 
     def places(self, value: Node) -> list[Span]:
         """Where the text has it."""
-        return [self._path(path).spans[len(value.ids)] for path in value.paths]
+        return [*filter(None, (self._span(path, len(value.ids)) for path in value.paths))]
 
+    @cached_property
     def sized(self) -> "SizedSpans":
-        [starts] = self.roots() or [[]]
-        ends = ((self._path(start), size) for start in starts for size in range(1, MAX_SIZED_TOKENS + 1))
-        whole = [
-            (path.ids[:size], span) for path, size in ends if (span := path.spans.get(size)) and self._can_be(span)
-        ]
-        return SizedSpans(tuple(ids for ids, _ in whole), tuple(span for _, span in whole))
+        ends = ((path, size) for path in self._starts for size in range(1, MAX_SIZED_TOKENS + 1))
+        whole = [(path, size, span) for path, size in ends if (span := self._span(path, size))]
+        answers = (tuple(cast(int, self.token(path, depth)) for depth in range(size)) for path, size, _ in whole)
+        return SizedSpans(tuple(answers), tuple(span for _, _, span in whole))
 
-    def _path(self, start: int) -> Path:
-        if start not in self._paths:
-            self._paths[start] = self._passage.path(start, self._taken, self._is_item)
-        return self._paths[start]
+    def _place(self, path: int, depth: int) -> int:
+        """In the passage's ids, counted from the end of the path's first word."""
+        return self._passage.offsets[path + 1] + depth - len(self._passage.first_ids[path])
+
+    def _stop(self, path: int) -> int:
+        return self._passage.offsets[self._barriers[bisect_right(self._barriers, path)]]
+
+    def _span(self, path: int, depth: int) -> Span | None:
+        """That so many of the path's tokens spell, if it can be a value."""
+        passage, place = self._passage, self._place(path, depth)
+        last = bisect_left(passage.offsets, place) - 1
+        if last < path or place > self._stop(path) or passage.offsets[last + 1] != place:
+            return None
+        span = Span(passage.words[path].start, passage.words[last].stop)
+        is_whole = passage[passage.words[last]] not in _NEVER_LAST and any(map(str.isalnum, passage[span]))
+        return span if is_whole and self._can_be(span) else None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple, cast
 
@@ -14,11 +14,11 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import log_complement, log_sum
 from lfm2_diffusion.decoding.params import DecodeParams
-from lfm2_diffusion.decoding.ranking import Ids, Listed, Node, Question, Ranking, Scorer, rank
+from lfm2_diffusion.decoding.ranking import Ids, Node, Question, Ranking, Scorer, rank
 from lfm2_diffusion.decoding.scheme import Scheme
-from lfm2_diffusion.tasks.calibration import Calibrated, Calibration, Prior, against
+from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
 from lfm2_diffusion.tasks.extract import assignment
-from lfm2_diffusion.tasks.extract.fields import Extracted, Item, WantedField
+from lfm2_diffusion.tasks.extract.fields import Extracted, Item, Scalar, WantedField
 from lfm2_diffusion.tasks.extract.spans import (
     BEAM,
     MAX_ROUNDS,
@@ -30,12 +30,9 @@ from lfm2_diffusion.tasks.extract.spans import (
     Value,
 )
 from lfm2_diffusion.tasks.extract.values import Converter
-from lfm2_diffusion.text.chat import clean
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
-CHECK_WEIGHT, CHECK_PASS, UNCHECKED = 0.5, 0.5, -1.2  # nats for each nat behind the best name; for the best; for none
-LEAST_CHECKED_ODDS, MAX_CHECKED = -1.3, 16
 MAX_ITEMS = 32  # of a list
 USUAL_GOING_ON = 0.7  # the probability of another item, where the model has not been asked for it
 
@@ -46,17 +43,8 @@ class Line(NamedTuple):
     field: WantedField
     listed: Question  # after the line's lead: null, and then any options
 
-
-class Check(NamedTuple):
-    """The question turned round: which field is this value? A model that copies too eagerly still knows that."""
-
-    before: Ids
-    after: Ids
-    names: Listed  # of the fields whose values are spans
-    tokenizer: Tokenizer
-
-    def question(self, value: str) -> Question:
-        return Question(self.names, (*self.before, *self.tokenizer.encode(clean(value))[:MAX_SPAN_TOKENS], *self.after))
+    def search(self, spans: Spans, lead: Ids) -> Question:
+        return Question(spans if self.listed.closing is None else spans.sized, lead, self.listed.closing, MARGIN)
 
 
 class Candidate(NamedTuple):
@@ -72,7 +60,6 @@ class Form:
 
     fields: Sequence[WantedField]  # in the caller's order
     lines: tuple[Line, ...]  # by name, so that the caller's order decides nothing
-    check: Check | None
     odds: float  # nats for a span against null
     longest: int  # tokens of a line
     end_ids: Ids  # each of them ends a line
@@ -95,14 +82,29 @@ class Reading(NamedTuple):
 @dataclass(frozen=True)
 class Extract(Calibrated[Extracted]):
     form: Form
+    text: str
+    locale: str | None
+    tokenizer: Tokenizer
+
+    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Extracted]:
+        """The text is taken apart only now, so a request of many texts holds few of them so."""
+        reader = Reader(self.form, Passage(self.text, self.tokenizer), Converter(self.text, self.locale))
+        result = yield from reader.read(scheme, canvas.params)
+        canvas.reveal(0, SampledToken(canvas.params.special.eos_token_id, 0.0))
+        return result
+
+
+@dataclass(frozen=True)
+class Reader:
+    form: Form
     passage: Passage
     converter: Converter
 
-    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Extracted]:
-        form, params = self.form, canvas.params
+    def read(self, scheme: Scheme, params: DecodeParams) -> Passes[Extracted]:
+        form, spans_of = self.form, cache(self._spans)  # fields of one type share their spans
         priors = yield from form.calibration.priors(scheme, params)
         scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
-        searches = [self._search(line, line.listed.lead) for line in copied]
+        searches = [line.search(spans_of(line.field.kind, line.field.is_list), line.listed.lead) for line in copied]
         rankings = yield from rank(scorer, [*(line.listed for line in form.lines), *searches])
         found = [*map(self._candidates, rankings[len(form.lines) :])]
 
@@ -116,8 +118,6 @@ class Extract(Calibrated[Extracted]):
             else:
                 eagerness = fmean(log_complement(one) - one for one in prior[0].by_text)
                 log_odds.append(self._by_span(found[len(log_odds)], nodes[0].score + eagerness - form.odds))
-        if form.check:
-            yield from self._check(scorer, form.check, priors[-1], log_odds)
         likeliest = [*map(self._likeliest, copied, assignment.probabilities(log_odds))]
         placed = self._placed([line.field for line in copied], [places for places, _ in likeliest])
         for line, candidates, value, (_, confidence) in zip(copied, found, placed, likeliest, strict=True):
@@ -126,14 +126,11 @@ class Extract(Calibrated[Extracted]):
                 first = max(candidates, key=lambda one: (any(map(value.span.overlaps, one.spans)), one.logprob))
                 confidence *= yield from self._add_items(scorer, params, line, first, values)
             readings[line.field] = _reading(values, confidence)
-        canvas.reveal(0, SampledToken(params.special.eos_token_id, 0.0))
         return _result({field: readings[field] for field in form.fields})
 
-    def _search(self, line: Line, lead: Ids, taken: Sequence[Span] = ()) -> Question:
-        field, closing = line.field, line.listed.closing
-        end_ids = self.form.end_ids + self.form.joining_ids * field.is_list
-        spans = Spans(self.passage, end_ids, field.is_list, partial(self.converter.can_be, field.kind), taken)
-        return Question(spans if closing is None else spans.sized(), lead, closing, MARGIN)
+    def _spans(self, kind: Scalar, is_list: bool, taken: Sequence[Span] = ()) -> Spans:
+        end_ids = self.form.end_ids + self.form.joining_ids * is_list
+        return Spans(self.passage, end_ids, is_list, partial(self.converter.can_be, kind), taken)
 
     def _candidates(self, ranking: Ranking) -> list[Candidate]:
         def goes_on(node: Node) -> float:
@@ -152,21 +149,6 @@ class Extract(Calibrated[Extracted]):
             for span in one.spans:
                 parts[self.converter.whole(span)].append(one.logprob - against - math.log(len(one.spans)))
         return {span: log_sum(own) for span, own in parts.items()}
-
-    def _check(
-        self, scorer: Scorer, check: Check, priors: Sequence[Prior], log_odds: Sequence[dict[Span, float]]
-    ) -> Passes[None]:
-        """Weighs each field's best two spans by how well the field's name follows them."""
-        best = [pair for own in log_odds for pair in sorted(((-odds, span) for span, odds in own.items()))[:2]]
-        likely = (self.passage[span] for cost, span in sorted(best) if -cost > LEAST_CHECKED_ODDS)
-        texts = [*dict.fromkeys(likely)][:MAX_CHECKED]
-        questions = [against(check.question(text), priors)._replace(margin=math.inf) for text in texts]
-        gains = [[node.score for node in ranking.by_path()] for ranking in (yield from rank(scorer, questions))]
-        by_text = dict(zip(texts, gains, strict=True))
-        for place, own in enumerate(log_odds):
-            for span in own:
-                row = by_text.get(self.passage[span])
-                own[span] += CHECK_PASS + CHECK_WEIGHT * (row[place] - max(row)) if row else UNCHECKED
 
     def _likeliest(self, line: Line, shares: Mapping[Span, float]) -> tuple[list[Value], float]:
         """The places of the likeliest value, and its probability. Null wins unless it and its variants have half."""
@@ -206,7 +188,8 @@ class Extract(Calibrated[Extracted]):
             lead += last.ids + self.form.separator_ids
             if len(lead) + MAX_SPAN_TOKENS > params.positions - len(params.prompt.ids):
                 return 0.0
-            [ranking] = yield from rank(scorer, [self._search(line, lead, [value.span for value in values])])
+            rest = self._spans(line.field.kind, True, [value.span for value in values])
+            [ranking] = yield from rank(scorer, [line.search(rest, lead)])
             found = self._candidates(ranking)
             mass = math.exp(log_sum(one.logprob for one in found))
             if (more := last.goes_on * mass / (last.goes_on * mass + 1 - last.goes_on + 1e-9)) <= 0.5:
