@@ -40,16 +40,17 @@ space: .venv/package
 		&& $(BIN)/hf upload '$(SPACE)' "$$tree" . --repo-type space --delete 'lfm2_diffusion/*' $(ARGS)
 
 .venv/torch: requirements.txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("This needs a Python from 3.11 to 3.14, which $(TORCH) is built for: name one, as in make run PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(PIP) --quiet --retries 1 --index-url $(TORCH_INDEX) $(TORCH) ||) $(PIP) $(TORCH)
+	$(if $(TORCH_INDEX),$(PIP) --quiet --no-deps --retries 1 --index-url $(TORCH_INDEX) $(TORCH) ||) $(PIP) --no-deps $(TORCH)
 	@touch $@
 
 .venv/package: .venv/torch pyproject.toml setup.py $(KERNELS)
-	$(PIP) --editable .
+	$(PIP) --requirement requirements.txt --editable .
 	@touch $@
 
 .venv/dev: .venv/torch pyproject.toml setup.py $(KERNELS)
-	$(PIP) --editable '.[dev]'
+	$(PIP) --requirement requirements.txt --editable '.[dev]'
 	@touch $@ .venv/package
 
 node_modules/.package-lock.json: package-lock.json

@@ -1,5 +1,6 @@
 """Builds the int8 kernels. Without GCC or clang, on x86-64 or 64-bit Arm, the package installs without them."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from setuptools import setup
 
 SOURCE = Path("lfm2_diffusion/backends/int8/native")
 FOLDER = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}.get(platform.machine())
+# python.org's macOS build would compile for two architectures, and the files of each fail on the other.
+os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 
 kernels = Pybind11Extension(
     "lfm2_diffusion.backends.int8._native",

@@ -5,11 +5,15 @@ The settings are the server's, read here and sent to each replica. LFM2_THREADS 
 
 import argparse
 import asyncio
+import atexit
 import math
 import os
+import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -90,6 +94,25 @@ def application(settings: Settings, min_replicas: int, max_replicas: int) -> ser
     return deployment(serve.ingress()(Replica)).bind(settings, threads)
 
 
+def start_ray() -> None:
+    """A cluster asks the clouds' metadata addresses where it runs, unless its home folder has a config file.
+
+    That is so even with usage statistics off. One that starts here gets a home of its own, and its replicas ours.
+    """
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if os.environ.get("RAY_ADDRESS", "local") != "local":
+        ray.init()
+        return
+    home, scratch = str(Path.home()), tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = scratch
+    try:
+        ray.init(include_dashboard=False, runtime_env={"env_vars": {"HOME": home}})
+    finally:
+        os.environ["HOME"] = home
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--min-replicas", type=int, default=1)
@@ -101,8 +124,7 @@ def main() -> None:
         settings = Settings.read()
     except SettingError as error:
         sys.exit(str(error))
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray.init(include_dashboard=False)
+    start_ray()
     serve.start(http_options={"host": settings.host, "port": settings.port})
     serve.run(application(settings, arguments.min_replicas, arguments.max_replicas), blocking=True)
 

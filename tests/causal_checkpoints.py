@@ -57,10 +57,11 @@ OWN_CONFIG = {
 }
 
 
-def write(folder, model_type, seed=0, **changes):
+def write(folder, model_type, seed=0, more_tokens=(), **changes):
     """Returns the model of `transformers` that has the folder's weights. `changes` are to its config."""
     is_llama = model_type == "llama"
     tokenizer = _byte_level(LLAMA3_TOKENS if is_llama else QWEN_TOKENS, thinks=model_type == "qwen3")
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in more_tokens])
     if is_llama:
         tokenizer.post_processor = processors.TemplateProcessing(
             "<|begin_of_text|> $A", special_tokens=[("<|begin_of_text|>", WORDS)]

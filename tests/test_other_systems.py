@@ -3,14 +3,16 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from lfm2_diffusion import load
+from lfm2_diffusion.backends import budget
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
 from lfm2_diffusion.cli import main
 from lfm2_diffusion.web import server
-from tests.serving import serve
+from tests.serving import ROOT, serve
 
 POSIX = ["fcntl", "grp", "gunicorn", "pty", "pwd", "readline", "resource", "termios", "tty"]
 needs_native = pytest.mark.skipif(usable_kernels() == ["torch"], reason="the native kernels are not built")
@@ -76,3 +78,16 @@ def test_on_macos_workers_find_their_proxies_in_the_environment(monkeypatch, giv
     server.spare_workers_the_proxy_lookup()
     expected = {name.lower(): value for name, value in given.items()} or {"no_proxy": "localhost"}
     assert os.environ == expected | {"HF_HUB_DISABLE_XET": "1"}
+
+
+def test_a_mac_compiles_for_its_own_architecture_and_counts_only_its_fast_cores(monkeypatch):
+    def sysctlbyname(name, count, *_):
+        count.contents.value = name == b"hw.perflevel0.logicalcpu"
+
+    monkeypatch.setattr(budget.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert budget.cpu_budget() == 1
+    code = "import os, platform, runpy, setuptools; platform.machine = lambda: 'arm64'; setuptools.setup = dict\n"
+    assert (
+        without([], f"{code}runpy.run_path({str(ROOT / 'setup.py')!r}); print(os.environ['ARCHFLAGS'])")
+        == "-arch arm64\n"
+    )

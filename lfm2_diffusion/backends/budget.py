@@ -16,7 +16,7 @@ def cpu_budget(root: Path = ROOT) -> float:
     """In CPUs: the least of the cgroup quotas, the affinity mask and `OMP_NUM_THREADS` (Ray's way to give a share)."""
     allowed_cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     outer_threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0]
-    limits = [allowed_cpus, _number(outer_threads), *map(_quota, _groups(root, "cpu"))]
+    limits = [allowed_cpus, _performance_cores(), _number(outer_threads), *map(_quota, _groups(root, "cpu"))]
     return min(limit for limit in limits if limit)
 
 
@@ -46,6 +46,16 @@ def throttling(root: Path = ROOT) -> tuple[int, float]:
     words = _read(min(limited)[1] / "cpu.stat").split() if limited else []
     stat = {name: _number(value) or 0 for name, value in zip(words[::2], words[1::2], strict=False)}
     return int(stat.get("nr_throttled", 0)), stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9
+
+
+def _performance_cores() -> int | None:
+    """On a Mac. Threads get equal shares of a pass, so one on an efficiency core would hold up the others."""
+    count, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).sysctlbyname(
+            b"hw.perflevel0.logicalcpu", ctypes.pointer(count), ctypes.pointer(size), None, 0
+        )
+    return count.value or None
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -30,6 +30,9 @@ def require_gpu() -> None:
         raise LoadError("The backend cuda needs a CUDA build of torch: install one, or set LFM2_BACKEND=int8.")
     if not torch.cuda.is_available():
         raise LoadError("The backend cuda found no GPU: give Docker --gpus all, or set LFM2_BACKEND=int8.")
+    torch.backends.cuda.enable_cudnn_sdp(
+        False
+    )  # it would plan again for each shape, and nearly every pass has a new one
 
 
 class GraphRecorder:

@@ -17,7 +17,7 @@ class SampledToken(NamedTuple):
     id: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (id, logprob): `logprob_token_ids`, then the likeliest
-    entropy: float = 0.0  # of the whole distribution, in nats, if it was asked for
+    entropy: float | None = None  # of the whole distribution, in nats, if it was asked for
 
 
 # Float32 [outputs, vocab_size], with suppressed ids at minus infinity. The native kernels give an array.

@@ -42,7 +42,7 @@ def sample_tokens(logits: Tensor, sampling: Sampling) -> list[SampledToken]:
         ids = _or_chosen(sampling.scored_ids, ids)
     likeliest = logits.topk(min(sampling.top_logprobs, logits.shape[1])).indices
     columns = torch.cat([ids[:, None], listed_ids.expand(len(logits), -1), likeliest], dim=1)
-    entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [0.0] * len(logits)
+    entropies = torch.special.entr(logprobs.exp()).sum(-1).tolist() if sampling.entropy else [None] * len(logits)
     rows = zip(columns.tolist(), logprobs.gather(1, columns).tolist(), entropies, strict=True)
     return [
         SampledToken(row[0], values[0], tuple(zip(row[1:], values[1:], strict=True)), entropy)

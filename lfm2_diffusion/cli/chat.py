@@ -16,6 +16,7 @@ from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.text.chat import Message
+from lfm2_diffusion.text.detokenizer import stripped
 
 
 def run(settings: Settings, arguments: Namespace) -> None:
@@ -29,7 +30,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
     if prompt is None:
         _converse(engine, options, history)
     else:
-        _answer(engine, options, [*history, Message(role="user", content=prompt)])
+        _answer(engine, options, [*history, Message(role="user", content=stripped(prompt))])
 
 
 def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
@@ -41,7 +42,7 @@ def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
             if not (typed := input("> ")).strip():
                 continue
             try:
-                question = Message(role="user", content=checked(typed))
+                question = Message(role="user", content=stripped(checked(typed)))
                 history += [question, Message(role="assistant", content=_answer(engine, options, [*history, question]))]
             except RequestError as error:
                 print(error, file=sys.stderr)

@@ -42,7 +42,7 @@ def run(settings: Settings, arguments: Namespace) -> None:
     if not arguments.base.strip():
         raise SettingError("BASE is empty: name a preset, a Hub id or a folder.")
     settings = settings.model_copy(update={"model": arguments.base.strip()})
-    defaults = Defaults(Request(), checked(arguments.system) if arguments.system else None)
+    defaults = Defaults(Request(reasoning_effort="none"), checked(arguments.system) if arguments.system else None)
     try:
         path = arguments.prompts
         rows = _rows(path, arguments.column, arguments.answers, defaults) if path else []

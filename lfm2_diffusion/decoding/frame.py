@@ -15,6 +15,7 @@ R = TypeVar("R", covariant=True, default=object)  # what a task returns
 class Decision(NamedTuple):
     tool: str | None  # None for a plain answer
     prompt_tokens: int  # of the prompt that is answered
+    thought_tokens: int = 0  # that were written before the choice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Frame(Generic[R]):
 
     text: str  # the answer as far as it is settled: it only grows, and is whole in the last frame
     completion_tokens: int  # this many slots at the start of the canvas are final, and their tokens begin `text`
+    reasoning: str = ""  # a thought before the answer, as far as it is settled
+    reasoning_tokens: int = 0  # so many of those slots hold it and its tags, and are no part of `text`
     finish_reason: FinishReason | None  # set in the last frame alone
     cached_tokens: int = 0  # of the prompt, which prefix caching supplied
     predicted_tokens: int = 0  # of the request's `prediction`, which the answer followed

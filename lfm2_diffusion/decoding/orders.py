@@ -19,7 +19,7 @@ class Guess(NamedTuple):
     @classmethod
     def of(cls, slot: int, sample: SampledToken, likeliest: Sequence[tuple[int, float]]) -> "Guess":
         best, second, *_ = *(math.exp(logprob) for _, logprob in likeliest[:2]), 0.0, 0.0
-        return cls(slot, sample.id, math.exp(sample.logprob), best - second, sample.entropy)
+        return cls(slot, sample.id, math.exp(sample.logprob), best - second, sample.entropy or 0.0)
 
 
 OrderName = Literal["confidence", "left_to_right", "entropy", "margin", "random"]

@@ -46,5 +46,9 @@ class Plan(DecodeParams, Generic[R]):
     def with_seed(self, seed: int) -> Self:
         return replace(self, sampling=replace(self.sampling, seed=seed))
 
+    def following(self, earlier: DecodeParams) -> Self:
+        """To take over from that, whose seed and salt were set after it was planned."""
+        return self.with_seed(earlier.sampling.seed).with_salt(earlier.prompt.cache_salt)
+
     def with_salt(self, cache_salt: str) -> Self:
         return replace(self, prompt=replace(self.prompt, cache_salt=cache_salt))

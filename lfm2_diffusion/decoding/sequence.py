@@ -24,6 +24,7 @@ class DecodeState:
         self._scheme, self._tokenizer, self._traits = scheme, tokenizer, traits
         self._result: object = None
         self._decision: Decision | None = None
+        self._reasoning = ""  # of a task that has handed over
         self._prompt_logprobs: tuple[SampledToken, ...] = ()
         self._block = range(0)  # of the last pass: the canvas already has the next one's
         self._begin(plan.task, plan)
@@ -49,6 +50,7 @@ class DecodeState:
         except StopIteration as ended:
             if isinstance(ended.value, Handover):
                 task, params, self._decision = ended.value
+                self._reasoning = self._reasoning or self._detokenize(stopping, is_running=True).reasoning
                 self._begin(task, params)
                 return
             self.waiting, self._result, stopping = None, ended.value, replace(stopping, when_full=True)
@@ -95,6 +97,8 @@ class DecodeState:
             samples=tuple(canvas.samples),
             text=answer.text,
             completion_tokens=answer.completion_tokens,
+            reasoning=self._reasoning or answer.reasoning,
+            reasoning_tokens=answer.reasoning_tokens,
             finish_reason=answer.finish_reason,
             cached_tokens=cached_tokens,
             predicted_tokens=sum(slot < answer.completion_tokens for slot in canvas.predicted),

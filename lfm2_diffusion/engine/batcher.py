@@ -12,7 +12,7 @@ from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.load import Load
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.decoding.sequence import DecodeState
-from lfm2_diffusion.engine.kv_cache import KVCacheManager, KVSlot, common_prompt
+from lfm2_diffusion.engine.kv_cache import KVCacheManager, KVSlot, common_length, common_prompt
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
@@ -134,6 +134,9 @@ class Batcher:
         while sequence.pass_ is None:
             if (pass_ := sequence.state.waiting) is None:
                 return True
+            prompt = sequence.plan.prompt
+            if not pass_.start and common_length(pass_.ids, prompt.ids) >= min(prompt.common, len(pass_.ids)) > 0:
+                self.kv_cache.catch_up(sequence.kv_slot)  # its task may have run another prompt over the examples
             held = sequence.kv_slot.held_rows(pass_, self._traits.exact_rows)
             sequence.cached_tokens += max(
                 min(pass_.start + held, len(sequence.plan.prompt.ids)) - max(pass_.start, sequence.num_computed_tokens),

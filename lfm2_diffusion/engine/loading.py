@@ -216,15 +216,16 @@ class Loader:
         return self._int8(checkpoint, stored.weights), stored.fidelity
 
     def _stored(self, checkpoint: Checkpoint) -> Stored:
-        cache, chats = WarmCache(self.cache_dir, checkpoint), chats_for(self.cpus)
-        if stored := cache.load(chats):
-            return stored
-        stored = self._quantize(checkpoint, chats)
-        try:
-            cache.save(stored, chats)
-        except OSError as error:
-            self.on_unwritable(self.cache_dir, error)
-        return cache.load(chats) or stored  # mapped, they are shared between processes
+        base = self._stored(checkpoint.base).weights if checkpoint.base else None
+        cache, chats = WarmCache(self.cache_dir, checkpoint, base), chats_for(self.cpus)
+        if not (stored := cache.load(chats)):
+            stored = self._quantize(checkpoint, chats, base)
+            try:
+                cache.save(replace(stored, weights=stored.weights._replace(matrices={})) if base else stored, chats)
+            except OSError as error:
+                self.on_unwritable(self.cache_dir, error)
+            stored = cache.load(chats) or stored  # mapped, they are shared between processes
+        return replace(stored, weights=stored.weights._replace(matrices=base.matrices)) if base else stored
 
     def _cache_agreement(self, model: Model, planner: Planner, backend: Backend) -> Agreement | None:
         """Measured once on each backend, as the model writes on it."""
@@ -242,12 +243,13 @@ class Loader:
             self.on_unwritable(self.cache_dir, error)
         return agreement
 
-    def _quantize(self, checkpoint: Checkpoint, chats: int) -> Stored:
-        self._tell("calibrating", 0.0)
+    def _quantize(self, checkpoint: Checkpoint, chats: int, base: Int8Weights | None) -> Stored:
+        if not base:
+            self._tell("calibrating", 0.0)
         self.start_torch()
         from lfm2_diffusion.quantization.calibration import calibrate
 
-        calibration = calibrate(checkpoint, chats, lambda fraction: self._tell("calibrating", fraction))
+        calibration = calibrate(checkpoint, chats, lambda fraction: self._tell("calibrating", fraction), base)
         self._tell("checking")
         stored = Stored(calibration.weights, calibration.check(self._int8(checkpoint, calibration.weights)))
         del calibration

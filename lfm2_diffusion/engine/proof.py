@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.request.prompt import Chat
 from lfm2_diffusion.request.request import Request
 
 KNOWN = {
@@ -43,4 +42,4 @@ def own_answer(engine: Engine, request: Request) -> Frame:
     planner = replace(
         engine.planner, default_mode=engine.config.scheme.modes[0], max_prompt_tokens=engine.config.max_model_len
     )
-    return deque(engine.run(planner.plan(request, Chat({"enable_thinking": False}))), maxlen=1).pop()
+    return deque(engine.run(planner.plan(request.model_copy(update={"reasoning_effort": "none"}))), maxlen=1).pop()

@@ -6,7 +6,8 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lfm2_diffusion.backends.budget import release_memory
@@ -41,6 +42,7 @@ class Scheduler:
         self._changed = threading.Condition()
         self._line: list[Job] = []  # waiting or being written
         self._open: set[Job] = set()  # the line, and finished jobs that are still being read
+        self._planning: list[str] = []  # the visitors of requests that are being planned
         self._sequences: dict[Sequence, tuple[Job, int]] = {}  # the model's thread alone changes it
         self._pool_full = False
         self._closed: ServiceError | None = None
@@ -57,7 +59,7 @@ class Scheduler:
 
     @property
     def open_jobs(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self._planning)
 
     def check(self) -> None:
         """Raises `ServiceError` if the model takes no work."""
@@ -67,19 +69,32 @@ class Scheduler:
         if began is not None and time.monotonic() - began > self._settings.stall_seconds:
             raise ServiceError("unavailable", "The model has stopped responding.")
 
+    @contextmanager
+    def planning(self, visitor: str, allowance: int) -> Iterator[None]:
+        """Meanwhile a request counts as open, though it is no job yet."""
+        with self._changed:
+            self._check_room(visitor, allowance)
+            self._planning.append(visitor)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._planning.remove(visitor)
+
+    def _check_room(self, visitor: str, allowance: int, is_full: bool = False) -> None:
+        retry_seconds = min(math.ceil(self._usual_seconds), 60)
+        if is_full or self.open_jobs >= most_open_jobs(self._settings):
+            raise ServiceError("overloaded", "The queue is full.", retry_seconds)
+        if sum(job.visitor == visitor for job in self._open) + self._planning.count(visitor) >= allowance:
+            raise ServiceError("overloaded", "Too many requests from your address are open.", retry_seconds)
+
     def submit(
         self, plans: list[Plan], *, visitor: str, allowance: int, gone: Callable[[], bool], every_frame: bool = True
     ) -> Job:
         """Queues a job, which the caller must `release`. `gone` is asked before each step and must not block."""
         with self._changed:
             self.check()
-            retry_seconds = min(math.ceil(self._usual_seconds), 60)
-            if self.waiting - self._room() >= self._settings.queue_size or len(self._open) >= most_open_jobs(
-                self._settings
-            ):
-                raise ServiceError("overloaded", "The queue is full.", retry_seconds)
-            if sum(job.visitor == visitor for job in self._open) >= allowance:
-                raise ServiceError("overloaded", "Too many requests from your address are open.", retry_seconds)
+            self._check_room(visitor, allowance, self.waiting - self._room() >= self._settings.queue_size)
             job = Job(plans, visitor, gone, self._settings.deadline_seconds, every_frame)
             self._line.append(job)
             self._open.add(job)

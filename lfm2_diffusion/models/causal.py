@@ -82,9 +82,14 @@ def read(kind: type[llama.LlamaConfig], source: Source) -> Checkpoint:
         max_model_len=hf_config.max_position_embeddings,
     )
     layers = llama.network(hf_config, "model.", "lm_head.weight", vocab_size)
-    config = _with_thoughts(config, thought) if (thought := _empty_thought(chat, tokenizer)) else config
-    config = _with_denoiser(config, converted, source.conversion) if converted and source.conversion else config
-    return Checkpoint.of(source, config, tokenizer, chat, layers, source.conversion)
+    config = _with_thoughts(config, thought, source) if (thought := _empty_thought(chat, tokenizer)) else config
+    if not (converted and source.conversion):
+        return Checkpoint.of(source, config, tokenizer, chat, layers)
+    name = Path(source.origin).name if Path(source.origin).is_absolute() else source.origin
+    plain = replace(source, conversion=None), replace(config, name=name), tokenizer, source.chat_template(tokenizer)
+    config = _with_denoiser(config, converted, source.conversion)
+    checkpoint = Checkpoint.of(source, config, tokenizer, chat, layers, source.conversion)
+    return replace(checkpoint, base=Checkpoint.of(*plain, layers))
 
 
 def _turn_end(chat: ChatTemplate, tokenizer: Tokenizer) -> int | None:
@@ -109,11 +114,12 @@ def _empty_thought(chat: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
     return []
 
 
-def _with_thoughts(config: ModelConfig, empty_thought: list[int]) -> ModelConfig:
+def _with_thoughts(config: ModelConfig, empty_thought: list[int], source: Source) -> ModelConfig:
     """A thought takes hundreds of tokens before the answer begins."""
     return replace(
         config,
         thinks=True,
+        thinking_defaults=source.sampling(),
         empty_thought_ids=tuple(empty_thought),
         max_tokens=min(1024, config.max_model_len // 2),
         open_ended_tokens=min(2048, config.max_model_len // 2),

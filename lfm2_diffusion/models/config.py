@@ -1,5 +1,6 @@
 """What a model can do and its defaults, as data. Nothing outside its family's file tests a model's name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lfm2_diffusion.decoding.orders import OrderName
@@ -32,6 +33,7 @@ class ModelConfig:
     # Follows a chat's prompt, or the model would write it as its answer's start.
     empty_thought_ids: tuple[int, ...] = ()
     thinks: bool = False  # by default, wherever an answer has room for a thought
+    thinking_defaults: Mapping[str, float] = field(default_factory=dict)  # for sampling: a greedy thought tends to loop
     closing_ids: tuple[int, ...] = ()  # what follows a finished answer
     tidy: bool = False  # drop an echoed "Answer" and a trailing ellipsis
 

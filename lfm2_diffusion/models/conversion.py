@@ -3,11 +3,13 @@
 Users keep these files, so every later release must read format 1.
 """
 
+import logging
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Final, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models.config import FillExample, ModelConfig
@@ -20,6 +22,8 @@ NO_CHAT = "This model has no chat format, until `lfm2-diffusion convert MODEL OU
 
 
 class _Version(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     format: PositiveInt
 
 
@@ -55,6 +59,15 @@ class Conversion(BaseModel):
 
     @classmethod
     def of(cls, folder: Path) -> "Conversion":
-        if (version := read_config(folder / FILE, _Version).format) > FORMAT:
-            raise LoadError(f"The model's {FILE} has format {version}, which a later release wrote: upgrade.")
+        if (stated := read_config(folder / FILE, _Version)).format > FORMAT:
+            raise LoadError(f"The model's {FILE} has format {stated.format}, which a later release wrote: upgrade.")
+        for key in sorted((stated.model_extra or {}).keys() - cls.model_fields.keys()):
+            _warn_unknown(folder, key)
         return read_config(folder / FILE, cls)
+
+
+@cache
+def _warn_unknown(folder: Path, key: str) -> None:
+    """Once, though the file is read several times."""
+    known = ", ".join(Conversion.model_fields)
+    logging.getLogger(__name__).warning("The %s of %s has %r, which is none of %s.", FILE, folder.name, key, known)

@@ -2,10 +2,12 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import (
     HfApi,
@@ -31,6 +33,7 @@ USUAL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
@@ -40,8 +43,11 @@ LICENCES = ["LICENSE*"]  # they come with any download, but no model lacks anyth
 # The total grows as files begin. Below this it is only that of the small ones, and its share would mislead.
 LEAST_TOTAL_BYTES = 40 << 20
 SILENT_SECONDS = 20.0
+PASSING, RETRY_SECONDS, LONGEST_WAIT_SECONDS = (429, 500, 502, 503, 504), (1, 2, 4), 60
 OFFLINE_SWITCHES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")  # the library heeds both
 CANNOT_SAVE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+
+Answer = TypeVar("Answer")
 
 
 class Unavailable(LoadError):
@@ -64,15 +70,14 @@ def listing(repo: str, commit: str) -> dict[str, int]:
     try:
         entries = get_cached_repo_tree(repo, revision=commit)
     except errors.CachedRepoTreeNotFoundError:  # as when another program has fetched single files
-        with _asking(repo, commit):
-            tree = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
-            entries = [entry for entry in tree if isinstance(entry, RepoFile)]
+        tree = _ask(repo, commit, lambda: [*HfApi().list_repo_tree(repo, revision=commit, recursive=True)])
+        entries = [entry for entry in tree if isinstance(entry, RepoFile)]
         download(repo, commit, CONFIGS, lambda _: None)  # only a download has the library keep it
     return {entry.path: entry.size for entry in entries}
 
 
 def download(repo: str, revision: str | None, files: list[str], report: Callable[[float], None]) -> Path:
-    partial_files = PartialFiles(repo)
+    partial_files, highest = PartialFiles(repo), 0.0
 
     class Bar(tqdm):  # type: ignore[type-arg]
         """Reports the share of the bytes, and draws nothing."""
@@ -87,21 +92,22 @@ def download(repo: str, revision: str | None, files: list[str], report: Callable
             partial_files.claim()
 
         def update(self, n: float | None = 1) -> None:
+            """Under Xet two bars count bytes, as they arrive and as they are written."""
+            nonlocal highest
             self.n += n or 0
             if self._counts_bytes and self.total and self.total > LEAST_TOTAL_BYTES:
-                report(min(self.n / self.total, 1.0))
+                report(highest := max(highest, min(self.n / self.total, 1.0)))
 
     partial_files.clear()
     try:
-        with _asking(repo, revision):
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=Bar))
+        fetch = partial(snapshot_download, repo, revision=revision, allow_patterns=files, tqdm_class=Bar)
+        return Path(_ask(repo, revision, fetch))
     finally:
         partial_files.clear()
 
 
-@contextmanager
-def _asking(repo: str, revision: str | None) -> Iterator[None]:
-    """The library's calls to the Hub's API have no timeout, so each request is given one."""
+def _ask(repo: str, revision: str | None, call: Callable[[], Answer]) -> Answer:
+    """The library's calls to the Hub's API have no timeout and no second try, so they are given both."""
 
     def limit_wait(request: Any) -> None:
         waits = request.extensions["timeout"]
@@ -110,13 +116,25 @@ def _asking(repo: str, revision: str | None) -> Iterator[None]:
     hooks = get_session().event_hooks["request"]
     hooks.append(limit_wait)
     try:
-        yield
+        for usual in RETRY_SECONDS:
+            try:
+                return call()
+            except Exception as error:
+                if not (answer := _answer_in(error)) or answer.response.status_code not in PASSING:
+                    raise
+                asked = answer.response.headers.get("Retry-After", "")
+                time.sleep(min(int(asked), LONGEST_WAIT_SECONDS) if asked.isdecimal() else usual)
+        return call()
     except errors.HFValidationError as error:
         raise LoadError(f"{repo!r} is no preset, folder or Hub id: see `lfm2-diffusion models`.") from error
     except Exception as error:  # the library, its HTTP client and its transfer backend share no base class
         raise _explain(repo, revision, error) from error
     finally:
         hooks.remove(limit_wait)
+
+
+def _answer_in(error: BaseException) -> errors.HfHubHTTPError | None:
+    return next((link for link in (error, error.__cause__) if isinstance(link, errors.HfHubHTTPError)), None)
 
 
 def _explain(repo: str, revision: str | None, error: BaseException) -> LoadError:
@@ -127,8 +145,7 @@ def _explain(repo: str, revision: str | None, error: BaseException) -> LoadError
     if is_offline_mode():
         switch = next((name for name in OFFLINE_SWITCHES if os.environ.get(name)), OFFLINE_SWITCHES[0])
         return Unavailable(f"{switch} keeps {repo} from being fetched", "unset it, or name a local folder")
-    answer = next((link for link in (error, error.__cause__) if isinstance(link, errors.HfHubHTTPError)), None)
-    if answer is None:
+    if (answer := _answer_in(error)) is None:
         return Unavailable(f"The Hub cannot be reached to fetch {repo}", "check the network, or name a local folder")
     status = answer.response.status_code
     if isinstance(answer, errors.GatedRepoError) or status == 403:

@@ -76,6 +76,8 @@ class Lora:
     def factors(self, part: str) -> tuple["Tensor", "Tensor"]:
         """In float32: `up` with its scale, and `down`."""
         up, down = (self._files.tensor(f"{self._stems[part]}{letter}.weight").float() for letter in "BA")
+        if not (up.isfinite().all() and down.isfinite().all()):
+            raise LoadError(f"The adapter has numbers that are not finite, for {part}: fetch or train it again.")
         return up * self.scales[part], down
 
 

@@ -48,6 +48,7 @@ class Checkpoint(Model):
     source: Source
     network: Network
     weights: CheckpointWeights
+    base: "Checkpoint | None" = None  # of a converted causal model: the two share their int8 weights
 
     @classmethod
     def of(

@@ -20,6 +20,7 @@ Weigh = Callable[[str, float], None]
 WEIGHTS = "model*.safetensors"
 PATH_STARTS = ("/", ".", "~")  # no Hub id begins so
 BASE_KEY = "base_model_name_or_path"
+NO_GGUF = "GGUF files are not read: name the model that this one was made from, which has safetensors."
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 class _Kind(BaseModel):
     model_type: str
     dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    quantization_config: dict[str, object] | None = None
 
 
 def open_model(
@@ -114,6 +116,8 @@ class _Finder:
             logger.warning("%s, so its cached files are used, though they may not be all of it.", error.cause)
             return folder
 
+        if fnmatch.filter(sizes, "*.gguf") and not fnmatch.filter(sizes, "*.safetensors"):
+            raise LoadError(NO_GGUF)
         if _missing(folder, sizes, hub.CONFIGS):
             hub.download(repo, folder.name, hub.CONFIGS, lambda _: None)
         files = self._files(folder)
@@ -134,8 +138,15 @@ class _Finder:
         return [*hub.USUAL_FILES, *(() if is_adapter else self._family(folder).more_files)]
 
     def _family(self, folder: Path) -> Architecture:
-        kind = read_config(folder / "config.json", _Kind).model_type
-        if not (family := family_of(kind)):
+        if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
+            raise LoadError(NO_GGUF)
+        stated = read_config(folder / "config.json", _Kind)
+        if method := (stated.quantization_config or {}).get("quant_method"):
+            raise LoadError(
+                f"Its weights are quantised with {method}, and only float ones are read: name the unquantised model, "
+                f"which for an adapter is {BASE_KEY} in its {lora.CONFIG}."
+            )
+        if not (family := family_of(kind := stated.model_type)):
             raise LoadError(f"A model of type {kind!r} is none that we run: choose one of {', '.join(MODEL_TYPES)}.")
         if self.use == "convert" and not family.converts:
             raise LoadError(

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import tokenizers
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.fields import NullIsDefault
@@ -51,6 +51,15 @@ class Ends(NullIsDefault):
         return self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
 
 
+class Generation(Ends):
+    """What `transformers` has where the file is silent."""
+
+    do_sample: bool = False
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: NonNegativeInt = 50
+
+
 @dataclass(frozen=True)
 class Source:
     folder: Path  # of the config and the weights
@@ -80,14 +89,15 @@ class Source:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.tokenizer_library())
 
-    def template(self) -> str:
+    def template(self, name: str = "default") -> str:
         """From either place where `transformers` looks. Empty if there is none."""
-        template, own_file = self.tokenizer_config.chat_template, self.file("chat_template.jinja")
+        template, is_default = self.tokenizer_config.chat_template, name == "default"
+        own_file = self.file("chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja")
         if own_file.exists():
             return own_file.read_text(encoding="utf-8-sig", errors="replace")
         if isinstance(template, list):
-            return next((named.template for named in template if named.name == "default"), "")
-        return template
+            return next((named.template for named in template if named.name == name), "")
+        return template * is_default
 
     def chat_template(
         self, tokenizer: Tokenizer, default_system: str | None = None, fallback: str = ""
@@ -97,7 +107,15 @@ class Source:
                 "The model has no chat template, in chat_template.jinja or tokenizer_config.json: fetch that file, "
                 "or if this is a base model, choose its chat or instruct version."
             )
-        return ChatTemplate(tokenizer, template, self.tokenizer_config.spellings, default_system)
+        return ChatTemplate(
+            tokenizer, template, self.tokenizer_config.spellings, default_system, self.template("tool_use")
+        )
+
+    def sampling(self) -> dict[str, float]:
+        """As generation_config.json asks for it, by the request's names."""
+        path = self.file("generation_config.json")
+        stated = read_config(path, Generation) if path.exists() else None
+        return stated.model_dump(include={"temperature", "top_p", "top_k"}) if stated and stated.do_sample else {}
 
     def eos_token_ids(self, known: Collection[int | None], vocab_size: int) -> tuple[int, ...]:
         """`known`, and then those of generation_config.json."""

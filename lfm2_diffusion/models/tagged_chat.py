@@ -1,5 +1,6 @@
 """The chat format and the defaults of the encoders that have learnt to chat: turns in tags, and padding after them."""
 
+import re
 from typing import NamedTuple, Self
 
 from lfm2_diffusion.decoding.denoiser import Denoiser
@@ -12,6 +13,7 @@ from lfm2_diffusion.text.chat import ChatTemplate
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 MARKERS = ("[/Answer]", "[Question]", "[SYS]")
+TAGS = re.compile(r"\[/?(?:Question|Answer|SYS)\]")
 # The states of the words before a block change as it fills. The reach bounds what a long prompt costs.
 REFRESH_PASSES, REFRESH_REACH = 3, 96
 TEMPLATE = (
@@ -90,4 +92,5 @@ def _chat_template(
         closing = closing.partition("[Answer]")[0]
         if first_ids != [controls.start_id]:  # the released one leaves that to the tokenizer
             chat = ChatTemplate(tokenizer, "{{ bos_token }}" + template, spellings, system)
+        chat.plain_tags = TAGS
     return chat, closing

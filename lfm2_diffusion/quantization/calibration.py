@@ -33,10 +33,19 @@ class Calibration:
         return comparison.result()
 
 
-def calibrate(checkpoint: Checkpoint, chat_count: int, report: Callable[[float], None]) -> Calibration:
+def calibrate(
+    checkpoint: Checkpoint, chat_count: int, report: Callable[[float], None], base: Int8Weights | None = None
+) -> Calibration:
+    """With the weights of a `base`, only the adapters are left to round."""
     chats = read_chats()
-    seen = [sample(checkpoint, chat, outputs=False) for chat in chats.calibration[:chat_count]]
     held_out = [sample(checkpoint, chat) for chat in chats.held_out[: max(chat_count // 3, 1)]]
+    if base:
+        adapters = {
+            linear.name: quantize_adapter(*checkpoint.weights.low_rank(linear), base.matrices[linear.name], linear)
+            for linear in filter(checkpoint.weights.adapts, checkpoint.network.linears)
+        }
+        return Calibration(Int8Weights(base.matrices, adapters), held_out, float_logits(checkpoint, held_out))
+    seen = [sample(checkpoint, chat, outputs=False) for chat in chats.calibration[:chat_count]]
     positions = torch.tensor([pass_.start + row for one in seen for pass_ in one for row in range(len(pass_.ids))])
     # A sequence's first token has huge activations of its own kind, which would spoil the scales for all others.
     usual, first = positions.nonzero()[:, 0], (positions == 0).nonzero()[:, 0]

@@ -8,8 +8,8 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 from pydantic import BaseModel
 from safetensors import SafetensorError
@@ -27,10 +28,10 @@ from lfm2_diffusion.models.model import Model
 from lfm2_diffusion.models.safetensors_map import TYPES, map_arrays
 from lfm2_diffusion.quantization.fidelity import Agreement, Fidelity
 
-FORMAT = 8  # raise it with any change to the quantisation, to what is measured or to these files' contents
+FORMAT = 9  # raise it with any change to the quantisation, to what is measured or to these files' contents
 ALIGNMENT = 64
 HASHED_BYTES = 32 << 20  # a larger file is known by its hash on the Hub, or else by its size and time
-ABANDONED_SECONDS = 3600
+LOCK = ".lock"
 
 _TYPE_NAMES = {np.dtype(kind): name for name, kind in TYPES.items()}
 
@@ -62,8 +63,11 @@ def default_folder() -> Path:
 class WarmCache:
     """The files for a model in one place. When the model changes there, they are replaced."""
 
-    def __init__(self, folder: Path, model: Model) -> None:
-        self._key = _digest([f"{FORMAT} {PANEL} {GROUP}", *map(_identity, model.files)])
+    def __init__(self, folder: Path, model: Model, base: Int8Weights | None = None) -> None:
+        """With the weights of a `base`, it keeps only the adapters that were rounded for those."""
+        _sweep(folder.expanduser())
+        smoothing = base and _checksum({name: one.multipliers for name, one in sorted(base.matrices.items())})
+        self._key = _digest([f"{FORMAT} {PANEL} {GROUP} {smoothing}", *map(_identity, model.files)])
         name = re.sub(r"[^\w.+-]+", "--", model.config.name, flags=re.ASCII)[-100:]
         places = sorted({str(path.parent.resolve()) for path in model.files})  # the base's, and its adapters'
         self.path = folder.expanduser() / f"{name}-{_digest(places)[:8]}.safetensors"
@@ -122,14 +126,18 @@ class WarmCache:
 def _replacing(path: Path) -> Iterator[Path]:
     """Gives a place to write to. The file appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob("*.partial/*"):  # by starts that were killed
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
-                left.unlink()
-                left.parent.rmdir()
-    with tempfile.TemporaryDirectory(suffix=".partial", dir=path.parent) as scratch:
+    with FileLock(path.parent / LOCK), tempfile.TemporaryDirectory(suffix=".partial", dir=path.parent) as scratch:
         yield Path(scratch, path.name)
         Path(scratch, path.name).replace(path)
+
+
+def _sweep(folder: Path) -> None:
+    """What a killed start has left. One that is still writing holds the lock."""
+    with suppress(OSError):
+        if left := [*folder.glob("*.partial")]:
+            with FileLock(folder / LOCK, timeout=0):
+                for scratch in left:
+                    shutil.rmtree(scratch)
 
 
 def _write_aligned(path: Path, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:

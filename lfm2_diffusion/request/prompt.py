@@ -8,9 +8,12 @@ from lfm2_diffusion.decoding.params import EncodedPrompt
 from lfm2_diffusion.errors import PromptTooLong, RequestError
 from lfm2_diffusion.models.config import ModelConfig
 from lfm2_diffusion.request.checks import check_ids, cleaned, encode, refuse_huge
-from lfm2_diffusion.request.request import Request
+from lfm2_diffusion.request.request import Options, Request
 from lfm2_diffusion.text.chat import ChatTemplate, Message, Turn
+from lfm2_diffusion.text.detokenizer import stripped
 from lfm2_diffusion.text.tokenizer import Tokenizer
+
+THINKING = "enable_thinking"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,11 @@ class Chat(Prompt):
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
     tool_turns: tuple[Turn, ...] = ()  # the messages with calls and results as such, for a template that takes tools
 
+    def thinks(self, config: ModelConfig, request: Options) -> bool:
+        """If the answer has room for that."""
+        by_effort = request.reasoning_effort != "none" if request.reasoning_effort else config.thinks
+        return bool(self.chat_template_kwargs.get(THINKING, by_effort))
+
 
 @dataclass(frozen=True)
 class Raw(Prompt):
@@ -33,14 +41,6 @@ class Raw(Prompt):
 
     content: str | tuple[int, ...]
     add_special_tokens: bool = True  # before text, if the tokenizer has a start token
-
-
-class Offer(NamedTuple):
-    """Tools for a template that takes them. The prompt ends within a call of one, or else within a plain answer."""
-
-    tools: list[dict[str, object]]
-    called: str | None = None
-    tokens: int | None = None  # the length that the prompt is cut to
 
 
 class Framing(NamedTuple):
@@ -53,7 +53,7 @@ class Framing(NamedTuple):
     prefill: str = ""  # the start of the assistant's turn
     is_bare: bool = False  # the caller lays out the whole turn, so no empty thought goes before it
     is_direct: bool = False  # the answer's form leaves no room for a thought
-    offer: Offer | None = None
+    opening: str = ""  # of a call, in the template's own text
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ class PromptEncoder:
                 "continue_final_message", "continue_final_message needs a last message of the assistant's."
             )
         if isinstance(prompt, Chat):
-            ids = self._chat_ids(
-                self._turns(messages, prompt, framing), prompt, framing, request.continue_final_message
-            )
+            ids = self._chat_ids(self._turns(messages, prompt, framing), prompt, framing, request)
         else:
             ids = self._raw_ids(prompt)
         if not ids:
@@ -94,41 +92,43 @@ class PromptEncoder:
         )
 
     def messages(self, request: Request, default: str = "") -> tuple[Message, ...]:
-        """The request's messages, cleaned and stripped."""
+        """The request's messages, cleaned. A `prompt` is stripped too, but for an indent."""
         if request.prompt is not None and request.messages is not None:
             raise RequestError("prompt", "Give prompt or messages, not both.")
-        asked = (request.prompt or "").strip() or default
-        given = request.messages or (Message(role="user", content=asked),)
-        refuse_huge("prompt", sum(len(message.content.strip()) for message in given), self.max_prompt_tokens)
+        given = request.messages or (Message(role="user", content=stripped(request.prompt or "") or default),)
+        refuse_huge("prompt", sum(len(message.content) for message in given), self.max_prompt_tokens)
         field = "prompt" if request.messages is None else "messages"
-        messages = [Message(role=message.role, content=cleaned(field, message.content).strip()) for message in given]
-        if request.continue_final_message:  # how it ends tells the model how to go on
-            refuse_huge("prompt", len(given[-1].content), self.max_prompt_tokens)
-            messages[-1] = Message(role=given[-1].role, content=cleaned(field, given[-1].content))
-        if self.config.chats and not any(message.content for message in messages):
+        messages = [Message(role=message.role, content=cleaned(field, message.content)) for message in given]
+        if self.config.chats and not any(message.content.strip() for message in messages):
             raise RequestError(field, "empty prompt")
         return tuple(messages)
 
     def _turns(self, messages: tuple[Message, ...], chat: Chat, framing: Framing) -> list[Turn]:
         turns: list[Turn] = [(message.role, message.content) for message in messages]
-        if given := framing.turns or (chat.tool_turns if chat.tool_turns and self.chat.takes_tools else ()):
+        if given := framing.turns or (chat.tool_turns if chat.tool_turns and self.chat.call_form else ()):
             refuse_huge("prompt", len(framing.prefill) + sum(len(turn[1]) for turn in given), self.max_prompt_tokens)
             turns = [(turn[0], cleaned("prompt", turn[1]), *turn[2:]) for turn in given]
+        if framing.turns and turns[0][0] == "system" and not self.chat.takes_system:
+            turns[:2] = [("user", "\n\n".join(turn[1] for turn in turns[:2]))]
         if framing.hint or framing.form:
             asked = turns.pop()[1] if turns[-1][0] == "user" else ""
             turns.append(("user", "\n\n".join(filter(None, (framing.hint, asked, framing.form)))))
         return turns
 
-    def _chat_ids(self, turns: list[Turn], chat: Chat, framing: Framing, continues: bool) -> list[int]:
-        if continues:
+    def _chat_ids(self, turns: list[Turn], chat: Chat, framing: Framing, request: Request) -> list[int]:
+        if request.continue_final_message:
             return self.chat.encode(turns, chat.chat_template_kwargs, continue_final_message=True)
-        if offer := framing.offer:
-            options = {**chat.chat_template_kwargs, "tools": offer.tools}
-            return self.chat.encode_opening(turns, options, offer.called)[: offer.tokens]
-        ids, thought = self.chat.encode(turns, chat.chat_template_kwargs), list(self.config.empty_thought_ids)
-        thinks = chat.chat_template_kwargs.get("enable_thinking", self.config.thinks and not framing.is_direct)
+        options, thought = dict(chat.chat_template_kwargs), list(self.config.empty_thought_ids)
+        if options.get(THINKING) and framing.is_direct and thought and "tools" not in options:
+            cause = "A grammar, labels, gaps and fixed text leave no room for a thought"
+            raise RequestError("chat_template_kwargs", f"{cause}: leave out {THINKING}.")
+        thinks = chat.thinks(self.config, request) and not framing.is_direct
+        if THINKING in options or request.reasoning_effort:
+            options[THINKING] = thinks
+        ids = self.chat.encode(turns, options)
         if not (framing.is_bare or thinks or ids[-len(thought) :] == thought):
             ids += thought
+        ids += self.tokenizer.encode_marked(framing.opening, is_start=False)
         return ids + self.tokenizer.encode(cleaned("prompt", framing.prefill))
 
     def _raw_ids(self, prompt: Raw) -> list[int]:

@@ -1,6 +1,6 @@
 """What a caller asks for. The planner checks it against the model and fills in the defaults."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from pydantic.json_schema import SkipJsonSchema
@@ -108,6 +108,9 @@ class Options(NullIsDefault):
     )
     template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
     continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
+        default=None, description="With `none`, a model that can think answers at once. With any other, it thinks."
+    )
     show_schema: bool = Field(default=True, description="Tells the model of the schema, ahead of the last message.")
 
     def grammar_specs(self) -> list[GrammarSpec]:

@@ -27,13 +27,13 @@ def check_inline_schemas(lark: str) -> None:
 class Forms:
     def __init__(self, field: str, forms: Sequence[Form]) -> None:
         """Raises `ValueError`."""
-        self._field, self._patterns = field, Patterns()
+        self._field, self._forms, self._patterns = field, forms, Patterns()
         self._schemas = [(form.lead, normalised(json.loads(form.schema), self._patterns)) for form in forms]
 
     def lark(self) -> str:
         options = (
-            f"{json.dumps(lead)} form{place}" if lead else f"form{place}"
-            for place, (lead, _) in enumerate(self._schemas)
+            " ".join(filter(None, (lead and json.dumps(lead), f"form{place}", closing and json.dumps(closing))))
+            for place, (_, lead, _, closing) in enumerate(self._forms)
         )
         rules = (f"form{place}: {json_rule(schema, self._patterns)}" for place, (_, schema) in enumerate(self._schemas))
         return "\n".join([f"start: {' | '.join(options)}", *rules])

@@ -46,6 +46,7 @@ class Form(NamedTuple):
     schema: str  # as JSON
     lead: str = ""
     purpose: str = ""
+    closing: str = ""  # follows the JSON, and is left out of the answer
 
 
 ANY_OBJECT = Form('{"type":"object"}')

@@ -24,6 +24,8 @@ from lfm2_diffusion.tasks.layout import Layout, Planning
 from lfm2_diffusion.tasks.wording import Quiz
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
+UNAIDED_SHARE = 0.3  # of a label's logit
+
 Scores = dict[str, float]  # by label, its probability among them
 
 
@@ -39,22 +41,30 @@ class Choice(Calibrated[Scores]):
     written: Mapping[str, Ids]  # by label
     scorer: LabelScorer
     text: str = field(default="", repr=False)
+    unaided: "Choice | None" = None  # the same without its examples, which can mislead
+    prompt_ids: Ids = ()  # of such a one
 
-    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Scores]:
-        """The first token of the answer carries the whole label's probability."""
-        params, question, canvas.block = canvas.params, self.scorer.question, range(len(canvas.ids))
+    def logits(self, scheme: Scheme, params: DecodeParams) -> Passes[list[float]]:
+        question = self.scorer.question
         if self.calibration:
             [priors] = yield from self.calibration.priors(scheme, params)
             question = self.scorer.against(priors)
         [ranking] = yield from rank(scheme.scorer(params), [question])
         # In a chat a label is scored in another spelling than it is written in, and a bias counts for both.
-        bias, nodes = dict(params.sampling.penalties.bias) if params.sampling.penalties else {}, ranking.by_path()
-        logits = [
-            logit + sum(bias.get(token, 0.0) for token in ids if token not in node.ids)
-            for logit, ids, node in zip(
-                self.scorer.logits(ranking, self.text), self.written.values(), nodes, strict=False
-            )
+        bias = dict(params.sampling.penalties.bias) if params.sampling.penalties else {}
+        scored = zip(self.scorer.logits(ranking, self.text), self.written.values(), ranking.by_path(), strict=False)
+        return [
+            logit + sum(bias.get(token, 0.0) for token in ids if token not in node.ids) for logit, ids, node in scored
         ]
+
+    def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Scores]:
+        """The first token of the answer carries the whole label's probability."""
+        params, canvas.block, unaided = canvas.params, range(len(canvas.ids)), None
+        if self.unaided:  # first, so that the examples are what stays in the KV cache
+            prompt = replace(params.prompt, ids=self.unaided.prompt_ids, common=0)
+            unaided = yield from self.unaided.logits(scheme, replace(params, prompt=prompt))
+        logits = yield from self.logits(scheme, params)
+        logits = [own + UNAIDED_SHARE * (other - own) for own, other in zip(logits, unaided or logits, strict=True)]
         canvas.scores = dict(zip(self.written, shares(logits), strict=True))
 
         label = [*self.written][draw(logits, params.sampling, random.Random(params.sampling.seed))]
@@ -83,10 +93,15 @@ def of_quiz(planning: Planning, field: str, quiz: Quiz, guide: Guide) -> Choice:
     scorer = LabelScorer.of(planning, field, quiz, labels, guide.examples)
     prompts = {text: planning.prompt_ids(quiz.framing(text)) for text in dict.fromkeys(quiz.prior_texts)}
     calibration = Calibration(tuple(map(prompts.__getitem__, quiz.prior_texts)), (scorer.question,), planning.priors)
-    return Choice(_written(planning, field, [label.name for label in labels]), scorer, calibration=calibration)
+    unaided = quiz.unaided and of_quiz(planning, field, quiz.unaided, guide)
+    written = _written(planning, field, [label.name for label in labels])
+    return Choice(written, scorer, unaided=unaided, calibration=calibration)
 
 
 def lay_out_text(planning: Planning, task: Choice, quiz: Quiz, text: str) -> Layout[Scores]:
+    if task.unaided and quiz.unaided:
+        prompt_ids = planning.prompt_ids(quiz.unaided.framing(text))
+        task = replace(task, unaided=replace(task.unaided, text=text, prompt_ids=prompt_ids))
     return _layout(planning, replace(task, text=text), quiz.framing(text))
 
 

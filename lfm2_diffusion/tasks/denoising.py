@@ -83,6 +83,8 @@ def _threshold(planning: Planning, layout: Layout, tolerance: float) -> float:
     config = planning.config
     if planning.request.threshold is not None:
         return planning.request.threshold
+    if callable(planning.request.order):  # or sure guesses would pass the caller's order
+        return 1.0
     leads_up_to_text = None in layout.slots[: fixed_span(layout.slots).stop] or planning.prompt.suffix or layout.closed
     is_unverified = config.tolerance and (not tolerance or leads_up_to_text)
     return max(config.threshold, UNVERIFIED_THRESHOLD) if is_unverified else config.threshold

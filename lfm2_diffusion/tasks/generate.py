@@ -1,7 +1,7 @@
 """The task of writing text: freely, around fixed text, or under a grammar."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from lfm2_diffusion.backends.passes import Traits
@@ -58,16 +58,18 @@ def lay_out(planning: Planning, field: str, items: Sequence[int | str | None]) -
     )
 
 
-def lay_out_grammar(planning: Planning, spec: GrammarSpec, shown: GrammarSpec | None = None) -> Layout:
-    """The model may be `shown` only a part of the spec."""
+def lay_out_grammar(planning: Planning, spec: GrammarSpec) -> Layout:
+    layout, is_shown = under_grammar(planning, spec), planning.request.show_schema and isinstance(planning.prompt, Chat)
+    return replace(layout, framing=Framing(hint=spec.hint() if is_shown else ""))
+
+
+def under_grammar(planning: Planning, spec: GrammarSpec) -> Layout[None]:
     request, config = planning.request, planning.config
     [grammar] = planning.compile([spec])
-    hint = (shown or spec).hint() if request.show_schema and isinstance(planning.prompt, Chat) else ""
     return Layout(
         task=Generate(grammar),
         slots=(None,) * (request.max_tokens or config.open_ended_tokens),
         stopping=StoppingCriteria(ids=planning.stop_ids),  # nothing may cut or trim it
-        framing=Framing(hint=hint),
         elastic=not request.max_tokens,
         may_loop=True,
         tolerance=1.0 if config.tolerance else None,  # a value must not be merely plausible

@@ -23,10 +23,11 @@ from lfm2_diffusion.tasks.generate import Generate
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning, fixed_span
 from lfm2_diffusion.tasks.sampling import PENALTIES, Logprobs, loop_penalty, sampling_params
 from lfm2_diffusion.text.chat import ChatTemplate
+from lfm2_diffusion.text.detokenizer import Thought
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 # Frame 0 tells these only where they are in use.
-RARE_SETTINGS = (*PENALTIES, "min_tokens", "ignore_eos", "top_k", "min_p", "continue_final_message")
+RARE_SETTINGS = (*PENALTIES, "min_tokens", "ignore_eos", "top_k", "min_p", "continue_final_message", "reasoning_effort")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Planner:
     max_prompt_tokens: int
     max_model_len: int  # the model's, or less where the KV cache is smaller
     _priors: PriorCache = field(default_factory=PriorCache, init=False)
+
+    @property
+    def usable_length(self) -> int:
+        """As `max_model_len` means it to a client: any prompt and answer of this length together are served."""
+        return min(self.max_model_len, self.max_prompt_tokens + 1)
 
     def plan(
         self,
@@ -60,6 +66,13 @@ class Planner:
         if not config.chats and isinstance(layout.task, Generate) and layout.may_loop and not planning.prompt.suffix:
             raise RequestError("prompt", f"{NO_CHAT}. As it is, it fills gaps, and chooses labels and fields.")
         encoded = planning.encoder.encode(planning.prompt, request, layout.framing, layout.closed)
+        if isinstance(planning.prompt, Chat) and not layout.framing.is_direct:
+            layout = replace(layout, stopping=replace(layout.stopping, thought=self._thought(encoded.ids)))
+            if planning.prompt.thinks(config, request):
+                unset = {
+                    name: one for name, one in config.thinking_defaults.items() if name not in request.model_fields_set
+                }
+                planning = replace(planning, request=request.model_copy(update=unset))
         if layout.elastic:
             layout = replace(layout, slots=layout.slots[: max(self.max_model_len - len(encoded.ids), 1)])
         denoising = denoising_params(planning, layout, pick_mode(planning, layout, self.default_mode, shows_canvas))
@@ -98,6 +111,14 @@ class Planner:
             max_prompt_tokens=self.max_prompt_tokens,
             compile=lambda specs: compile_all(specs, compiled, self._vocabulary, config.max_canvas),
             priors=self._priors,
+        )
+
+    def _thought(self, prompt_ids: Sequence[int]) -> Thought | None:
+        if not (tags := self.tokenizer.thought_ids):
+            return None
+        marks = {*tags, *self.config.eos_token_ids}
+        return Thought(
+            *tags, is_open=next((token for token in reversed(prompt_ids) if token in marks), None) == tags[0]
         )
 
     def _positions(self, planning: Planning, layout: Layout, prompt: EncodedPrompt, mode: Mode) -> int:

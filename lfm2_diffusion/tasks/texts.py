@@ -35,12 +35,15 @@ class AboutTexts(NullIsDefault, Generic[R]):
         return {}
 
     def plans(self, planner: Planner) -> list[Plan[R]]:
+        return [*self.each_plan(planner)]
+
+    def each_plan(self, planner: Planner) -> Iterator[Plan[R]]:
         """Raises `RequestError`."""
-        plan_for, plans = self.planner_of_texts(planner), []
+        plan_for = self.planner_of_texts(planner)
         for place, text in enumerate(self.texts):
             with blaming(f"texts.{place}"):
-                plans.append(plan_for(text))
-        return plans
+                plan = plan_for(text)
+            yield plan
 
 
 @contextmanager

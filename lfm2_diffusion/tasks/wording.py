@@ -27,6 +27,7 @@ class Quiz(NamedTuple):
     spellings: Sequence[str]  # by label, as it follows the prompt
     closing: str  # follows a label
     has_answers: bool = False  # such as yes and no, which say nothing of a text's subject
+    unaided: "Quiz | None" = None  # the same without its examples
 
 
 def of_question(wording: Wording, question: str, labels: Sequence[str], examples: Sequence[LabelledText]) -> Quiz:
@@ -50,6 +51,7 @@ def of_question(wording: Wording, question: str, labels: Sequence[str], examples
         _prior_texts(labels, shown) if shown else wording.neutral_texts_for_labels,
         spellings,
         closing,
+        unaided=of_question(wording, question, labels, ()) if shown else None,
     )
 
 

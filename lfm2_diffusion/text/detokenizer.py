@@ -4,9 +4,9 @@ import codecs
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 
@@ -20,6 +20,7 @@ _ECHO_SPELLINGS = ("[answer]:", "answer:")
 _LEAD = re.compile(r"(?:\s*\n)?(?=[ \t]{2,}\S|\t\S)|\s*")
 # What is left of a marker when the tokens behind it were revealed first, and left it too few slots.
 _REMNANTS = {"[/Answer]": ("[/Answer", "\nAnswer]", "[/[/Answer", "\n[/\n")}
+_THOUGHT_TAGS = re.compile(r"\A\s*(?:<think>|<\|channel>\w*)|(?:</think>|<channel\|>)\s*\Z")
 PADDING_RUN = 3  # so many end ids in a row are no stray ones
 
 
@@ -29,6 +30,16 @@ class Detokenized:
     text: str  # no later canvas takes any of it back
     completion_tokens: int  # so many `tokens` are final
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # so many of the final `tokens` are a thought, and come before those of `text`
+
+
+class Thought(NamedTuple):
+    """The tags of one that may begin the answer."""
+
+    start_id: int
+    end_id: int
+    is_open: bool  # the prompt has begun it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,8 @@ class StoppingCriteria:
     fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
     min_tokens: int = 0  # slots, within which no text ends the answer
+    thought: Thought | None = None  # only an end id counts within it
+    closing: str = ""  # a grammar ends in it, but it is no part of the answer
     healed: int = 0  # characters at the start of the first slot that are the prompt's
 
     @property
@@ -61,6 +74,11 @@ class StoppingCriteria:
             if ids[slot] not in self.padding or self.ids.issuperset(ids[slot : slot + PADDING_RUN])
         )
         return next(runs, None)
+
+
+def stripped(text: str) -> str:
+    """Without the white space around it, but for an indent."""
+    return _LEAD.sub("", text.removeprefix("\ufeff").rstrip(), count=1)
 
 
 def used_length(slots: Sequence[object]) -> int:
@@ -87,6 +105,27 @@ def slot_texts(tokenizer: Tokenizer, ids: Sequence[int | None]) -> list[str | No
 
 
 def detokenize(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:
+    if not (tags := stopping.thought) or not (tags.is_open or ids[0] == tags.start_id):
+        return _answer(tokenizer, ids, stopping)
+    size = ids.index(tags.end_id) + 1 if tags.end_id in ids else 0
+    is_closed = size and None not in ids[:size] and stopping.first_end(ids, range(size)) is None
+    while is_closed and size < len(ids) and set(tokenizer.whole_texts[ids[size]] or " ") == {"\n"}:
+        size += 1  # the line breaks after it are no part of the answer
+    within = StoppingCriteria(ids=stopping.ids, padding=stopping.padding, when_full=stopping.when_full)
+    thought = _answer(tokenizer, ids[:size] if is_closed else ids, within)
+    reasoning = _THOUGHT_TAGS.sub("", thought.text).strip()
+    if not is_closed:
+        return replace(thought, text="", reasoning=reasoning, reasoning_tokens=thought.completion_tokens)
+    fixed, *gaps = (
+        range(max(one.start - size, 0), max(one.stop - size, 0)) for one in (stopping.fixed, *stopping.gaps)
+    )
+    rest = replace(stopping, fixed=fixed, gaps=tuple(gaps), min_tokens=max(stopping.min_tokens - size, 0))
+    answer = _answer(tokenizer, ids[size:], rest)
+    tokens, count = thought.tokens + answer.tokens, size + answer.completion_tokens
+    return Detokenized(tokens, answer.text, count, answer.finish_reason, reasoning, size)
+
+
+def _answer(tokenizer: Tokenizer, ids: Sequence[int | None], stopping: StoppingCriteria) -> Detokenized:
     """Runs after every pass of every answer, so it leaves the loops over slots to the interpreter's own C."""
     tokens = slot_texts(tokenizer, ids)
     if stopping.healed:
@@ -148,12 +187,14 @@ def _finish(
     if (at := _first_match(tail, endings)) is not None:
         return "stop", open_from + at
     has_end_token = bool(following) and following[0] is not None
+    if has_end_token and stopping.closing and raw.endswith(stopping.closing):
+        return "stop", len(raw) - len(stopping.closing)
     if has_end_token or (not following and stopping.when_full):
         # Either may come inside the model's marker. One character of it is too little to tell.
         if (begun := _begun_match(tail, stopping.markers)) > 1:
             return "stop", len(raw) - begun
         return "stop" if has_end_token else "length", None
-    return None, len(raw) - _begun_match(tail, endings)
+    return None, len(raw) - _begun_match(tail, (*endings, f"{stopping.closing} "))  # a whole closing is held back too
 
 
 def _before_marker(pieces: list[str], markers: Sequence[str], whole: bool) -> list[str]:

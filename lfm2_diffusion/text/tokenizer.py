@@ -11,7 +11,7 @@ import tokenizers
 
 # Readers need these to tell reasoning from the answer, so they show even where the tokenizer calls them special.
 REASONING_TAGS = ("<think>", "</think>", "<|channel>", "<channel|>")
-PARTIAL, BREAK = "\udc80", "\udfff"  # no valid text holds a lone surrogate
+PARTIAL, BREAK, SPLIT = "\udc80", "\udfff", "\udffd"  # no valid text holds a lone surrogate
 SPACE = "▁"  # as SentencePiece spells it
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -81,6 +81,14 @@ class Tokenizer:
         """Likewise: it adds no text, as if it were special."""
         self._added_bytes[token_id] = self._bytes[token_id] = b""
 
+    @property
+    def thought_ids(self) -> tuple[int, int] | None:
+        """Of the tags around a thought, if it has any."""
+        pairs = (REASONING_TAGS[:2], REASONING_TAGS[2:])
+        return next(
+            ((ids[start], ids[end]) for start, end in pairs if {start, end} <= (ids := self.added_ids).keys()), None
+        )
+
     def controls_in(self, text: str) -> str | None:
         """A regex for the control tokens that are spelt in the text, the longest first."""
         present = sorted((spelling for spelling in self.control_ids if spelling in text), key=len, reverse=True)
@@ -94,7 +102,7 @@ class Tokenizer:
         return [one.ids for one in self._exact.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_marked(self, text: str, is_start: bool = True) -> list[int]:
-        """For text whose writer owns its format. A `BREAK` keeps a spelling from counting, and is dropped."""
+        """For text whose writer owns its format. A `BREAK` undoes a spelling, and no token spans a `SPLIT`."""
         controls = self.controls_in(text)
         parts = re.split(f"({controls})", text) if controls else [text]
         for place in range(1, len(parts), 2):  # a token may swallow the spaces beside it
@@ -165,7 +173,8 @@ class Tokenizer:
 
 def _ids(library: tokenizers.Tokenizer, text: str) -> list[int]:
     # Only the batch form releases the GIL.
-    return library.encode_batch_fast([text], add_special_tokens=False)[0].ids if text else []
+    parts = library.encode_batch_fast(text.split(SPLIT), add_special_tokens=False) if text else ()
+    return [token for part in parts for token in part.ids]
 
 
 def _without_prefix(library: tokenizers.Tokenizer) -> tuple[tokenizers.Tokenizer, bool]:

@@ -90,7 +90,7 @@ class Converter:
             folder.save_card(model_card(record, evaluation, is_causal))
         return record, evaluation
 
-    @property
+    @cached_property
     def _resources(self) -> Resources:
         return Resources.of(self.settings.backend)
 

@@ -146,4 +146,7 @@ class OwnPrompts(Prompts):
 
     def _encoded(self, before: tuple[Message, ...], text: str) -> Asked:
         messages = (*before, Message(role="user", content=text))
-        return Asked(self._engine.plan(Request(messages=messages, max_tokens=1)).prompt.ids, messages=messages)
+        return Asked(
+            self._engine.plan(Request(messages=messages, max_tokens=1, reasoning_effort="none")).prompt.ids,
+            messages=messages,
+        )

@@ -12,6 +12,7 @@ from lfm2_diffusion.training.operations import matrix_type
 FLOAT_BYTES = 4
 ENGINE_WEIGHT_BYTES = {"int8": 1, "float": 4, "cuda": 2}
 OTHER_BYTES = 1 << 30  # torch, the adapter, the optimiser and the loss
+AMPLE_GPU_BYTES = 32 << 30  # with less free, the batch shrinks in proportion
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,14 @@ class Resources:
     @classmethod
     def of(cls, backend: str) -> "Resources":
         if backend == "cuda":
-            return cls(backend, torch.device("cuda"), step_rows=1024, max_answers=128, kv_bytes=4 << 30)
+            share = min(torch.cuda.mem_get_info()[0] / AMPLE_GPU_BYTES, 1)
+            return cls(
+                backend,
+                torch.device("cuda"),
+                max(int(1024 * share), 160),
+                max(int(128 * share), 8),
+                int((4 << 30) * share),
+            )
         return cls(backend, torch.device("cpu"), step_rows=160, max_answers=32, kv_bytes=400 << 20)
 
     def round_tokens(self, network: Network) -> int:

@@ -36,6 +36,7 @@ class Teacher:
         engine = self.engine()
         requests = (
             Request(
+                reasoning_effort="none",
                 messages=one.messages if one.messages[0].role == "system" else (BRIEF, *one.messages),
                 max_tokens=ANSWER_TOKENS,
                 temperature=max(one.temperature, LEAST_TEMPERATURE),

@@ -8,11 +8,14 @@ from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
 
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.web.callers import has_our_port, is_local_name, listens_on_loopback
 
 OPEN_ENDPOINTS = {"page", "static", "openapi", "probes.health", "probes.ready", "telemetry.metrics"}
 
 
 def check_access(settings: Settings) -> None:
+    if not settings.api_key and _is_rebound(settings):
+        raise Forbidden("This server answers to localhost. For another name, put its origin in LFM2_CORS_ORIGINS.")
     # A browser's preflight carries no key, and a request without an endpoint gets its 404.
     if request.endpoint in (None, *OPEN_ENDPOINTS) or request.method == "OPTIONS":
         return
@@ -29,6 +32,12 @@ def _check_key(key: str) -> None:
     if not any(hmac.compare_digest(one.strip().encode(errors="replace"), key.encode()) for one in offered):
         message = "This server needs its API key, as Authorization: Bearer KEY or as X-API-Key: KEY."
         raise Unauthorized(message, www_authenticate=WWWAuthenticate("bearer"))
+
+
+def _is_rebound(settings: Settings) -> bool:
+    """Another site can point its own name at loopback, and its page is then of this origin."""
+    is_named = {"*", f"http://{request.host.lower()}"} & {*settings.cors_origins}
+    return listens_on_loopback(request) and has_our_port(request) and not (is_local_name(request) or is_named)
 
 
 def _is_cross_site() -> bool:

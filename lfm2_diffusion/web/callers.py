@@ -1,8 +1,8 @@
 """Who is asking, as far as the server can tell: for their share of the queue, and for prefix caching."""
 
-import hmac
-import os
+import re
 import secrets
+import socket
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -11,6 +11,7 @@ from flask import Request
 from lfm2_diffusion.settings import Settings
 
 PUBLIC_ALLOWANCE = 16
+LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # no public DNS has these
 PROXY_HEADERS = ("X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via")
 
 
@@ -27,27 +28,36 @@ def allowance_of(address: str, settings: Settings) -> tuple[str, int]:
     return visitor, settings.per_address or (min(PUBLIC_ALLOWANCE, shared) if parsed.is_global else shared)
 
 
-def default_salt(request: Request, settings: Settings) -> str:
-    """For a request without a `cache_salt`: its address's, or a new one if that address may be many people's."""
+def default_salt(request: Request) -> str:
+    """For a request without a `cache_salt`. Programs on this machine share one, and all others get a new one."""
     address = _parsed(request.remote_addr or "")
-    if not address or not _is_one_caller(address, request, settings):
-        return secrets.token_hex()
-    return hmac.digest(_secret(), address.packed, "sha256").hex()
+    # nginx can forward without any header that tells of it, but then speaks HTTP/1.0.
+    is_forwarded = any(name in request.headers for name in PROXY_HEADERS)
+    is_forwarded |= request.environ.get("SERVER_PROTOCOL") == "HTTP/1.0"
+    is_local = address and address.is_loopback and is_local_name(request) and has_our_port(request)
+    return _secret() if is_local and not is_forwarded else secrets.token_hex()
 
 
-def _is_one_caller(address: IPv4Address | IPv6Address, request: Request, settings: Settings) -> bool:
-    if settings.proxy_hops:
-        return "X-Forwarded-For" in request.headers and len(request.access_route) >= settings.proxy_hops
-    # By default nginx adds no header, but speaks HTTP/1.0. A private address may be a NAT, as Docker's is.
-    is_proxied = any(name in request.headers for name in PROXY_HEADERS) or "SPACE_ID" in os.environ
-    is_proxied |= request.environ.get("SERVER_PROTOCOL") == "HTTP/1.0"
-    return not is_proxied and (address.is_global or address.is_loopback)
+def is_local_name(request: Request) -> bool:
+    """No stranger's DNS can have made the request's `Host` lead here."""
+    name = re.sub(r":\d+$", "", request.host).lower().removesuffix(".")
+    return bool(_parsed(name)) or f".{name}".endswith(LOCAL_DOMAINS) or name == socket.gethostname().lower()
+
+
+def has_our_port(request: Request) -> bool:
+    """A `Host` that a proxy or a tunnel has passed on has the port of that."""
+    port = re.search(r":(\d+)$", request.host)
+    return (port[1] if port else "80") == request.environ.get("SERVER_PORT")
+
+
+def listens_on_loopback(request: Request) -> bool:
+    return bool((address := _parsed(request.environ.get("SERVER_NAME", ""))) and address.is_loopback)
 
 
 @cache
-def _secret() -> bytes:
+def _secret() -> str:
     """So that nobody can send another's salt as their own."""
-    return secrets.token_bytes()
+    return secrets.token_hex()
 
 
 def _parsed(address: str) -> IPv4Address | IPv6Address | None:

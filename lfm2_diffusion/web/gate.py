@@ -4,13 +4,15 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
+from operator import call
 from typing import TypeVar
 
 from flask import Response, g, request
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
-from lfm2_diffusion.engine.job import Job, Step
+from lfm2_diffusion.engine.job import LEFT, Job, ServiceError, Step
 from lfm2_diffusion.engine.service import Service
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.web.callers import allowance_of, default_salt
@@ -30,12 +32,24 @@ class Gate:
         return self._service.engine()
 
     def plan(self, make: Callable[[], Planned]) -> Planned:
-        """Large bodies take turns on one thread.
+        return self.plan_each(map(call, [make]))[0]
+
+    def plan_each(self, parts: Iterator[Planned]) -> list[Planned]:
+        """It counts against the caller's allowance, and ends when they leave. Large bodies take turns, part by part.
 
         Tokenising takes a core and hundreds of times the text's size, which malloc then keeps for that thread.
         """
-        large = g.get("body_bytes", 0) > LARGE_BODY_BYTES
-        return self._large_bodies.submit(make).result() if large else make()
+        is_large, gone, planned = g.get("body_bytes", 0) > LARGE_BODY_BYTES, _watch_client(), list[Planned]()
+
+        def next_part() -> list[Planned]:
+            if gone():
+                raise ServiceError(LEFT.code, str(LEFT))
+            return [*islice(parts, 1)]
+
+        with self._service.scheduler.planning(*allowance_of(request.remote_addr or "", self._settings)):
+            while part := self._large_bodies.submit(next_part).result() if is_large else next_part():
+                planned += part
+        return planned
 
     def finish(self, plans: Sequence[Plan], write: Callable[[Iterator[Step]], bytes]) -> bytes:
         """What `write` makes of the answers' last frames. Until it is done, the request counts as open."""
@@ -63,7 +77,7 @@ class Gate:
 
     def _submit(self, plans: Sequence[Plan], every_frame: bool) -> Job:
         visitor, allowance = allowance_of(request.remote_addr or "", self._settings)
-        salt = default_salt(request, self._settings)
+        salt = default_salt(request)
         plans = [plan if plan.prompt.cache_salt else plan.with_salt(salt) for plan in plans]
         job = g.job = self._service.scheduler.submit(
             plans, visitor=visitor, allowance=allowance, gone=_watch_client(), every_frame=every_frame

@@ -31,6 +31,7 @@ class StepFields(TypedDict):
     revealed: tuple[int, ...]
     corrected: NotRequired[tuple[int, ...]]
     completion_tokens: int
+    reasoning_tokens: NotRequired[int]
     block: tuple[int, int]
     ms: float
     alternatives: NotRequired[dict[str, list[Alternative]]]
@@ -103,6 +104,7 @@ class DoneLine(TypedDict):
     finish_reason: FinishReason
     usage: Usage
     timing: Timing
+    reasoning: NotRequired[str]
     scores: NotRequired[dict[str, float]]
     gaps: NotRequired[tuple[str, ...]]
 
@@ -138,6 +140,8 @@ def frame_line(frame: Frame, details: bool, piece: Callable[[int], str]) -> Fram
     )
     if frame.corrected:
         line["corrected"] = frame.corrected
+    if frame.reasoning_tokens:
+        line["reasoning_tokens"] = frame.reasoning_tokens
     if details:
         line["ids"] = frame.ids
         used = frame.samples[: used_length(frame.samples)]
@@ -199,6 +203,8 @@ def done_line(frame: Frame, plan: Plan, wait_seconds: float = 0.0) -> DoneLine:
             tokens_per_second=round(1000 * written / frame.ms, 2) if frame.ms else 0,
         ),
     )
+    if frame.reasoning:
+        line["reasoning"] = frame.reasoning
     if scores := frame.scores:
         line["scores"] = scores
     if frame.gaps:

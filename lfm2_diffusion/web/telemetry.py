@@ -37,7 +37,9 @@ class ServiceCollector(Collector):
         yield GaugeMetricFamily("lfm2_ready", "1 while the model takes work.", self._service.readiness()["ready"])
         yield GaugeMetricFamily("lfm2_busy", "1 while the model is writing.", scheduler.busy)
         yield GaugeMetricFamily("lfm2_queue_length", "Requests waiting for the model.", scheduler.waiting)
-        yield GaugeMetricFamily("lfm2_open_requests", "Waiting, running or still being read.", scheduler.open_jobs)
+        yield GaugeMetricFamily(
+            "lfm2_open_requests", "Being planned, waiting, running or being read.", scheduler.open_jobs
+        )
         totals = scheduler.totals
         yield CounterMetricFamily("lfm2_passes", "Runs of the network, counted for each answer.", totals.passes)
         yield CounterMetricFamily("lfm2_completion_tokens", "Tokens of finished answers.", totals.tokens)

@@ -32,6 +32,8 @@ def blueprint(gate: Gate) -> Blueprint:
             results = [asked.result(frame) for _, frame in sorted(steps, key=lambda step: step.answer)]
             return json_line({"model": engine.config.name, **asked.understood(), "results": results})
 
-        return Response(gate.finish(gate.plan(lambda: asked.plans(engine.planner)), write), mimetype="application/json")
+        return Response(
+            gate.finish(gate.plan_each(asked.each_plan(engine.planner)), write), mimetype="application/json"
+        )
 
     return routes

@@ -125,7 +125,7 @@ def test_a_masked_model_reads_its_examples_once_and_no_other_examples_bear_on_th
 
 def test_without_the_cache_each_view_is_a_whole_pass_of_its_own(toy_engine):
     def scores(labels, cache):
-        found = toy_engine.answer(Request(prompt="Where is Rome?", structured_outputs={"choice": labels}, cache=cache))
+        found = toy_engine.answer(Request(prompt="Where is it?", structured_outputs={"choice": labels}, cache=cache))
         return found.scores["Rome"] / found.scores["Oslo"]
 
     few, more = CITIES[:2], CITIES[:4]

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from contextlib import contextmanager
@@ -93,3 +94,19 @@ def link_with_dependencies(requirements, site):
         link_with_dependencies(
             [need for need in needs if not need.marker or any(map(need.marker.evaluate, extras))], site
         )
+
+
+def test_the_package_accepts_a_range_around_each_pinned_version():
+    ranges = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    by_name = {need.name: need.specifier for need in ranges}
+    assert by_name.keys() == {Requirement(line).name for line in lines if not line.startswith("#")}
+    assert all(distribution(name).version in own and "==" not in str(own) for name, own in by_name.items())
+
+
+def test_make_takes_only_torch_from_its_index_and_names_a_python_that_has_none(clone, tmp_path):
+    assert re.search(r"--no-deps .*--index-url", run("make", "--dry-run", ".venv/torch", cwd=clone))
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 15, 0)")
+    command, variables = ["make", "run", f"PYTHON={sys.executable}"], os.environ | {"PYTHONPATH": str(tmp_path)}
+    refused = subprocess.run(command, cwd=clone, env=variables, capture_output=True, text=True, check=False)
+    assert "Python from 3.11 to 3.14" in refused.stderr and not (clone / ".venv").exists()

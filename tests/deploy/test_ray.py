@@ -1,3 +1,5 @@
+import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -23,3 +25,14 @@ def test_two_replicas_on_ray_serve(tmp_path):
     # Without a folder of its own, pytest prunes those of earlier runs, which it may lack the right to in here.
     options = ("-p", "no:cacheprovider", "--basetemp", tmp_path)
     assert " passed" in run(*ISOLATED, sys.executable, "-m", "pytest", *options, cases, cwd=ROOT)
+
+
+def test_a_cluster_that_the_script_starts_has_no_cause_to_ask_for_metadata(tmp_path, monkeypatch):
+    def init(runtime_env, **_):
+        seen.append((Path("~/ray_bootstrap_config.yaml").expanduser().read_text(), runtime_env["env_vars"]["HOME"]))
+
+    seen = []
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+    monkeypatch.setattr("ray.init", init)
+    runpy.run_path(str(ROOT / "deploy/ray_serve.py"))["start_ray"]()
+    assert seen == [("{}", str(Path.home()))] == [("{}", str(tmp_path))] and not [*tmp_path.iterdir()]

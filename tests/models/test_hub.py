@@ -11,6 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import pytest
 from flask import Flask, Response, request, send_file
@@ -23,6 +24,7 @@ from lfm2_diffusion.cli import main
 from lfm2_diffusion.engine.loading import Loader, load_engine
 from lfm2_diffusion.models import presets
 from lfm2_diffusion.models.conversion import Conversion
+from lfm2_diffusion.models.hub import download
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.models.tagged_chat import TEMPLATE
 from lfm2_diffusion.settings import Settings
@@ -40,6 +42,7 @@ class Hub:
     repos: dict = field(default_factory=lambda: defaultdict(lambda: 404))  # a folder, or the status to answer with
     paths: list = field(default_factory=list)
     commit: str = COMMIT  # that main is at
+    refusals: list = field(default_factory=list)  # statuses and headers for the next requests
     stall: threading.Event | None = None  # weights stop halfway until it is set
 
     def app(self):
@@ -48,6 +51,8 @@ class Hub:
         @app.before_request
         def refuse():
             self.paths.append(request.path)
+            if self.refusals:
+                return {"error": "later"}, *self.refusals.pop(0)
             found = self.repos["{owner}/{name}".format(**request.view_args)]
             if isinstance(found, int):
                 return {"error": "no"}, found
@@ -107,6 +112,7 @@ def hub(monkeypatch, tmp_path, toy_folder):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setitem(presets.PRESETS, "smol", presets.Preset("test/fallback"))
+    monkeypatch.setattr("lfm2_diffusion.models.hub.RETRY_SECONDS", (0.01, 0.02, 0.04))
     hub.repos["test/fallback"] = toy_folder
     yield hub
     server.shutdown()
@@ -430,3 +436,35 @@ def test_smols_denoiser_goes_with_its_base_and_a_lora_for_it_but_not_with_a_full
 def test_smols_file_names_the_base_of_its_preset():
     converted = Conversion.of(SMOL.conversion)
     assert (converted.base, converted.revision) == (SMOL.repo, SMOL.revision)
+
+
+def test_a_passing_refusal_is_tried_again_when_the_hub_says(hub, toy_folder, monkeypatch):
+    hub.repos[DEFAULT_REPO], hub.refusals, waits = toy_folder, [(429, {"Retry-After": "7"}), (503, {})], []
+    monkeypatch.setattr("lfm2_diffusion.models.hub.time", SimpleNamespace(sleep=waits.append))
+    assert (load().config.name, waits) == (DEFAULT_REPO, [7, 0.02])
+
+
+def test_progress_only_rises_where_two_bars_count_bytes(monkeypatch):
+    def two_bars(*_, tqdm_class, **__):
+        received, written = (tqdm_class(total=1 << 30, unit="B") for _ in range(2))
+        for bar in (received, received, received, written, written, written, written):
+            bar.update(1 << 28)
+        return "."
+
+    monkeypatch.setattr("lfm2_diffusion.models.hub.snapshot_download", two_bars)
+    download("test/any", None, [], (shares := []).append)
+    assert shares == sorted(shares) and shares[-1] == 1
+
+
+def test_quantised_weights_are_refused_with_the_way_out(hub, tmp_path):
+    (gguf := tmp_path / "gguf").mkdir()
+    (gguf / "model.Q4_0.gguf").write_bytes(b"GGUF")
+    causal_checkpoints.write(base := tmp_path / "base", "llama")
+    write_lora(adapter := tmp_path / "adapter", base)
+    edit_config(base, quantization_config={"quant_method": "bitsandbytes"})
+    hub.repos["test/gguf"] = gguf
+    for model in ("test/gguf", gguf, gguf / "model.Q4_0.gguf"):
+        with pytest.raises(LoadError, match="GGUF files are not read: name the model"):
+            load(model)
+    with pytest.raises(LoadError, match=r"quantised with bitsandbytes.*name the unquantised model.*base_model_name"):
+        load(adapter)

@@ -1,6 +1,7 @@
 """Fields, labels, tools and healing on the real `smol`, through its server. Public data has the figures."""
 
 import asyncio
+import json
 
 import pytest
 from openai import AsyncOpenAI
@@ -139,3 +140,41 @@ def test_decisions_follow_the_state(server):
     )
     assert rain["weather"]["noul"] > 0.5 > bill["weather"]["noul"]
     assert (rain["team"]["choice"], bill["team"]["choice"]) == ("forecasts", "billing")
+
+
+def with_optional(name, description, required, **optional):
+    made = tool(name, description, required or next(iter(optional)))
+    made["function"]["parameters"]["required"] = [required] if required else []
+    made["function"]["parameters"]["properties"] |= optional
+    return made
+
+
+def test_a_second_wish_gets_a_second_call_and_none_is_repeated(server, client_of):
+    tools = [tool("find_order", "Find an order by email.", "email"), tool("track_parcel", "Track a parcel.", "order")]
+    messages, called = user("Find the order for maria@example.com, then track its parcel."), []
+    for result in ("The order is A-51004.", "The parcel is in Leeds.", None):
+        reply = client_of(server).chat.completions.create(model="", messages=messages, tools=tools, max_tokens=40)
+        for call in (message := reply.choices[0].message).tool_calls or ():
+            called.append((call.function.name, *json.loads(call.function.arguments).values()))
+            messages += [message, {"role": "tool", "tool_call_id": call.id, "content": result}]
+    assert called == [("find_order", "maria@example.com"), ("track_parcel", "A-51004")] and "Leeds" in message.content
+
+
+TEXT, COUNT = {"type": "string"}, {"type": "integer", "minimum": 1}
+
+
+@pytest.mark.parametrize(
+    ("offered", "asked", "arguments"),
+    [
+        (
+            with_optional("list_tickets", "List tickets.", None, status=TEXT, assignee=TEXT, limit=COUNT),
+            "List 5 closed tickets assigned to Mira.",
+            {"status", "assignee", "limit"},
+        ),
+        (with_optional("send_email", "Send an email.", "to", cc=TEXT), "Email bo@example.com that I am late.", {"to"}),
+    ],
+)
+def test_an_optional_argument_is_there_if_the_text_states_it(server, client_of, offered, asked, arguments):
+    fields = {"messages": user(asked), "tools": [offered], "tool_choice": "required"}
+    [call] = client_of(server).chat.completions.create(model="", **fields).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments).keys() == arguments

@@ -1,7 +1,7 @@
-import os
 import shutil
 
 import pytest
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
@@ -89,11 +89,13 @@ def test_an_unwritable_cache_is_only_a_warning(calibrates, folder, caplog):
 
 
 def test_what_a_killed_start_left_is_cleared(calibrates, tmp_path):
+    calibrates()
     left = tmp_path / "cache/killed.partial/weights"
     left.parent.mkdir(parents=True)
     left.write_bytes(b"half")
-    os.utime(left, (0, 0))
-    assert calibrates() and not left.parent.exists()
+    with FileLock(tmp_path / "cache" / warm_cache.LOCK):  # as while another start writes
+        assert not calibrates() and left.exists()
+    assert not calibrates() and not left.parent.exists()
 
 
 def test_a_model_that_int8_hurts_runs_in_float_unless_int8_is_named_or_alone_fits(

@@ -46,18 +46,20 @@ PLAIN_NGINX = {"environ_overrides": {"SERVER_PROTOCOL": "HTTP/1.0"}}
     ("hops", "first", "second", "reuses"),
     [
         (0, {}, {}, True),
-        (0, sender(ONE), sender(ONE), True),
+        (0, sender(ONE), sender(ONE), False),
         (0, sender(ONE), sender(OTHER), False),
         (0, sender("2606:4700::1"), sender("2606:4700::2"), False),
         (0, sender("172.17.0.1"), sender("172.17.0.1"), False),
         (0, *[sender("127.0.0.1", X_Forwarded_For=ONE)] * 2, False),
         (0, PLAIN_NGINX, PLAIN_NGINX, False),
-        (1, *[sender("10.0.0.1", X_Forwarded_For=ONE)] * 2, True),
+        (1, *[sender("10.0.0.1", X_Forwarded_For=ONE)] * 2, False),
+        (0, *[sender("127.0.0.1", Host="tunnel.example")] * 2, False),
+        (0, *[sender("127.0.0.1", Host="localhost:9000")] * 2, False),
         (1, sender("10.0.0.1", X_Forwarded_For=ONE), sender("10.0.0.1", X_Forwarded_For=f"{ONE}, {OTHER}"), False),
         (2, *[sender("10.0.0.1", X_Forwarded_For=ONE)] * 2, False),
     ],
 )
-def test_without_a_salt_only_a_caller_who_can_be_told_apart_reuses(app_of, causal_engine, hops, first, second, reuses):
+def test_without_a_salt_only_a_program_on_this_machine_reuses(app_of, causal_engine, hops, first, second, reuses):
     client = app_of(causal_engine, proxy_hops=hops).test_client()
 
     def cached(who, **fields):

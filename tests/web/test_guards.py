@@ -2,12 +2,16 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
 import requests
 
 from lfm2_diffusion.settings import Settings
+from lfm2_diffusion.tasks.classify import Classification
 from tests.serving import eventually, serve
 from tests.web.raw import connect, user
 from tests.web.scripted import APP, engine_for
@@ -171,3 +175,51 @@ def test_each_request_is_one_line_and_one_count_without_its_text():
         assert (server.metric("lfm2_passes_total"), server.metric("lfm2_completion_tokens_total")) == (16, 14)
         assert server.metric("lfm2_wait_seconds_count") == server.metric("lfm2_first_reveal_seconds_count") == 2
         assert "lfm2_cpu_throttled_seconds_total" in server.get("/metrics").text
+
+
+def test_a_name_that_only_leads_to_loopback_is_refused(scripted, guarded):
+    def status(server, host, path="/api/generate?prompt=hi", **headers):
+        host = host.replace("PORT", str(server.port))
+        return requests.get(server.url + path, headers={"Host": host, "Origin": f"http://{host}"} | headers).status_code
+
+    forged = {"X-Forwarded-For": "127.0.0.1", "X-Requested-With": "page"}
+    for host in ("rebind.example:PORT", "localhost.rebind.example:PORT", "127.0.0.1.example:PORT"):
+        assert {status(scripted, host), status(scripted, host, **forged), status(scripted, host, "/metrics")} == {403}
+    for host in ("localhost:PORT", "[::1]:PORT", "host.docker.internal:PORT", "proxy.example", "proxy.example:8443"):
+        assert status(scripted, host) == 200
+    assert status(guarded, "rebind.example:PORT", Authorization=f"Bearer {KEY}") == 200
+
+
+def test_a_server_on_every_address_answers_to_any_name(app_of, toy_engine):
+    listening = {"SERVER_NAME": "0.0.0.0", "SERVER_PORT": "7860", "HTTP_HOST": "box.example:7860"}
+    assert app_of(toy_engine).test_client().get("/v1/models", environ_overrides=listening).status_code == 200
+
+
+def test_a_prompt_of_the_stated_length_is_served(app_of, causal_engine):
+    client = app_of(replace(causal_engine, planner=replace(causal_engine.planner, max_prompt_tokens=50))).test_client()
+    length = client.get("/v1/models").json["data"][0]["max_model_len"]
+    statuses = [
+        client.post("/v1/completions", json={"prompt": [300] * size, "max_tokens": 1}) for size in (length - 1, length)
+    ]
+    assert [reply.status_code for reply in statuses] == [200, 400]
+
+
+def test_planning_counts_against_the_allowance_and_ends_when_the_caller_leaves(app_of, toy_engine, monkeypatch):
+    def held(asked, planner):
+        for plan in each_plan(asked, planner):
+            planned.append(plan)
+            assert may_go_on.wait(30)
+            yield plan
+
+    each_plan, planned, may_go_on, gone = Classification.each_plan, [], threading.Event(), threading.Event()
+    monkeypatch.setattr(Classification, "each_plan", held)
+    app, body = app_of(toy_engine, per_address=1), {"labels": ["a", "b"], "texts": ["Rome"] * 64}
+    with ThreadPoolExecutor(1) as pool:
+        watched = {"asgi.scope": {"client_gone": gone}}
+        first = pool.submit(app.test_client().post, "/api/classify", json=body, environ_overrides=watched)
+        eventually(lambda: planned)
+        assert "lfm2_open_requests 1.0" in app.test_client().get("/metrics").text
+        assert app.test_client().post("/api/generate", json={"prompt": "Hi"}).status_code == 429
+        gone.set()
+        may_go_on.set()
+        assert (first.result().status_code, len(planned)) == (499, 1)

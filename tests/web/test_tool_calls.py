@@ -97,8 +97,7 @@ def test_a_template_that_takes_tools_shows_them_as_in_transformers(with_template
     [plan] = body.plans(engine)
     chat += round_of("get", {"of": "get"})
     assert [*plan.prompt.ids] == tokenizer.apply_chat_template(chat, TOOLS, add_generation_prompt=True).input_ids
-    plain = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
-    assert [*plan.task.branches[None].prompt.ids] == plain
+    assert plan.task.branches[None].prompt.ids == plan.prompt.ids
 
     logprobs = {}
     for name in ("get", "get_time", "sing"):

@@ -134,7 +134,7 @@ class NativeBackend:
             passes.append(_native.Pass(cache, *rows, sampling, logits))
             all_logits.append(logits)
         return [
-            _choices(found, len(pass_.outputs)) if logits is None else logits
+            _choices(found, pass_) if logits is None else logits
             for (_, pass_), found, logits in zip(batch, self._program.run(passes), all_logits, strict=True)
         ]
 
@@ -167,7 +167,8 @@ def _fused(sampling: Sampling | None) -> _native.Sampling | None:
     )
 
 
-def _choices(found: list[tuple[int, float]], outputs: int) -> list[SampledToken]:
-    each = len(found) // outputs if outputs else 1
+def _choices(found: list[tuple[int, float]], pass_: Pass) -> list[SampledToken]:
+    each = len(found) // len(pass_.outputs) if pass_.outputs else 1
+    has_entropy = pass_.sampling and pass_.sampling.entropy
     rows = (found[at : at + each] for at in range(0, len(found), each))
-    return [SampledToken(*row[0], tuple(row[1:-1]), row[-1][1]) for row in rows]
+    return [SampledToken(*row[0], tuple(row[1:-1]), row[-1][1] if has_entropy else None) for row in rows]

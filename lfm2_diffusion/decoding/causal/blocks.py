@@ -21,6 +21,7 @@ def denoise(canvas: Canvas, denoiser: Denoiser) -> Decoder:
         if (blind := first < horizon) and verified:
             yield from verified.write(prefill, horizon)
             continue
+        blind &= not callable(params.denoising.order)  # which then decides on the first mask too
         lead = first if blind else first - 1
         stop = min(max(lead + block_size, first + 1), slots)
         if verified and not params.prompt.tail_ids:  # what follows the last fixed slot is left to it

@@ -24,6 +24,7 @@ export class Canvas {
 	node = element("div", "canvas");
 	/** The visible part of each slot, without its leading space. @type {HTMLElement[]} */ slots = [];
 	/** The frame on show. @type {Frame | undefined} */ frame;
+	/** Otherwise a thought is folded away once the answer has begun. */ showsThought = false;
 	/** @type {string[]} */ #drawn = [];
 
 	/** @param {Run} run */
@@ -56,7 +57,9 @@ export class Canvas {
 		this.#drawn.length = length;
 		const known = settled || run.ask.canvas || run.hasGaps ? length : stop;
 		for (let slot = 0; slot < length; slot++) {
-			const token = frame.tokens[slot];
+			const isThought = slot < (frame.reasoning_tokens ?? 0);
+			const isFolded = isThought && !this.showsThought && (settled || (frame.reasoning_tokens ?? 0) <= lastWord);
+			const token = isFolded ? "" : frame.tokens[slot];
 			const active = !last && slot >= start && slot < stop;
 			const [gone, coming] = token === null ? run.around(slot, index) : [];
 			// Past the last word of a sliding block, a narrow mask can widen for its guess.
@@ -66,13 +69,24 @@ export class Canvas {
 			const guessed = token === null ? frame.guesses?.[slot] : null;
 			const guess = guessed == null ? "" : guessed.replaceAll("\n", "↵").trim() || "·";
 			const tint = token === null ? undefined : level(run, slot, index, scale);
-			const was = token === null ? gone : run.replaced(slot, index);
-			const drawn = JSON.stringify([kind, active, room, guess, tint, was, changed.has(slot), slot >= reached]);
+			const was = token === null || isFolded ? gone : run.replaced(slot, index);
+			const drawn = JSON.stringify([
+				kind,
+				active,
+				room,
+				guess,
+				tint,
+				was,
+				changed.has(slot),
+				slot >= reached,
+				isThought,
+			]);
 			if (drawn !== this.#drawn[slot]) {
 				this.#drawSlot(slot, kind, active, room, guess, tint);
 				slots[slot].classList.toggle("corrected", token !== null && was !== undefined);
 				slots[slot].classList.toggle("remasked", gone !== undefined);
 				slots[slot].classList.toggle("changed", token !== null && changed.has(slot));
+				slots[slot].classList.toggle("thought", isThought);
 				slots[slot].classList.toggle("far", slot >= reached);
 				slots[slot].dataset.was = was?.trim() ?? "";
 			}

@@ -26,6 +26,7 @@ export class Answer {
 	#paint = 0;
 	#reading = element("div", { className: "reading", hidden: true });
 	#waiting = element("p", { className: "waiting", role: "status" });
+	#thought = element("details", "fold", element("summary", {}, "The model's thought"));
 	#explanation = element("p", "remark explanation");
 	#figures = element("ul", "figures");
 	#legend = element("div", "legend");
@@ -44,7 +45,11 @@ export class Answer {
 		this.inspector = new Inspector(this.canvas, edits);
 		const sheet = element("div", "sheet", this.canvas.node, this.inspector.node, this.#reading);
 		const below = [this.#explanation, this.timeline.node, this.#figures, this.tools];
-		this.node = element("div", "answer", this.#waiting, sheet, ...below);
+		this.node = element("div", "answer", this.#waiting, this.#thought, sheet, ...below);
+		this.#thought.ontoggle = () => {
+			this.canvas.showsThought = this.#thought.open;
+			this.#draw();
+		};
 		run.onchange = () => {
 			// The model may share this CPU, so lines that come in a burst are drawn once.
 			cancelAnimationFrame(this.#paint);
@@ -82,6 +87,7 @@ export class Answer {
 		canvas.node.hidden = view === "markdown";
 		this.#reading.hidden = view !== "markdown";
 		this.tools.hidden = !run.first;
+		this.#thought.hidden = !run.thought || view === "markdown";
 
 		const waiting = waitingText(run);
 		if (this.#waiting.textContent !== waiting) this.#waiting.textContent = waiting;

@@ -37,6 +37,7 @@ function fields(line, slots) {
 		corrected: optional(list(slot)),
 		block: (value) => value === undefined || (list(number)(value) && value.length === 2),
 		ms: optional(number),
+		reasoning_tokens: optional(number),
 		ids: optional(list(optional(number))),
 		confidence: optional(list(optional(number))),
 		guesses: optional(list(optional(text))),

@@ -79,9 +79,14 @@ export class Run {
 	/** The answer. In an unfinished one, an ellipsis stands for masks between words. */
 	get text() {
 		if (this.done) return this.done.text.replace(LEAD, "").trimEnd();
-		const tokens = this.latest?.tokens.slice(0, this.latest.tokens.findLastIndex(Boolean) + 1) ?? [];
+		const tokens = this.latest?.tokens.slice(this.thought, this.latest.tokens.findLastIndex(Boolean) + 1) ?? [];
 		const shown = tokens.map((token, slot) => token ?? (tokens[slot - 1] === null ? "" : " …"));
 		return shown.join("").trim();
+	}
+
+	/** How many slots at the start hold a thought, which is no part of the answer. */
+	get thought() {
+		return this.latest?.reasoning_tokens ?? 0;
 	}
 
 	/** How many slots the answer takes: all of them until it has ended. */
@@ -144,7 +149,7 @@ export class Run {
 		const { kept, done, text } = this;
 		if (!kept || !done || text === this.origin?.text) return [];
 		const [start, stop] = [kept[0], text.length - kept[1]];
-		let end = -done.text.indexOf(text);
+		let end = -done.text.indexOf(text) - this.latest.tokens.slice(0, this.thought).join("").length;
 		/** @type {{ slots: number[], start: number, end: number }[]} */ const words = [];
 		for (const [slot, token] of this.latest.tokens.entries()) {
 			const [last, at] = [words.at(-1), end];

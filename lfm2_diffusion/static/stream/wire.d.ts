@@ -40,6 +40,7 @@ interface Frame {
 	step: number;
 	tokens: (string | null)[];
 	revealed: number[];
+	reasoning_tokens?: number;
 	corrected?: number[];
 	block?: [number, number];
 	ms?: number;

@@ -1,5 +1,6 @@
 """The fields that a caller asks for, by name or in a flat JSON Schema, and the forms of their values."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NotRequired, Self, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
@@ -168,3 +169,13 @@ WantedFields = Annotated[
     BeforeValidator(_as_list, json_schema_input_type=list[str | WantedField] | dict[str, Any] | str),
     AfterValidator(_checked),
 ]
+
+
+def fields_like(schema: dict[str, Any]) -> tuple[WantedField, ...]:
+    """Those of any object's properties that a field can stand for, without their other constraints."""
+    fields, properties = [], schema.get("properties")
+    for name, given in properties.items() if isinstance(properties, dict) and len(properties) <= MAX_FIELDS else ():
+        with suppress(ValueError):
+            node = {key: value for key, value in _resolved(name, given, schema).items() if key in ("type", "enum")}
+            fields.append(WantedField.model_validate({"name": name} | _field(name, node, schema)))
+    return tuple(field for field in fields if field.name in (properties or ()))

@@ -3,9 +3,20 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
 
 from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.engine.engine import Engine
@@ -18,7 +29,7 @@ from lfm2_diffusion.tasks.dispatch import lay_out_request
 from lfm2_diffusion.tasks.heal import with_healing
 from lfm2_diffusion.tasks.layout import LayOut
 from lfm2_diffusion.tasks.sampling import Logprobs
-from lfm2_diffusion.tasks.tools import plan_tools
+from lfm2_diffusion.tasks.tools import openings, wishes
 from lfm2_diffusion.text.chat import Message, Turn
 from lfm2_diffusion.web.openai.reads import MAX_CHOICES, Integers, ReadOptions
 from lfm2_diffusion.web.openai.tools import EarlierCall, Tool, offered
@@ -110,13 +121,13 @@ class Body(Options):
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def prompts(self) -> Sequence[Chat | Raw]:
+    def prompts(self, engine: Engine) -> Sequence[Chat | Raw]:
         raise NotImplementedError
 
     def plans(self, engine: Engine) -> list[Plan]:
         """One per choice, prompt by prompt. Raises `RequestError`."""
         self._check()
-        request, prompts = self._request(engine.config), self.prompts()
+        request, prompts = self._request(engine.config), self.prompts(engine)
         if (choices := len(prompts) * self.samples) > MAX_CHOICES:
             raise RequestError("n", f"That makes {choices} choices; the limit is {MAX_CHOICES}.")
         plan_for = partial(
@@ -193,6 +204,8 @@ def _plan_within(max_model_len: int, plan_for: Callable[[Request], Plan], reques
 class ChatMessage(WithContent):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: list[EarlierCall] = Field(default=[], fail_fast=True)
+    tool_call_id: str = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning", "reasoning_content"))
     refusal: str = ""
 
     def message(self) -> Message:
@@ -203,11 +216,30 @@ class ChatMessage(WithContent):
         return Message(role="system" if self.role == "developer" else self.role, content=text)
 
     def turn(self) -> Turn:
+        calls = [call.parsed() for call in self.tool_calls]
+        others = {"tool_calls": calls, "tool_call_id": self.tool_call_id, "reasoning_content": self.reasoning}
         role = "system" if self.role == "developer" else self.role
-        return role, "\n".join(self._said()).strip(), *(call.parsed() for call in self.tool_calls)
+        return role, "\n".join(self._said()), {key: value for key, value in others.items() if value}
 
     def _said(self) -> list[str]:
         return [part.text for part in self.content] + [self.refusal] * bool(self.refusal)
+
+
+def _results_in_order(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """A model matches them to its calls by their order, and a client by `tool_call_id`."""
+    places, ordered = dict[str, int](), list[ChatMessage]()
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            ordered += sorted(run, key=lambda result: places.get(result.tool_call_id, len(places)))
+        else:
+            ordered += (said := [*run])
+            places = {call.id: place for place, call in enumerate(call for one in said for call in one.tool_calls)}
+    return ordered
+
+
+ChatMessages = Annotated[
+    list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True), AfterValidator(_results_in_order)
+]
 
 
 def chat_of(messages: Sequence[ChatMessage], chat_template_kwargs: dict[str, Any]) -> Chat:
@@ -225,7 +257,7 @@ def _name_of(tool: object) -> str | None:
 class ChatBody(Body):
     """OpenAI's chat completion. Unknown fields are ignored, and null is the default."""
 
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: ChatMessages = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = Field({}, description="Template variables, such as `enable_thinking`.")
@@ -251,16 +283,20 @@ class ChatBody(Body):
     def listed_tokens(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def prompts(self) -> list[Chat]:
-        chat = chat_of(self.messages, self.chat_template_kwargs)
+    def prompts(self, engine: Engine) -> list[Chat]:
+        shown = {"tools": self.tools} if self.offers_tools and engine.planner.chat.call_form else {}
+        chat = chat_of(self.messages, self.chat_template_kwargs | shown)
         return [replace(chat, bidirectional_spans=self.vllm_xargs.bidirectional_spans)]
 
     def _plan(self, engine: Engine, prompt: Chat | Raw, plan_for: Callable[[LayOut], Plan]) -> Plan:
         if not self.offers_tools:
             return super()._plan(engine, prompt, plan_for)
         tools = offered(self.tools, self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None)
-        turns = [message.turn() for message in self.messages]
-        return plan_tools(plan_for, tools, turns, engine.planner.chat, may_answer=self.tool_choice == "auto")
+        config, may_answer = engine.config, self.tool_choice == "auto"
+        if form := engine.planner.chat.call_form:
+            thinks = isinstance(prompt, Chat) and prompt.thinks(config, self) and bool(config.empty_thought_ids)
+            return openings.plan(plan_for, tools, form, may_answer, thinks)
+        return wishes.plan(plan_for, engine.planner, tools, [message.turn() for message in self.messages], may_answer)
 
     def _check(self) -> None:
         super()._check()
@@ -303,7 +339,7 @@ class CompletionBody(Body):
     def echoes(self) -> bool:
         return self.echo
 
-    def prompts(self) -> list[Raw]:
+    def prompts(self, engine: Engine) -> list[Raw]:
         suffix, spans = self.suffix or "", self.vllm_xargs.bidirectional_spans
         return [Raw(one, self.add_special_tokens, suffix=suffix, bidirectional_spans=spans) for one in self.prompt]
 

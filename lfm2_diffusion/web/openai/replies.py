@@ -14,7 +14,7 @@ from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.lines import prediction_usage
 from lfm2_diffusion.web.openai.bodies import Body, ChatBody
 from lfm2_diffusion.web.openai.logprobs import LogprobsWriter
-from lfm2_diffusion.web.openai.tools import new_call_id, prompt_tokens, tool_of
+from lfm2_diffusion.web.openai.tools import new_call_id, prompt_tokens, thought_tokens, tool_of
 
 MASK = "░"  # in a `diffusing` frame, a slot with no guess yet
 
@@ -35,7 +35,11 @@ class Reply:
             text, slots = self._shown(index, frame)
             tool = tool_of(frame)
             message = {"content": None, "tool_calls": [self._call(index, tool, text)]} if tool else {"content": text}
-            content = {"message": {"role": "assistant"} | message} if self._chat else {"text": text}
+            content = (
+                {"message": {"role": "assistant"} | message | _reasoning(frame.reasoning)}
+                if self._chat
+                else {"text": text}
+            )
             choice = self._choice(index, content, self._logprobs(index, frame, range(slots))) | self._ending(frame)
             choices[index], last_frames[index] = json_line(choice).rstrip(), frame
         before, _, after = json_line(self._envelope([]) | {"usage": self._usage(last_frames)}).rpartition(b"[]")
@@ -44,7 +48,8 @@ class Reply:
     def stream(self, job: Job) -> Iterator[bytes]:
         """Server-sent events."""
         try:
-            last_frames = {}
+            last_frames, is_opened = {}, False
+            thought: dict[int, int] = {}  # by choice, the characters that have been sent
             sent: dict[int, tuple[str, int]] = {}  # by choice: its text, and slots with logprobs
             for event in job.events():
                 if isinstance(event, Place):
@@ -52,15 +57,19 @@ class Reply:
                         yield b": queue %d\n\n" % event.ahead
                     continue
                 index, frame = event
-                if self._body.offers_tools and not frame.decision:
+                is_undecided = self._body.offers_tools and not (frame.decision or frame.finish_reason)
+                if self._chat and not (is_opened or self._body.diffusing) and (frame.reasoning or not is_undecided):
+                    # As OpenAI's client needs them: in order, and alone, or it counts their logprobs twice.
+                    is_opened = True
+                    yield from (_event(self._opening(choice)) for choice in range(len(self._plans)))
+                if news := frame.reasoning[thought.get(index, 0) :]:
+                    thought[index] = len(frame.reasoning)
+                    yield _event(self._envelope([self._choice(index, {"delta": _reasoning(news)}, None)]))
+                if is_undecided:
                     continue
                 if self._body.diffusing:
                     yield _event(self._diffusing(index, frame))
                 elif (settled := self._shown(index, frame)) != sent.get(index):
-                    if self._chat and not sent:
-                        # As OpenAI's client needs them: in order, and alone, or it counts their logprobs twice.
-                        for choice in range(len(self._plans)):
-                            yield _event(self._opening(choice))
                     if index not in sent and (tool := tool_of(frame)):
                         yield _event(self._call_delta(index, self._call(index, tool, ""), None))
                     text, slots = sent.get(index, ("", 0))
@@ -116,7 +125,7 @@ class Reply:
     def _draft(self, frame: Frame, plan: Plan) -> str:
         """The canvas up to the end of the active block, with the model's guesses in its masks."""
         pieces = []
-        for slot in range(frame.block[1]):
+        for slot in range(frame.reasoning_tokens, frame.block[1]):
             if frame.ids[slot] in plan.stopping.ids:
                 break
             token, guess = frame.tokens[slot], frame.guesses[slot]
@@ -162,20 +171,27 @@ class Reply:
         prompts = {index: prompt_tokens(self._plans[index], last_frames[index]) for index in firsts}
         prompt = sum(prompts.values())
         cached = sum(min(last_frames[index].cached_tokens, tokens) for index, tokens in prompts.items())
-        completion = sum(self._settled(frame)[1] for frame in last_frames.values())
-        predicted = prediction_usage((self._plans[index], frame) for index, frame in last_frames.items())
+        completion = sum(self._settled(frame)[1] + thought_tokens(frame) for frame in last_frames.values())
+        details = {**prediction_usage((self._plans[index], frame) for index, frame in last_frames.items())}
+        if reasoning := sum(frame.reasoning_tokens + thought_tokens(frame) for frame in last_frames.values()):
+            details["reasoning_tokens"] = reasoning
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
-        } | ({"completion_tokens_details": predicted} if predicted else {})
+        } | ({"completion_tokens_details": details} if details else {})
 
     def _envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         chat_kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
         kind = chat_kind if self._chat else "text_completion"
         envelope = {"id": self._id, "object": kind, "created": self._created, "model": self._config.name}
         return envelope | {"choices": choices} | ({"usage": None} if self._body.stream_options.include_usage else {})
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    """Under the names of vLLM and of llama.cpp."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
 def _event(value: object) -> bytes:

@@ -33,7 +33,7 @@ def blueprint(gate: Gate) -> Blueprint:
             "created": started,
             "owned_by": "lfm2-diffusion",
             "root": engine.config.name,
-            "max_model_len": engine.planner.max_model_len,
+            "max_model_len": engine.planner.usable_length,
         }
 
     @routes.post("/chat/completions")

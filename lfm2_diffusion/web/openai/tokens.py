@@ -8,18 +8,20 @@ from pydantic import Field
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.request.checks import check_ids
-from lfm2_diffusion.request.request import MAX_MESSAGES, Request
+from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.gate import Gate
-from lfm2_diffusion.web.openai.bodies import ChatMessage, Lenient, chat_of
+from lfm2_diffusion.web.openai.bodies import ChatMessages, Lenient, chat_of
 from lfm2_diffusion.web.openai.reads import Integers
+from lfm2_diffusion.web.openai.tools import MAX_TOOLS
 
 
 class TokenizeBody(Lenient):
     """A `prompt` as `/v1/completions` reads it, or `messages` as `/v1/chat/completions` does."""
 
     prompt: str | None = None
-    messages: list[ChatMessage] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: ChatMessages = Field(default=[])
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     add_special_tokens: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default={})
@@ -32,7 +34,10 @@ class TokenizeBody(Lenient):
             return engine.tokenizer.encode_raw(self.prompt, self.add_special_tokens)
         messages = tuple(message.message() for message in self.messages)
         request = Request(messages=messages, max_tokens=1, continue_final_message=self.continue_final_message)
-        return list(engine.plan(request, chat_of(self.messages, self.chat_template_kwargs)).prompt.ids)
+        options = self.chat_template_kwargs | (
+            {"tools": self.tools} if self.tools and engine.planner.chat.call_form else {}
+        )
+        return list(engine.plan(request, chat_of(self.messages, options)).prompt.ids)
 
 
 class DetokenizeBody(Lenient):
@@ -47,7 +52,7 @@ def blueprint(gate: Gate) -> Blueprint:
         body, engine = validate(TokenizeBody, read_body()), gate.engine()
         ids = gate.plan(lambda: body.ids(engine))
         pieces = list(map(engine.tokenizer.piece, ids)) if body.return_token_strs else None
-        return {"count": len(ids), "max_model_len": engine.planner.max_model_len, "tokens": ids, "token_strs": pieces}
+        return {"count": len(ids), "max_model_len": engine.planner.usable_length, "tokens": ids, "token_strs": pieces}
 
     @routes.post("/detokenize")
     def detokenize() -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Tools and their calls, as OpenAI spells them."""
 
 import secrets
-from typing import Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -10,8 +11,7 @@ from lfm2_diffusion.decoding.plan import Plan
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.structured.spec import Schema
-from lfm2_diffusion.tasks.tools import Declared
-from lfm2_diffusion.text.chat import ToolCall
+from lfm2_diffusion.tasks.tools.calls import Declared
 from lfm2_diffusion.web.body import parse_object, validate
 
 MAX_TOOLS = 128
@@ -39,29 +39,31 @@ class Called(NullIsDefault):
 
 
 class EarlierCall(NullIsDefault):
+    id: str = ""
     function: Called
 
     @property
     def text(self) -> str:
         return f"{self.function.name} {self.function.arguments}"
 
-    def parsed(self) -> ToolCall:
-        """A call that was cut short keeps its text."""
-        try:
-            return ToolCall(self.function.name, parse_object(self.function.arguments.encode()))
-        except RequestError:
-            return ToolCall(self.function.name, self.function.arguments)
+    def parsed(self) -> dict[str, Any]:
+        """As a template takes it. A call that was cut short keeps its text."""
+        function: dict[str, Any] = self.function.model_dump()
+        with suppress(RequestError):
+            function["arguments"] = parse_object(self.function.arguments.encode())
+        return {"id": self.id, "type": "function", "function": function}
 
 
 def offered(tools: object, name: str | None) -> list[Declared]:
-    """All, or the one of that name. Raises `RequestError`."""
+    """All by their names, or the one of that name. Raises `RequestError`."""
     functions = [tool.function for tool in validate(Tools, {"tools": tools}).tools] if tools else []
     if not (functions := [one for one in functions if name in (None, one.name)]):
         raise RequestError("tool_choice", "tool_choice needs a tool of its name in tools.")
     if len({one.name for one in functions}) < len(functions):
         raise RequestError("tools", "Two tools have the same name.")
     return [
-        Declared(one.name, one.description, {"type": "object"} | (one.parameters or NO_PARAMETERS)) for one in functions
+        Declared(one.name, one.description, {"type": "object"} | (one.parameters or NO_PARAMETERS))
+        for one in sorted(functions, key=lambda one: one.name)
     ]
 
 
@@ -78,3 +80,8 @@ def prompt_tokens(plan: Plan, frame: Frame) -> int:
     """Of the prompt that was answered."""
     own = len(plan.prompt.ids) + len(plan.prompt.tail_ids)
     return frame.decision.prompt_tokens if frame.decision else own
+
+
+def thought_tokens(frame: Frame) -> int:
+    """Those that were written before a tool or none was chosen, and so are not on the frame's canvas."""
+    return frame.decision.thought_tokens if frame.decision else 0
