@@ -11,6 +11,7 @@ from lfm2_diffusion.backends.passes import SampledToken, Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import draw, shares
+from lfm2_diffusion.decoding.params import DecodeParams
 from lfm2_diffusion.decoding.ranking import Ids, Listed, Question, rank
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.request.checks import encode
