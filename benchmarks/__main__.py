@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.accuracy import bidirectional, denoising, fidelity, fields, infill, labels, shapes, tools, whole_answers
 from benchmarks.public_sets import PublicSets
-from benchmarks.speed import batching, footprint, levers, modes, passes, serving
+from benchmarks.speed import batching, features, footprint, levers, limits, modes, passes, serving
 from benchmarks.subject import Subject
 from lfm2_diffusion.settings import Settings
 
@@ -36,6 +36,8 @@ MEASURES = {
     "peers": (bidirectional.measure_peers, bidirectional.peers_table),
     "levers": (levers.measure, levers.table),
     "fairness": (batching.measure_fairness, batching.fairness_table),
+    "limits": (limits.measure, limits.table),
+    "features": (features.measure, features.table),
     "reuse": (batching.measure_reuse, batching.reuse_table),
     "company": (batching.measure_company, batching.company_table),
     "forms": (shapes.measure_forms, shapes.forms_table),
@@ -71,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
                 measure = partial(denoising.measure, settings=arguments.settings)
             elif name == "settings":
                 measure = partial(measure, settings=arguments.settings, part=arguments.part)
-            elif name in ("labels", "fields", "tools", "news"):
+            elif name in ("labels", "fields", "tools", "news", "features"):
                 sets = PublicSets(arguments.data or sys.exit(f"`{name}` needs --data."), arguments.part)
                 measure = partial(measure, sets=sets, **{"with_peer": arguments.bart} if name == "labels" else {})
             figures = measure(subject)

@@ -20,7 +20,7 @@ REQUEST_OPTIONS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     try:
         settings = Settings.read(
             {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
@@ -38,10 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("lfm2-diffusion", description="Run and watch a masked-diffusion language model.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('lfm2-diffusion')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser("lfm2-diffusion", description="Run and watch a masked-diffusion language model.")
+    whole.add_argument("--version", action="version", version=f"%(prog)s {version('lfm2-diffusion')}")
+    commands = whole.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, settings: Iterable[str]) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a flag is added.
@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     command(
         "prepare", "Fetch and calibrate the model, so that the next start is quick.", ("model", "threads", "cache_dir")
     )
-    return parser
+    return whole
 
 
 def _add_request_options(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:

@@ -143,8 +143,8 @@ class _Finder:
         stated = read_config(folder / "config.json", _Kind)
         if method := (stated.quantization_config or {}).get("quant_method"):
             raise LoadError(
-                f"Its weights are quantised with {method}, and only float ones are read: name the unquantised model, "
-                f"which for an adapter is {BASE_KEY} in its {lora.CONFIG}."
+                f"Its weights are quantised with {method} (quantization_config), and only float ones are read: "
+                f"name the unquantised model, which for an adapter is {BASE_KEY} in its {lora.CONFIG}."
             )
         if not (family := family_of(kind := stated.model_type)):
             raise LoadError(f"A model of type {kind!r} is none that we run: choose one of {', '.join(MODEL_TYPES)}.")

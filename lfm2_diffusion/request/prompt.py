@@ -128,7 +128,8 @@ class PromptEncoder:
         ids = self.chat.encode(turns, options)
         if not (framing.is_bare or thinks or ids[-len(thought) :] == thought):
             ids += thought
-        ids += self.tokenizer.encode_marked(framing.opening, is_start=False)
+        if framing.opening:
+            ids += self.tokenizer.encode_marked(framing.opening, is_start=False)
         return ids + self.tokenizer.encode(cleaned("prompt", framing.prefill))
 
     def _raw_ids(self, prompt: Raw) -> list[int]:

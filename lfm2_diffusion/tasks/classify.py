@@ -18,7 +18,6 @@ from lfm2_diffusion.tasks.labels import (
     LabelledText,
     Text,
     in_order,
-    read_examples,
     with_labels_meant,
 )
 from lfm2_diffusion.tasks.layout import Layout, Planning
@@ -46,8 +45,11 @@ class Classification(AboutTexts[Scores]):
     @field_validator("examples", mode="before", json_schema_input_type=list[LabelledText] | str)
     @classmethod
     def _from_typed_lines(cls, given: object, info: ValidationInfo) -> object:
-        labels = [label.name for label in info.data.get("labels", ())]
-        return read_examples(given, labels) if isinstance(given, str) and labels else given
+        if not (isinstance(given, str) and "labels" in info.data):
+            return given
+        from lfm2_diffusion.tasks.typed.labels import read_examples
+
+        return read_examples(given, [label.name for label in info.data["labels"]])
 
     @property
     def guide(self) -> Guide:

@@ -170,7 +170,7 @@ def test_stored_rotary_frequencies_are_ignored_as_in_transformers(copy_of):
 )
 def test_what_would_change_the_arithmetic_is_refused_by_name(copy_of, name, key, value):
     edit_config(folder := copy_of(name), **{key: value})
-    with pytest.raises(LoadError, match=f"we can run \\({key}"):
+    with pytest.raises(LoadError, match=f"(we can run|quantised with \\w+) \\({key}"):
         read(folder)
 
 

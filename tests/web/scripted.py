@@ -82,6 +82,8 @@ CONFIG = ModelConfig(
 
 
 class Bytes:
+    thought_ids = None
+
     def __init__(self):
         self.whole_texts = WholeTexts(self.token_bytes)
 

@@ -8,8 +8,6 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.structured.spec import MAX_LABELS, Label
-from lfm2_diffusion.tasks.extract.syntax import read_fields
-from lfm2_diffusion.tasks.lists import split, unquoted, unwrapped
 
 MAX_FIELDS, MAX_NAME_CHARACTERS, MAX_DESCRIPTION_CHARACTERS = 32, 128, 256
 
@@ -85,6 +83,8 @@ class WantedField(NullIsDefault):
     def items(self, given: object) -> list[Any]:
         """Of a value that a caller gives. A table's cell has a list as text."""
         if self.is_list and isinstance(given, str):
+            from lfm2_diffusion.tasks.typed.lists import split, unquoted, unwrapped
+
             given = [*map(unquoted, split(unwrapped(given.strip()), r"[;\n]|(?<!\d),|,(?!\d| \d{4}\b)"))]
         return [
             item for item in (given if isinstance(given, list) else [given]) if item is not None and str(item).strip()
@@ -94,6 +94,8 @@ class WantedField(NullIsDefault):
 def _as_list(given: object) -> object:
     """An object is a schema, or else has each field's type under its name."""
     if isinstance(given, str):
+        from lfm2_diffusion.tasks.typed.fields import read_fields
+
         given = read_fields(given)
     if not isinstance(given, dict):
         return given

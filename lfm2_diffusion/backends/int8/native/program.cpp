@@ -100,6 +100,11 @@ void Program::linear(int from, int to, std::shared_ptr<Matrix> matrix, std::shar
   const int width = matrix->gated ? matrix->outputs / 2 : matrix->outputs;
   require(!add || (!matrix->gated && widths_.at(to) == width), "the residual has another width");
   record({from, to, Linear{matrix, adapter, add}}, matrix->inputs, width);
+  if (kernels_.limit_runs) {  // the adapter reads the same quantised rows
+    matrix->run_limits.resize(matrix->depth / kRun * 2, std::numeric_limits<int>::max());
+    kernels_.limit_runs(*matrix, matrix->run_limits);
+    if (adapter) kernels_.limit_runs(adapter->down, matrix->run_limits);
+  }
   const int step = static_cast<int>(steps_.size()) - 1;
   if (last_linear_ >= 0) std::get<Linear>(steps_[last_linear_].operation).next = step;
   last_linear_ = step;

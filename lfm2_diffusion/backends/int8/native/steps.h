@@ -12,6 +12,7 @@ namespace lfm2 {
 
 constexpr int kPanel = 32;     // outputs whose weights are stored together
 constexpr int kGroup = 64;     // inputs that are rotated together
+constexpr int kRun = 16;       // inputs whose products are added in 16 bits, where the CPU has no dot product
 constexpr int kKeyBlock = 64;  // cached keys that are stored together
 
 // Rows of floats. Each is padded to whole groups, so a kernel may write whole vectors past `width`.
@@ -41,6 +42,7 @@ struct Matrix {
   bool gated;         // a panel holds 16 gates, then the 16 values that they gate
   bool centred = false;  // the norm takes the mean off first
   bool gelu = false;     // in place of a gate's SiLU; without a gate, on every output
+  std::vector<int> run_limits = {};  // by run and lane, the largest squared norm of inputs whose sum is sure to fit
 
   size_t panel_bytes() const { return size_t{kPanel} * depth; }
 };
@@ -157,9 +159,22 @@ struct Spill {
 
 struct QuantizedRow {
   float scale;
-  int32_t offset;  // where its sums start
-  const Spill *spills, *spills_end;
-  float mean = 0, norm = 1;  // what normalising takes off the row, and then multiplies it by
+  float mean, norm;  // what normalising takes off the row, and then multiplies it by
+  int32_t offset;    // where its sums start
+  int32_t* starts;   // by run, where its two 16-bit sums start
+  Spill* spills;
+  int spill_count;
+};
+
+// One call of the inner loop: a few rows against one panel.
+struct Tile {
+  const uint8_t* weights;
+  const QuantizedRow* rows;
+  const int8_t* x;  // [groups][rows][kGroup], at the tile's first row
+  size_t group_stride;
+  int groups;
+  const uint8_t* prefetch;  // moves on by `prefetch_step` for every four inputs
+  size_t prefetch_step;
 };
 
 struct Workspace {
@@ -169,6 +184,7 @@ struct Workspace {
   Buffer<int8_t> quantized;
   Buffer<QuantizedRow> rows;
   Buffer<Spill> spills;
+  Buffer<int32_t> starts;
   Rows ranks;  // what an adapter's `down` gives
   std::vector<Piece> pieces;
   Rows scratch;  // one row per thread
@@ -182,6 +198,7 @@ struct Kernels {
   void (*attention)(const Attention&, const Rows& qkv, const Spans&, const Rows& y, Workspace&);
   void (*short_conv)(const ShortConv&, const Rows& bcx, const Spans&, const Rows& y, Workspace&);
   void (*sample)(const std::vector<Draw>&, int vocab_size, Workspace&);
+  void (*limit_runs)(const Matrix&, std::vector<int>& limits) = nullptr;  // lowers them to what this matrix allows
 };
 
 // Those that this CPU can run, the fastest first.

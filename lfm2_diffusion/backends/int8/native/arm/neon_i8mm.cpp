@@ -14,6 +14,8 @@ constexpr bool kMixedSigns = true;
   asm(LFM2_ARCH("armv8.2-a+i8mm") "usdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(x));
 }
 
+#include "../kernels/dot_tile.h"
+// Last, as it is written over all of the above.
 #include "../kernels/all.h"
 
 }  // namespace

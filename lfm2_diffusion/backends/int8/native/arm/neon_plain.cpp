@@ -14,6 +14,8 @@ void add_products(Ints& sums, Ints weights, Ints x) {
   sums = vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 
+#include "../kernels/dot_tile.h"
+// Last, as it is written over all of the above.
 #include "../kernels/all.h"
 
 }  // namespace

@@ -6,7 +6,6 @@ constexpr int kLanes = 4;
 constexpr int kTileRows = 10;           // 20 sums in 32 registers, for a quarter of a panel
 constexpr int kTileVectors = 2;         // columns of attention's tile
 constexpr int kBlockBytes = 256 << 10;  // quantised rows that stay in L2 while the weights stream past
-constexpr bool kPairsSaturate = false;
 
 Floats splat(float value) { return vdupq_n_f32(value); }
 Floats load(const float* from) { return vld1q_f32(from); }
@@ -80,10 +79,10 @@ Ints load_weights(const uint8_t* from) {
   return kMixedSigns ? load_ints(from) : load_ints(from) ^ vreinterpretq_s32_u8(vdupq_n_u8(0x80));
 }
 
-QuantizedRow offset_and_spill(int8_t* bytes, int groups, size_t group_stride, float scale, Spill* spills) {
+void prepare_row(const Matrix& matrix, int8_t* bytes, size_t group_stride, QuantizedRow& row) {
   Ints total = splat_int(0);
-  for (int group = 0; kMixedSigns && group < groups; ++group, bytes += group_stride) {
+  for (int group = 0; kMixedSigns && group < matrix.depth / kGroup; ++group, bytes += group_stride) {
     LFM2_UNROLL for (int at = 0; at < kGroup; at += 16) total = vpadalq_s16(total, vpaddlq_s8(vld1q_s8(bytes + at)));
   }
-  return {scale, -128 * vaddvq_s32(total), spills, spills};
+  row.offset = -128 * vaddvq_s32(total);
 }

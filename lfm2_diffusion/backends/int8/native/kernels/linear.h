@@ -1,53 +1,5 @@
 // The int8 product: quantise each row, multiply, then scale, gate or add.
 
-// One call of the inner loop: a few rows against one panel.
-struct Tile {
-  const uint8_t* weights;
-  const QuantizedRow* rows;
-  const int8_t* x;  // [groups][rows][kGroup], at the tile's first row
-  size_t group_stride;
-  int groups;
-  const uint8_t* prefetch;  // moves on by `prefetch_step` for every four inputs
-  size_t prefetch_step;
-};
-
-// Two vectors of outputs at a time, which is the panel or half of it.
-template <int kRows>
-void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
-  constexpr int kRight = 4 * kLanes;  // bytes from the first vector's weights to the second's
-  const uint8_t* prefetch = tile.prefetch;
-  const size_t step = tile.prefetch_step * 2 * kLanes / kPanel;
-  for (int output = 0; output < kPanel; output += 2 * kLanes) {
-    Ints left[kRows], right[kRows];
-    LFM2_UNROLL for (int row = 0; row < kRows; ++row) left[row] = right[row] = splat_int(tile.rows[row].offset);
-    const uint8_t *const first = tile.weights + 4 * output, *weights = first;
-    for (int group = 0; group < tile.groups; ++group) {
-      const int8_t* x = tile.x + group * tile.group_stride;
-      // The next group is too far off for the hardware to guess.
-      LFM2_UNROLL for (int row = 0; row < kRows; ++row) __builtin_prefetch(x + tile.group_stride + row * kGroup);
-      LFM2_PRAGMA(GCC unroll 4)
-      for (int quad = 0; quad < kGroup / 4; ++quad, weights += 4 * kPanel, prefetch += step) {
-        const Ints left_weights = load_weights(weights), right_weights = load_weights(weights + kRight);
-        __builtin_prefetch(prefetch, 0, 2);
-        if constexpr (2 * kRight > kCacheLine) __builtin_prefetch(prefetch + step / 2, 0, 2);
-        LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints four = load_four(x + row * kGroup + 4 * quad);
-          add_products(left[row], left_weights, four);
-          add_products(right[row], right_weights, four);
-        }
-      }
-    }
-    LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-      for (const Spill* spill = tile.rows[row].spills; kPairsSaturate && spill < tile.rows[row].spills_end; ++spill) {
-        add_products(left[row], load_weights(first + spill->place), load_four(spill->four));
-        add_products(right[row], load_weights(first + spill->place + kRight), load_four(spill->four));
-      }
-      store_ints(out[row] + output, left[row]);
-      store_ints(out[row] + output + kLanes, right[row]);
-    }
-  }
-}
-
 template <int kRows = kTileRows>
 void multiply_rows(int rows, const Tile& tile, int32_t (*out)[kPanel]) {
   if (rows == kRows) return multiply_tile<kRows>(tile, out);
@@ -110,9 +62,11 @@ Block quantize_block(const Product& product, const Rows& x, int first, int count
   const int down_lines = down ? down->panels * down->panel_bytes() / kCacheLine : 0;
   const int groups = matrix.depth / kGroup;
   const size_t group_stride = size_t(count | 1) * kGroup;  // odd, so that groups fall in different cache sets
-  const size_t most_spills = matrix.depth / 2 + 8;         // in a row, and a cache line more, for the same reason
+  const size_t most_spills = matrix.depth + 8;             // in a row, and a cache line more, for the same reason
+  const int runs = matrix.depth / kRun;
   work.quantized.reserve(groups * group_stride);
   work.spills.reserve(count * most_spills);
+  work.starts.reserve(size_t(count) * runs);
   work.rows.reserve(count);
   work.pool.for_each(count, [&](int row, int thread) {
     for (int line = part_start(down_lines, count, row); line < part_start(down_lines, count, row + 1); ++line) {
@@ -124,9 +78,9 @@ Block quantize_block(const Product& product, const Rows& x, int first, int count
     const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps, mean);
     const float scale = quantize_row(matrix, floats, mean, work.scratch[thread], bytes, group_stride) * norm;
     QuantizedRow& quantized = work.rows.data()[row];
-    quantized = offset_and_spill(bytes, groups, group_stride, scale, work.spills.data() + row * most_spills);
-    quantized.mean = mean;
-    quantized.norm = norm;
+    Spill* spills = work.spills.data() + row * most_spills;
+    quantized = {scale, mean, norm, 0, work.starts.data() + size_t(row) * runs, spills, 0};
+    prepare_row(matrix, bytes, group_stride, quantized);
   });
   return {x, first, count, work.quantized.data(), group_stride, work.rows.data()};
 }

@@ -29,11 +29,11 @@ float weigh(const float* logits, int vocab_size, float most, float temperature, 
 
 // The sum of the weights from `least` up. Summed in short runs, so that small weights are not lost.
 double mass_from(const float* weights, int count, float least) {
-  constexpr int kRun = 1024;
+  constexpr int kSummed = 1024;
   double mass = 0;
-  for (int run = 0; run < count; run += kRun) {
+  for (int run = 0; run < count; run += kSummed) {
     Floats sum = splat(0);
-    for (int at = run; at < std::min(run + kRun, count); at += kLanes) {
+    for (int at = run; at < std::min(run + kSummed, count); at += kLanes) {
       const Floats weight = load(weights + at);
       sum += zero_where_below(weight, weight, splat(least));
     }

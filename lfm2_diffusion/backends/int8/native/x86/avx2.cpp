@@ -8,13 +8,12 @@ namespace {
 
 #include "avx2_vectors.h"
 
-constexpr bool kPairsSaturate = true;
+Ints pairs_of(Ints weights, Ints x) { return _mm256_maddubs_epi16(weights, x); }
 
-// With intrinsics, GCC 12 regroups the additions and copies the sums between registers.
-void add_products(Ints& sums, Ints weights, Ints x) {
-  const Ints fours = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1));
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours));
-}
+// With the intrinsic, GCC 12 regroups the additions and copies the sums between registers.
+void add_shorts(Ints& sums, Ints more) { asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(more)); }
+
+Ints widened(Ints pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
 PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
   asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(a, b)));
@@ -22,12 +21,13 @@ PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 
 #include "bytes.h"
+#include "runs.h"
 // Last, as it is written over all of the above.
 #include "../kernels/all.h"
 
 }  // namespace
 
-extern const Kernels kAvx2 = {"avx2", 7, 2, linear, attention, short_conv, sample};
+extern const Kernels kAvx2 = {"avx2", 8, 2, linear, attention, short_conv, sample, limit_runs};
 
 }  // namespace lfm2
 

@@ -8,8 +8,6 @@ namespace {
 
 #include "avx512_vectors.h"
 
-constexpr bool kPairsSaturate = false;
-
 // With the intrinsic, GCC 12 copies every sum to another register and back.
 void add_products(Ints& sums, Ints weights, Ints x) { asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x)); }
 
@@ -19,6 +17,7 @@ PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 
 #include "bytes.h"
+#include "vnni.h"
 // Last, as it is written over all of the above.
 #include "../kernels/all.h"
 

@@ -13,8 +13,6 @@ namespace {
 
 #include "avx2_vectors.h"
 
-constexpr bool kPairsSaturate = false;
-
 void add_products(Ints& sums, Ints weights, Ints x) {
   asm("%{" LFM2_VNNI_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(x));
 }
@@ -25,6 +23,7 @@ PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 }
 
 #include "bytes.h"
+#include "vnni.h"
 // Last, as it is written over all of the above.
 #include "../kernels/all.h"
 

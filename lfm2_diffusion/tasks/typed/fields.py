@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from lfm2_diffusion.tasks.lists import as_json, lines_of, split, unbulleted, unfenced, unquoted, unwrapped
+from lfm2_diffusion.tasks.typed.lists import as_json, lines_of, split, unbulleted, unfenced, unquoted, unwrapped
 
 _NAMES = {
     "string": "string|str|text",

@@ -1,4 +1,4 @@
-"""Lists as people type and paste them: into the page's boxes, a flag or a request."""
+"""What all typed lists share: fences, bullets, quotes and separators."""
 
 import json
 
