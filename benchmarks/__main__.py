@@ -44,6 +44,7 @@ MEASURES = {
     "grammar": (shapes.measure_grammar, shapes.grammar_table),
     "gaps": (infill.measure_gaps, infill.table),
     "news": (infill.measure_news, infill.table),
+    "noise": (infill.measure_noise, infill.table),
     "library": (infill.measure_library, infill.table),
     "human-eval": (infill.measure_human_eval, infill.table),
     "labels": (labels.measure, labels.table),
@@ -73,7 +74,7 @@ def main(argv: Sequence[str]) -> None:
                 measure = partial(denoising.measure, settings=arguments.settings)
             elif name == "settings":
                 measure = partial(measure, settings=arguments.settings, part=arguments.part)
-            elif name in ("labels", "fields", "tools", "news", "features"):
+            elif name in ("labels", "fields", "tools", "news", "noise", "features"):
                 sets = PublicSets(arguments.data or sys.exit(f"`{name}` needs --data."), arguments.part)
                 measure = partial(measure, sets=sets, **{"with_peer": arguments.bart} if name == "labels" else {})
             figures = measure(subject)

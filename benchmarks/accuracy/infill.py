@@ -5,7 +5,7 @@ import random
 import sysconfig
 import textwrap
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -40,6 +40,9 @@ class Cut(NamedTuple):
         return last
 
 
+NOISED_TEXTS, NOISE_SHARES = 40, (0.15, 0.7)
+
+
 def measure_gaps(subject: Subject) -> Figures:
     """A sentence is right if each gap is one of its answers, but for case."""
     figures: Figures = {}
@@ -63,6 +66,18 @@ def measure_news(subject: Subject, sets: PublicSets) -> Figures:
         last = subject.engine.answer(Request(template=template))
         words_back += [_marked(last, gap == words[place]) for gap, place in zip(last.gaps, taken, strict=True)]
     return {"Words of the news": words_back}
+
+
+def measure_noise(subject: Subject, sets: PublicSets) -> Figures:
+    """Three sentences of news are noised. Each masked token is right if it comes back exactly."""
+    news, engine, figures = sets.news(), subject.engine, Figures()
+    texts = spread([" ".join(news[at : at + 3]) for at in range(0, len(news), 3)], subject.prompts or NOISED_TEXTS)
+    for share, (seed, text) in product(NOISE_SHARES, enumerate(texts)):
+        first, *_, last = engine.generate(Request(canvas=[text], noise=share, seed=seed))
+        slots = zip(first.ids, last.ids, engine.tokenize(text), strict=True)
+        marks = [_marked(last, found == original) for given, found, original in slots if given is None]
+        figures.setdefault(f"Tokens under {share:.0%} noise", []).extend(marks)
+    return figures
 
 
 def measure_library(subject: Subject) -> Figures:

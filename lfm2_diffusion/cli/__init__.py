@@ -15,7 +15,7 @@ from lfm2_diffusion.settings import SettingError, Settings, flag_name, variable_
 MODEL_SETTINGS = ("model", "backend", "kernel", "threads", "cache_dir")
 REQUEST_OPTIONS = (
     *("max_tokens", "steps", "block_size", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
-    *("loop_penalty", "threshold", "tolerance", "order", "seed", "stop", "reasoning_effort"),
+    *("loop_penalty", "threshold", "tolerance", "order", "seed", "stop", "reasoning_effort", "noise"),
 )
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from lfm2_diffusion.cli.options import checked, shared_options
@@ -51,9 +51,10 @@ def _converse(engine: Engine, options: Request, history: list[Message]) -> None:
     print(file=sys.stderr)
 
 
-def _answer(engine: Engine, options: Request, messages: Iterable[Message]) -> str:
-    """With `details`, as NDJSON."""
-    request = options.model_copy(update={"messages": tuple(messages)})
+def _answer(engine: Engine, options: Request, messages: Sequence[Message]) -> str:
+    """With `details`, as NDJSON. With `noise`, the last message is the text to restore."""
+    given = {"canvas": (messages[-1].content,)} if options.noise else {"messages": tuple(messages)}
+    request = options.model_copy(update=given)
     if request.details:
         last = _print_lines(engine, request)
     else:
@@ -70,7 +71,7 @@ def _print_lines(engine: Engine, request: Request) -> Frame:
     from lfm2_diffusion.web.lines import done_line, first_line, frame_line  # brings Flask with it
 
     plan, piece = engine.plan(request, shows_canvas=True), engine.tokenizer.piece
-    print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine.config.name, request, plan)))
+    print(json.dumps(first_line(frame_line(engine.first_frame(plan), True, piece), engine, request, plan)))
     with closing(engine.run(plan)) as frames:
         for frame in frames:
             print(json.dumps(frame_line(frame, True, piece)), flush=True)

@@ -15,6 +15,7 @@ class Canvas:
     matcher = Matcher()  # at the first mask
     frontier: int | None = None  # under a grammar, that slot
     load = Load()  # of the other sequences in its batch
+    open_from: int | None = None  # from this slot on, tokens may yet be masked again
     scores: dict[str, float] | None = None  # by label, once one is chosen
 
     def __init__(self, params: DecodeParams) -> None:
@@ -74,6 +75,10 @@ class Canvas:
         self.ids[slot] = settled.id
         self._note(slot, settled.id, self.drafts.pop(slot, None))
 
+    def end(self) -> None:
+        """For a task whose result is no text."""
+        self.ids[0] = self.params.special.eos_token_id
+
     def leave_unused(self, slot: int) -> None:
         self.unused.add(slot)
         self.reveal(slot, SampledToken(self.params.special.blank_id, 0.0))
@@ -114,7 +119,7 @@ class Canvas:
             constrained=params.constrained,
             bitmasks=[self._all_but_ends if slot < self.params.stopping.min_tokens else None for slot in slots],
             penalties=self.penalties(drafted=drafted),
-            entropy=order == "entropy" or callable(order),
+            entropy=order == "entropy" or callable(order) or bool(self.params.denoising.remask),
             biases=self._loop_biases(drafted or [()] * len(slots)),
         )
 

@@ -6,15 +6,20 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.passes import Logits, Penalties, SampledToken
 from lfm2_diffusion.backends.penalties import penalized
 from lfm2_diffusion.decoding.params import SamplingParams
 
 
+def as_array(logits: Logits) -> NDArray[np.float32]:
+    return logits if isinstance(logits, np.ndarray) else logits.cpu().numpy()
+
+
 class Distributions:
     def __init__(self, logits: Logits, penalties: Penalties | None = None) -> None:
-        rows = logits if isinstance(logits, np.ndarray) else logits.cpu().numpy()
+        rows = as_array(logits)
         if penalties:
             rows = penalized(rows, penalties)
         rows = rows - rows.max(1, keepdims=True)
@@ -26,6 +31,8 @@ class Distributions:
 
     def likeliest(self, count: int, bitmask: bytes | None = None) -> list[int]:
         """In the first row, the best first. None is impossible."""
+        if not count:
+            return []
         row = self.logprobs[0]
         if bitmask:
             row = np.where(

@@ -110,9 +110,8 @@ class Edges:
     @cached_property
     def bridges(self) -> bytes:
         """The bitmask of the tokens that end with a start of the following text."""
-        longest = min(len(self.following_text), max(map(len, self._texts)))
-        starts = tuple(self.following_text[: size + 1] for size in range(longest))
-        return self._vocabulary.mask_of([token for token, text in enumerate(self._texts) if text.endswith(starts)])
+        starts = (self.following_text[: size + 1] for size in range(len(self.following_text)))
+        return self._vocabulary.mask_of([token for start in starts for token in self._vocabulary.ending_in(start)])
 
     def bridges_from(self, candidate: Candidate) -> bytes:
         if not candidate.owed:

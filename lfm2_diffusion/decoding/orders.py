@@ -1,7 +1,7 @@
 """The orders in which a block's masks can be revealed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lfm2_diffusion.backends.passes import SampledToken
@@ -24,6 +24,8 @@ class Guess(NamedTuple):
 
 OrderName = Literal["confidence", "left_to_right", "entropy", "margin", "random"]
 Ranking = Callable[[Guess], float]
+# From a block's revealed tokens and the passes that it has left, to the slots that are masked again.
+Remasking = Callable[[list[Guess], int], Iterable[int]]
 
 RANKINGS: dict[str, Ranking] = {
     "confidence": lambda guess: guess.confidence,  # MaskGIT, arXiv 2202.04200

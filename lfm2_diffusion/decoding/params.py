@@ -6,7 +6,7 @@ from typing import Literal
 
 from lfm2_diffusion.backends.passes import Penalties, SampledToken
 from lfm2_diffusion.decoding.loop_guard import LoopGuard
-from lfm2_diffusion.decoding.orders import OrderName, Ranking
+from lfm2_diffusion.decoding.orders import OrderName, Ranking, Remasking
 from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.text.chat import Message
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
@@ -62,7 +62,9 @@ class DenoisingParams:
     threshold: float
     tolerance: float
     order: OrderName | Ranking
+    remask: Remasking | None
     neighbour_rule: bool
+    plain: bool  # end markers and padding are tokens like any other
     cache: CacheUse
     growth: int  # under full attention, the model is shown so many more slots at a time; with 0, all
 

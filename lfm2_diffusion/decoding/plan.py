@@ -1,7 +1,7 @@
 """A request checked against a model: a task, and the parameters that it is decoded by."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, Self
 
@@ -42,6 +42,8 @@ class Plan(DecodeParams, Generic[R]):
     task: Task[R]
     room: int  # of its `positions`: those that its KV cache gets only if the answer comes so far
     settings: Mapping[str, object]  # those in force, under the request's names, as frame 0 tells them
+    original: tuple[int | None, ...] = ()  # the canvas before its noise
+    shared_canvas: Sequence[object] = ()  # frame 0 tells it in place of the request's
 
     def with_seed(self, seed: int) -> Self:
         return replace(self, sampling=replace(self.sampling, seed=seed))

@@ -3,11 +3,16 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from lfm2_diffusion.backends.passes import SampledToken
+from lfm2_diffusion.backends.passes import Logits, SampledToken, Sampling
 from lfm2_diffusion.decoding.canvas import Canvas
-from lfm2_diffusion.decoding.decoder import Decoder, Passes, sampled
+from lfm2_diffusion.decoding.decoder import Decoder, Passes, logits_of, sampled
 from lfm2_diffusion.decoding.denoiser import Denoiser
 from lfm2_diffusion.decoding.unmask import EvenPace, reveal_some
+
+
+def logits(canvas: Canvas, denoiser: Denoiser, rows: range | None = None) -> Passes[Logits]:
+    text, slots = canvas.sequence()[: rows.stop if rows else None], canvas.positions(range(len(canvas.ids)))
+    return logits_of(replace(denoiser.pass_over(text, slots, Sampling(), rows, canvas.params.positions), sampling=None))
 
 
 def read(canvas: Canvas, denoiser: Denoiser, pinned: Collection[int], rows: range | None = None) -> Decoder:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from lfm2_diffusion.backends.passes import Pass, Traits
+from lfm2_diffusion.backends.passes import Logits, Pass, Traits
 from lfm2_diffusion.decoding.branches import MAX_BRANCH_ROWS
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Decoder, Passes
@@ -65,6 +65,10 @@ class Scheme(ABC):
 
     def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
         """Gives every slot the model's distribution there. `pinned` slots stay as they are until the last pass."""
+        raise NotImplementedError
+
+    def logits(self, canvas: Canvas) -> Passes[Logits]:
+        """Of every slot, from one denoising pass."""
         raise NotImplementedError
 
     def fill(self, canvas: Canvas, gaps: Sequence[PlannedGap]) -> Passes[bool]:

@@ -67,7 +67,7 @@ class DecodeState:
         """With what has been revealed since the last one."""
         canvas, answer = self.canvas, self._answer
         ids, tokens = list(canvas.ids), answer.tokens
-        if canvas.drafts and not answer.finish_reason:
+        if (canvas.drafts or canvas.open_from is not None) and not answer.finish_reason:
             for slot, token in canvas.drafts.items():
                 ids[slot] = token
             final = answer.completion_tokens
@@ -131,7 +131,10 @@ class DecodeState:
     def _detokenize(self, stopping: StoppingCriteria, is_running: bool) -> Detokenized:
         """Only a valid answer says `stop`. None ends before its prompt is scored, or its task has its result."""
         params, grammar = self._params, self._task.grammar
-        answer = detokenize(self._tokenizer, self.canvas.ids, stopping)
+        ids, first = self.canvas.ids, self.canvas.open_from
+        answer = detokenize(
+            self._tokenizer, ids if first is None else [*ids[:first], None, *ids[first + 1 :]], stopping
+        )
         is_scoring = params.sampling.prompt_logprobs and len(self._prompt_logprobs) < len(params.prompt.ids) - 1
         if is_scoring or (is_running and not self._task.ends_with_answer):
             return replace(answer, finish_reason=None)

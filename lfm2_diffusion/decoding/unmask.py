@@ -17,6 +17,7 @@ class EvenPace:
 
     def __init__(self, budget: int) -> None:
         self.budget = self.left = budget
+        self.revealed: dict[int, Guess] = {}  # by slot, for a caller who may mask them again
 
     def quota(self, masks: int) -> int:
         """How many this pass must reveal."""
@@ -87,6 +88,14 @@ def reveal_some(
     # Under a grammar, the frontier's guess alone is known to fit.
     for slot in pick_guesses(canvas.params, guesses, pace.quota(len(slots)), canvas.frontier, doubtful):
         canvas.reveal(slot)
+    if remask := canvas.params.denoising.remask:
+        pace.revealed |= {guess.slot: guess for guess in guesses if canvas.ids[guess.slot] is not None}
+        for slot in {*remask([*pace.revealed.values()], pace.left)} if pace.left > 0 else ():
+            if not pace.revealed.pop(slot, None):
+                raise ValueError(f"remask gave the slot {slot}, which is none of those that it was given.")
+            canvas.ids[slot] = None
+        is_open = canvas.masked(canvas.up_to_end(canvas.block))
+        canvas.open_from, pace.left = (min([*is_open, *pace.revealed]), pace.left) if is_open else (None, 0)
 
 
 def _ranking(params: DecodeParams) -> Ranking:

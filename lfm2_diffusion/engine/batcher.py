@@ -33,6 +33,7 @@ class Sequence:
 
     pass_: Pass | None = None  # what is left of the waiting one
     load: Load = field(default_factory=Load)  # what it brings to the next batch
+    weight: float = 1.0  # of what it earns: the answers of one request share theirs
     credit: float = 0.0  # earned while waiting
     num_computed_tokens: int = 0  # how far into its text it has come
     cached_tokens: int = 0
@@ -150,7 +151,7 @@ class Batcher:
         return False
 
     def _schedule(self, ready: list[tuple[Sequence, Pass]]) -> list[tuple[Sequence, Pass]]:
-        """Deficit round robin: all earn alike, and a pass runs once its sequence has earned its cost.
+        """Deficit round robin: all requests earn alike, and a pass runs once its sequence has earned its cost.
 
         A prefill is chunked to what has been earned. So a short answer keeps its pace beside a long prompt, and between
         the large passes of a model that cannot cut them.
@@ -159,12 +160,12 @@ class Batcher:
         if len(ready) == 1:
             share = max(share, LONE_ROWS)
         # No step is empty: time moves on to when the first can run.
-        lacking = min((self._least_cost(pass_) - sequence.credit for sequence, pass_ in ready), default=0)
+        lacking = min(((self._least_cost(pass_) - one.credit) / one.weight for one, pass_ in ready), default=0)
         earned = share * max(math.ceil(lacking / share), 1)
         batch: list[tuple[Sequence, Pass]] = []
         room = max(MAX_NUM_BATCHED_TOKENS, share)
         for sequence, whole in sorted(ready, key=lambda waiting: -waiting[0].credit):
-            sequence.credit += earned
+            sequence.credit += earned * sequence.weight
             pass_ = self._chunk(whole, min(sequence.credit, room))
             if (cost := self._cost(pass_)) <= sequence.credit + 1e-6 and (cost <= room or not batch):
                 batch.append((sequence, pass_))

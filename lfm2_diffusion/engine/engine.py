@@ -4,8 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from operator import index
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.decoding.frame import Frame, R
@@ -14,12 +19,16 @@ from lfm2_diffusion.decoding.sequence import first_frame
 from lfm2_diffusion.engine.batcher import Batcher, Sequence
 from lfm2_diffusion.errors import RequestError
 from lfm2_diffusion.models.config import ModelConfig
+from lfm2_diffusion.request.checks import check_ids
 from lfm2_diffusion.request.request import Request
+from lfm2_diffusion.tasks import research
 from lfm2_diffusion.tasks.classify import Classification, Classified
 from lfm2_diffusion.tasks.decide import Answers, Questionnaire
 from lfm2_diffusion.tasks.extract.fields import Extracted
 from lfm2_diffusion.tasks.extract.request import Extraction
+from lfm2_diffusion.tasks.layout import LayOut
 from lfm2_diffusion.tasks.planner import Planner
+from lfm2_diffusion.text.chat import clean
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -27,6 +36,8 @@ if TYPE_CHECKING:
 
 RANGED_OPTIONS = ("steps", "block_size", "temperature", "top_p", "loop_penalty", "threshold", "tolerance")
 LOOK_AHEAD = 4  # batches' worth of requests, so that one long answer does not leave the others idle
+
+Prompt = str | list[dict[str, str]]  # one user message, or a chat
 
 
 @dataclass
@@ -47,7 +58,7 @@ class _Run:
 
 @dataclass(kw_only=True, eq=False)
 class Engine:
-    """What `load` returns. Only `generate`, `answer`, `answer_all`, `classify`, `extract` and `decide` are public."""
+    """What `load` returns. Its public methods are those from `generate` to `score`."""
 
     planner: Planner
     backend: Backend
@@ -135,6 +146,29 @@ class Engine:
         asked = Questionnaire.model_validate({"state": state, "questions": questions, **options})
         [last] = self.finish_all([asked.plan(self.planner)])
         return asked.answers(_frame_of(last).result or {})
+
+    def tokenize(self, text: str) -> list[int]:
+        """No part of the text becomes a special token."""
+        return self.tokenizer.encode(clean(text))
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Special tokens have no text. Raises `ValueError`."""
+        check_ids(self.config, "ids", ids := [*ids])
+        return self.tokenizer.decode(ids)
+
+    def logits(self, prompt: Prompt, canvas: Iterable[int | None]) -> NDArray[np.float32]:
+        """Of one denoising pass: [slots, vocabulary]. None is a mask. Raises `ValueError`."""
+        slots = [None if token is None else index(token) for token in canvas]
+        return self._result(prompt, research.lay_out_look, canvas=slots, closed=False)
+
+    def score(self, prompt: Prompt, answers: list[str]) -> list[float]:
+        """The log-probability of each answer's tokens, from the left. Raises `ValueError`."""
+        return self._result(prompt, partial(research.lay_out_score, answers=answers))
+
+    def _result(self, prompt: Prompt, lay_out: LayOut[R], **fields: object) -> R:
+        asked = {"prompt" if isinstance(prompt, str) else "messages": prompt, "cache": "none"}
+        [last] = self.finish_all([self.plan(Request.model_validate(asked | fields), lay_out=lay_out)])
+        return cast(R, _frame_of(last).result)
 
     def _try_plan(self, request: Request) -> Plan | RequestError:
         try:

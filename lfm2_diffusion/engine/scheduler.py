@@ -167,6 +167,8 @@ class Scheduler:
                     paused[job].paused = False
                 elif not (has_room := self._open_next(batcher, job, CHOICES_POOL_SHARE if places[job] else 1.0)):
                     self._pool_full = not places[job]
+            for sequence, owner in running.items():
+                sequence.weight = min(places.values()) / places[owner]
             self._tell_places()
 
     def _open_next(self, batcher: Batcher, job: Job, pool_share: float) -> bool:

@@ -4,6 +4,7 @@ Tokens do not end where words do. `" return"` holds the last space of its line's
 bytes of the character after it.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from lfm2_diffusion.request.gaps import USUAL_TOKENS, Edit, Gap, Item
 from lfm2_diffusion.text.detokenizer import slot_texts
 from lfm2_diffusion.text.tokenizer import PARTIAL, Tokenizer
 
-LINE, LINES = r"\S([^\r\n]*\S)?", r"\S((?s:.*)\S)?"
+# What an edit begins with: the prompt shows a blank in its place, and copying that is no answer.
+START, ANY_START = r"_{0,2}[^\s_]", r"\S"
+LINE, LINES = r"([^\r\n]*\S)?", r"((?s:.*)\S)?"  # and goes on with
 
 
 class Slot(NamedTuple):
@@ -42,6 +45,17 @@ def with_surroundings(items: Sequence[Item], tokenizer: Tokenizer) -> list[Item]
     return [item for item in canvas if item != ""]
 
 
+def without_words(item: Item, tokenizer: Tokenizer) -> object:
+    """An item of such a canvas, as a request gives it. An edit's old words give way to a letter of their shape."""
+    if not isinstance(item, Gap):
+        return item
+    gap = item.model_dump(exclude={"shape"}, exclude_defaults=True)
+    if isinstance(item, Edit) and item.shape.endswith((LINE, LINES)):
+        start = "x" if item.shape.startswith(START) else "_"
+        gap["replaces"] = tokenizer.encode(f"{start}\n_" if item.shape.endswith(LINES) else start)
+    return gap
+
+
 def _old_ids(item: Item) -> Sequence[int]:
     return item.replaces if isinstance(item, Gap) else [item] if isinstance(item, int) else []
 
@@ -63,7 +77,10 @@ def _around(gap: Gap, old: Sequence[Slot], tokenizer: Tokenizer) -> list[Item]:
     taken = sum(1 if isinstance(item, int) else len(tokenizer.encode(item)) for item in lead + trail if item != " ")
     most = max((gap.max_tokens or max(USUAL_TOKENS, gap.min_tokens, 2 * len(old))) - taken, 1)
     least = min(gap.min_tokens, most, max(gap.min_tokens - taken, 1))
-    shape = LINES if "\n" in "".join(slot.text for slot in old).strip() or gap.regex or gap.choice else LINE
+    text, is_callers = "".join(slot.text for slot in old).strip(), gap.regex or gap.choice
+    shape = (START if re.match(START, text) and not is_callers else ANY_START) + (
+        LINES if "\n" in text or is_callers else LINE
+    )
     edit = Edit(**dict(gap), shape=shape).model_copy(update={"min_tokens": least, "max_tokens": most})
     return [*lead, edit, *trail]
 

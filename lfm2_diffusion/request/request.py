@@ -1,11 +1,12 @@
 """What a caller asks for. The planner checks it against the model and fills in the defaults."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from pydantic.json_schema import SkipJsonSchema
 
-from lfm2_diffusion.decoding.orders import OrderName, Ranking
+from lfm2_diffusion.decoding.orders import OrderName, Ranking, Remasking
 from lfm2_diffusion.decoding.params import CacheUse
 from lfm2_diffusion.fields import NullIsDefault
 from lfm2_diffusion.request.gaps import Gap
@@ -106,6 +107,10 @@ class Options(NullIsDefault):
         default=None,
         description="A model that sees all its masks is shown only some at a time, as for a default length.",
     )
+    noise: Number = Field(
+        default=0.0, ge=0, le=1, description="This share of the canvas's fixed tokens is masked, by the seed."
+    )
+    plain: bool = Field(default=False, description="Diffusion with no verification, rule, threshold, guard or cache.")
     template: str | None = Field(default=None, description="A canvas as text, in which ___ is a gap.")
     continue_final_message: bool = Field(default=False, description="Goes on with the last message, the assistant's.")
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = Field(
@@ -137,7 +142,14 @@ class Request(Options):
         default=None, ge=1, description="Slots on the canvas. By default, room for a whole answer."
     )
     prediction: str = Field(default="", description="Text that much of the answer will repeat. It is used as drafts.")
+    remask: SkipJsonSchema[Remasking | None] = None
     model: str = Field(default="", description="Any name. Frame 0 names the model that answers.")
     stream: bool = Field(default=True, description="With false, the reply is the `done` object alone.")
     details: bool = Field(default=False, description="Adds ids, confidence, guesses and alternatives to frames.")
     delta: bool = Field(default=False, description="After frame 0, NDJSON lines hold only the slots that changed.")
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        """For the fields that the caller has not set."""
+        return self.model_copy(
+            update={name: one for name, one in defaults.items() if name not in self.model_fields_set}
+        )

@@ -3,14 +3,16 @@
 import { playRecording } from "./canvas/recording.js";
 import { keepChat } from "./chat/chats.js";
 import { acceptGuests } from "./sharing/guests.js";
+import { restoreTurns } from "./sharing/storage.js";
 import { keepTab } from "./sharing/tab.js";
 import { stopJob } from "./stream/job.js";
 import { denoises, look, model, Refusal, server } from "./stream/server.js";
 import { draft, focusPrompt, hint, offer, refreshComposer, setDraft, startComposer } from "./ui/composer.js";
 import { button, byId, guardDoubleClicks } from "./ui/dom.js";
 import { buildSettings } from "./ui/settings.js";
-import { notify } from "./ui/status.js";
+import { mention, notify } from "./ui/status.js";
 import { ACTIVITIES } from "./views/activities.js";
+import { previewNoise, startRestore } from "./views/restore.js";
 import { showView, startViews, threads, view } from "./views/views.js";
 
 const NO_CHAT =
@@ -34,7 +36,7 @@ function adopt(model) {
 		for (const turn of threads[name].turns) turn.draw();
 	}
 	if (!model.chats) {
-		notify(NO_CHAT);
+		mention(NO_CHAT);
 		if (view === "chat") showView("fill");
 	}
 	byId("lengths").hidden = model.shapes;
@@ -63,6 +65,24 @@ function send() {
 	refreshComposer(true);
 }
 
+/** The chat that is about to be cleared can be had back, until another begins. */
+function offerUndo() {
+	stopJob();
+	const records = threads.chat.records();
+	if (!records.length) return;
+	const undo = button("Undo", () => {
+		showView("chat");
+		restoreTurns(threads.chat, records);
+	});
+	const node = notify("The chat has been cleared.", undo);
+	const watcher = new MutationObserver(() => {
+		if (!threads.chat.turns.length) return;
+		node?.dispatchEvent(new Event("dismiss"));
+		watcher.disconnect();
+	});
+	watcher.observe(threads.chat.node, { childList: true });
+}
+
 const sheet = /** @type {HTMLDialogElement} */ (byId("settings"));
 byId("open-settings").onclick = () => {
 	sheet.showModal();
@@ -74,10 +94,25 @@ sheet.onclick = (event) => {
 	if (event.target === sheet) sheet.close();
 };
 byId("new").onclick = () => {
+	if (view === "chat") offerUndo();
+	else setDraft({});
 	threads[view].clear();
 	refreshComposer();
 	focusPrompt();
 };
+addEventListener("restore", (event) => {
+	showView("restore");
+	setDraft({ text: /** @type {CustomEvent} */ (event).detail });
+	refreshComposer();
+	previewNoise();
+	byId("noise").focus();
+});
+addEventListener(
+	"keydown",
+	({ key }) =>
+		key === "Escape" && !sheet.open && !document.querySelector(".inspector.pinned:not([hidden])") && stopJob(),
+	true,
+);
 server.addEventListener("model", () => model && adopt(model));
 addEventListener("focus", () => look());
 // Stopped, a running answer keeps its words across a reload. Not every browser has the earlier event.
@@ -87,6 +122,7 @@ playRecording();
 look();
 startComposer(send);
 startViews();
+startRestore();
 keepChat(threads.chat);
 keepTab();
 acceptGuests();

@@ -1,7 +1,9 @@
 """A model's tokens, as a grammar needs them. The bytes are our tokenizer's, so it judges the text that we send."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -61,6 +63,15 @@ class Vocabulary:
             token for token in self.tokenizer.longer_tokens(start) if token < len(self.texts) and self.texts[token]
         )
         return [*longer, *([self._ids[start]] if start in self._ids else ())]
+
+    def ending_in(self, end: bytes) -> list[int]:
+        """The tokens whose text ends so."""
+        first, stop = (bisect_left(self._backwards, (end[::-1] + more,)) for more in (b"", b"\xff" * 8))
+        return [token for _, token in self._backwards[first:stop]]
+
+    @cached_property
+    def _backwards(self) -> list[tuple[bytes, int]]:
+        return sorted((text[::-1], token) for token, text in enumerate(self.texts))
 
     def starts_of(self, text: bytes) -> list[int]:
         """The tokens that the text begins with."""

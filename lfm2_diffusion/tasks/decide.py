@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from lfm2_diffusion.backends.passes import SampledToken, Traits
+from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import shares
@@ -155,7 +155,7 @@ class Decide(Calibrated[Answers]):
                 questions[place] = questions[place]._replace(lead=(*earlier, *questions[place].lead))
             for (name, one), ranking in zip(due.items(), (yield from rank(scorer, questions)), strict=True):
                 found[name] = dict(zip(one.said, shares(one.scorer.logits(ranking, self.state)), strict=True))
-        canvas.reveal(0, SampledToken(canvas.params.special.eos_token_id, 0.0))
+        canvas.end()
         return {name: one.asked.answer(found[name]) if found[name] else None for name, one in self.questions.items()}
 
 

@@ -9,6 +9,9 @@ from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 
 UNVERIFIED_THRESHOLD = 0.9  # the least by default, where a model that is usually verified is not
+AT_ONCE_STEPS = 32  # for a noised text that is denoised as one block
+PLAIN = {"mode": "diffusion", "tolerance": 0.0, "threshold": 1.0, "loop_penalty": 0.0, "cache": "none", "grow": False}
+FOR_REMASKING = {name: PLAIN[name] for name in ("mode", "tolerance", "loop_penalty")}
 DIFFUSION_FIELDS = {"steps", "threshold", "tolerance", "order"}  # no other mode has a use for them
 
 
@@ -48,22 +51,30 @@ def denoising_params(planning: Planning, layout: Layout, mode: Mode) -> Denoisin
     request, config, scheme = planning.request, planning.config, planning.config.scheme
     if scheme.orders and request.order not in scheme.orders:
         raise RequestError("order", "This model has its own sampler, and cannot honour that order.")
-    slots, block_size = len(layout.slots), len(layout.start_ids) or request.block_size or config.block_size
-    steps = layout.exact_steps or request.steps or scheme.usual_steps(slots, block_size, config.steps_per_token)
+    slots, is_at_once = len(layout.slots), bool(layout.original) and scheme.lookahead == "canvas"
+    block_size = len(layout.start_ids) or request.block_size or (slots if is_at_once else config.block_size)
+    usual = min(slots, AT_ONCE_STEPS) if is_at_once else scheme.usual_steps(slots, block_size, config.steps_per_token)
+    steps = layout.exact_steps or request.steps or usual
     pace = scheme.pace(slots, block_size, min(steps, MAX_STEPS), is_exact=layout.exact_steps is not None)
     tolerance = _tolerance(planning, layout)
+    if request.remask and (
+        tolerance or mode != "diffusion" or layout.task.grammar or layout.has_gaps or not scheme.shapes
+    ):
+        raise RequestError("remask", "remask needs masks and the mode diffusion, and no tolerance, grammar or gap.")
     can_grow = scheme.grows and layout.may_loop and not planning.prompt.suffix
     grows = can_grow and (layout.elastic if request.grow is None else request.grow)
     prediction = cleaned("prediction", request.prediction)
     return DenoisingParams(
         mode=mode,
         steps=pace.steps,
-        block_steps=pace.block_steps,
+        block_steps=max(pace.block_steps, pace.steps * block_size // slots if request.remask else 0),
         block_size=block_size,
         threshold=_threshold(planning, layout, tolerance),
         tolerance=tolerance,
         order=request.order if "order" in request.model_fields_set else config.order,
-        neighbour_rule=config.neighbour_rule,
+        remask=request.remask,
+        neighbour_rule=config.neighbour_rule and not request.plain,
+        plain=request.plain,
         cache=request.cache if "cache" in request.model_fields_set else config.cache,
         growth=config.max_tokens if grows else 0,
         prediction_ids=encode(planning.tokenizer, "prediction", prediction, planning.max_prompt_tokens),

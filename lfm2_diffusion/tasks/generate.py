@@ -10,6 +10,7 @@ from lfm2_diffusion.decoding.decoder import Decoder
 from lfm2_diffusion.decoding.plan import Task
 from lfm2_diffusion.decoding.scheme import Scheme
 from lfm2_diffusion.request.checks import encode
+from lfm2_diffusion.request.noise import noised
 from lfm2_diffusion.request.prompt import Chat, Framing, Raw
 from lfm2_diffusion.structured.grammar import Grammar
 from lfm2_diffusion.structured.spec import GrammarSpec
@@ -45,10 +46,15 @@ def lay_out(planning: Planning, field: str, items: Sequence[int | str | None]) -
     fixed, ends_in_text = fixed_span(slots), slots[-1] is not None
     is_whole = ends_in_text or bool(fixed and not request.max_tokens)
     closed = is_whole if request.closed is None or request.template is not None else request.closed
+    original = slots if request.noise and fixed else ()
+    slots = noised(slots, request.noise, request.seed or 0) if original else slots
+    ends = stopping(planning, slots)
     return Layout(
         task=Generate(),
         slots=slots,
-        stopping=stopping(planning, slots),
+        stopping=replace(ends, min_tokens=len(slots), is_whole=True, trim="none") if original else ends,
+        framing=Framing(default_message=planning.config.wording.fill_request * bool(original)),
+        original=original,
         closed=closed,
         elastic=planning.wants_room and not given,
         may_loop=not closed,

@@ -17,7 +17,7 @@ from lfm2_diffusion.request import gaps
 from lfm2_diffusion.request.checks import check_ids, encode, refuse
 from lfm2_diffusion.request.gaps import Gap, Item, Opening
 from lfm2_diffusion.request.prompt import Framing, Raw
-from lfm2_diffusion.request.remask import with_surroundings
+from lfm2_diffusion.request.remask import with_surroundings, without_words
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
@@ -44,7 +44,9 @@ def lay_out(planning: Planning, field: str, items: Sequence[Item]) -> Layout:
         raise RequestError("closed", f"A {field} with gaps is the whole answer, so closed cannot be false.")
     planning.need_grammars(field)
     check_ids(planning.config, field, (token for item in items if isinstance(item, Gap) for token in item.replaces))
+    is_edit = any(isinstance(item, Gap) and item.replaces for item in items)
     items = with_surroundings(items, planning.tokenizer)
+    shared = [without_words(item, planning.tokenizer) for item in items] if is_edit else []
     parts = gaps.parts_of(items, planning.tokenizer)
     if (count := sum(isinstance(part, Opening) for part in parts)) > gaps.MAX_GAPS:
         raise RequestError(field, f"The {field} has {count} gaps; the limit is {gaps.MAX_GAPS}.")
@@ -54,7 +56,7 @@ def lay_out(planning: Planning, field: str, items: Sequence[Item]) -> Layout:
     framing = Framing(
         form=form * planning.config.scheme.needs_form, default_message=planning.config.wording.fill_request
     )
-    return replace(_layout(planning, slots, planned), framing=framing, closed=True)
+    return replace(_layout(planning, slots, planned), framing=framing, closed=True, shared_canvas=shared)
 
 
 def lay_out_middle(planning: Planning) -> Layout:

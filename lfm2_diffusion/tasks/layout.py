@@ -33,6 +33,8 @@ class Layout(Generic[R]):
     has_gaps: bool = False
     needs_diffusion: bool = False  # on a model that has it
     settings: Mapping[str, object] = field(default_factory=dict)  # that frame 0 must tell besides the usual ones
+    original: tuple[int | None, ...] = ()  # its slots before their noise
+    shared_canvas: Sequence[object] = ()  # asks the same as the request's, without the words that it replaces
 
     tolerance: float | None = None  # by default, in place of the model's
     exact_steps: int | None = None  # in place of the request's `steps`

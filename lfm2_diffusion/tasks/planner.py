@@ -1,5 +1,6 @@
 """From a request to a plan. That runs no pass, and finds all that is wrong with the request."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from lfm2_diffusion.settings import Mode
 from lfm2_diffusion.structured.compiler import Compiled, compile_all
 from lfm2_diffusion.structured.vocabulary import Vocabulary
 from lfm2_diffusion.tasks.calibration import PriorCache
-from lfm2_diffusion.tasks.denoising import denoising_params, pick_mode
+from lfm2_diffusion.tasks.denoising import FOR_REMASKING, PLAIN, denoising_params, pick_mode
 from lfm2_diffusion.tasks.dispatch import lay_out_request
 from lfm2_diffusion.tasks.generate import Generate
 from lfm2_diffusion.tasks.layout import LayOut, Layout, Planning, fixed_span
@@ -27,7 +28,16 @@ from lfm2_diffusion.text.detokenizer import Thought
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
 # Frame 0 tells these only where they are in use.
-RARE_SETTINGS = (*PENALTIES, "min_tokens", "ignore_eos", "top_k", "min_p", "continue_final_message", "reasoning_effort")
+RARE_SETTINGS = (
+    *PENALTIES,
+    "min_tokens",
+    "ignore_eos",
+    "top_k",
+    "min_p",
+    "continue_final_message",
+    "reasoning_effort",
+    "plain",
+)
 
 
 @dataclass(frozen=True)
@@ -60,19 +70,18 @@ class Planner:
 
         The prompts of one request share a dict as `compiled`, so that each grammar is compiled once.
         """
-        config = self.config
+        config, request = self.config, _settled(request)
         planning = self._planning(request, prompt or Chat(), stop_token_ids, {} if compiled is None else compiled)
         layout = lay_out(planning)
+        if request.noise and not layout.original:
+            raise RequestError("noise", "noise needs a canvas with fixed text, and without gaps.")
         if not config.chats and isinstance(layout.task, Generate) and layout.may_loop and not planning.prompt.suffix:
             raise RequestError("prompt", f"{NO_CHAT}. As it is, it fills gaps, and chooses labels and fields.")
         encoded = planning.encoder.encode(planning.prompt, request, layout.framing, layout.closed)
         if isinstance(planning.prompt, Chat) and not layout.framing.is_direct:
             layout = replace(layout, stopping=replace(layout.stopping, thought=self._thought(encoded.ids)))
             if planning.prompt.thinks(config, request):
-                unset = {
-                    name: one for name, one in config.thinking_defaults.items() if name not in request.model_fields_set
-                }
-                planning = replace(planning, request=request.model_copy(update=unset))
+                planning = replace(planning, request=request.with_defaults(config.thinking_defaults))
         if layout.elastic:
             layout = replace(layout, slots=layout.slots[: max(self.max_model_len - len(encoded.ids), 1)])
         denoising = denoising_params(planning, layout, pick_mode(planning, layout, self.default_mode, shows_canvas))
@@ -91,6 +100,8 @@ class Planner:
             scored_tokens=layout.scored_tokens * (1 + len(layout.neutral_prompts)),
             room=max(len(layout.slots) - config.max_tokens, 0) if layout.elastic else 0,
             settings=_settings(planning, layout, denoising),
+            original=layout.original,
+            shared_canvas=layout.shared_canvas,
         )
 
     def _planning(self, request: Request, prompt: Chat | Raw, stop_ids: Sequence[int], compiled: Compiled) -> Planning:
@@ -142,6 +153,12 @@ class Planner:
         return Vocabulary(self.tokenizer, config.vocab_size, config.eos_token_ids, config.suppress_tokens, closing)
 
 
+def _settled(request: Request) -> Request:
+    """With its seed, and with what its switches stand for."""
+    request = request.with_defaults(PLAIN if request.plain else FOR_REMASKING if request.remask else {})
+    return request.model_copy(update={"seed": secrets.randbits(31)}) if request.seed in (None, -1) else request
+
+
 def _common_length(prompts: Sequence[Sequence[int]]) -> int:
     """Prompts that differ only in their text have in common what comes before it."""
     return next((place for place, ids in enumerate(zip(*prompts, strict=False)) if len({*ids}) > 1), 0)
@@ -150,7 +167,7 @@ def _common_length(prompts: Sequence[Sequence[int]]) -> int:
 def _needs_runners_up(layout: Layout, denoising: DenoisingParams) -> bool:
     """To stand in for an end that comes too early, or for the order to go by."""
     may_end_early = (fixed_span(layout.slots) and layout.stopping.ids) or layout.stopping.padding
-    return bool(may_end_early) or denoising.order == "margin" or callable(denoising.order)
+    return bool(may_end_early) or denoising.order == "margin" or callable(denoising.order) or bool(denoising.remask)
 
 
 def _settings(planning: Planning, layout: Layout, denoising: DenoisingParams) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """From a request to its `SamplingParams`."""
 
-import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +42,7 @@ def sampling_params(
         min_p=request.min_p,
         penalties=_penalties(config, request, prompt_ids) if in_use(request, PENALTIES) else None,
         loop_guard=LoopGuard(Source.of(strength, tokenizer.whole_texts, prompt_ids, ending)) if strength else None,
-        seed=secrets.randbits(31) if request.seed is None or request.seed == -1 else request.seed,
+        seed=request.seed or 0,
         top_logprobs=max(RUNNERS_UP if request.details or needs_runners_up else 0, logprobs.top),
         logprob_token_ids=tuple(dict.fromkeys(logprobs.token_ids)),
         constrained=logprobs.constrained,

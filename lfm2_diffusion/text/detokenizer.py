@@ -51,6 +51,7 @@ class StoppingCriteria:
     markers: tuple[str, ...] = ()  # the model's own ways to end, as text
     stops: tuple[str, ...] = ()  # the caller's
     when_full: bool = True  # no mask is left
+    is_whole: bool = False  # and then the text has its whole length, and has not run out of room
     trim: Trim = "none"
     fixed: range = range(0)  # from the first fixed slot to the last: no text ends the answer there, and none is trimmed
     gaps: tuple[range, ...] = ()  # a marker ends only the gap that it is in
@@ -193,7 +194,7 @@ def _finish(
         # Either may come inside the model's marker. One character of it is too little to tell.
         if (begun := _begun_match(tail, stopping.markers)) > 1:
             return "stop", len(raw) - begun
-        return "stop" if has_end_token else "length", None
+        return "stop" if has_end_token or stopping.is_whole else "length", None
     return None, len(raw) - _begun_match(tail, (*endings, f"{stopping.closing} "))  # a whole closing is held back too
 
 

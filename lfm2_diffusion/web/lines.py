@@ -10,14 +10,15 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.decoding.plan import Plan
+from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classified
 from lfm2_diffusion.tasks.extract.fields import Extracted, WantedField
-from lfm2_diffusion.text.detokenizer import FinishReason, used_length
+from lfm2_diffusion.text.detokenizer import FinishReason, slot_texts, used_length
 
 FORMAT = 1
 # In frame 0, if they were given.
-ECHOED = {"canvas", "template", "prediction", "response_format", "structured_outputs", "show_schema"}
+ECHOED = {"canvas", "noise", "template", "prediction", "response_format", "structured_outputs", "show_schema"}
 
 
 class Alternative(TypedDict):
@@ -70,6 +71,8 @@ class FirstLine(FrameLine):
     settings: dict[str, Any]
     seed: int
     canvas: NotRequired[tuple[int | str | dict[str, Any] | None, ...]]
+    noise: NotRequired[float]
+    original: NotRequired[list[str | None]]
     template: NotRequired[str]
     prediction: NotRequired[str]
     response_format: NotRequired[dict[str, Any]]
@@ -121,6 +124,13 @@ class ExtractReply(TypedDict):
     results: list[Extracted]
 
 
+class NoiseReply(TypedDict):
+    """A text's tokens, and their places in the order in which `noise` masks them."""
+
+    tokens: list[str | None]
+    order: list[int]
+
+
 class ErrorLine(TypedDict):
     """The body of a refusal, or the last line of an answer that was cut short."""
 
@@ -170,17 +180,20 @@ def delta_line(line: FrameLine, before: FrameLine) -> DeltaLine:
     return cast(DeltaLine, fields | {"changed": changed})
 
 
-def first_line(frame: FrameLine, model: str, request: Request, plan: Plan) -> FirstLine:
+def first_line(frame: FrameLine, engine: Engine, request: Request, plan: Plan) -> FirstLine:
     messages = [message.model_dump() for message in plan.prompt.messages]
     line: FirstLine = {
         **frame,  # type: ignore[typeddict-item]  # mypy wants the optional keys too
         "format": FORMAT,
-        "model": model,
+        "model": engine.config.name,
         "messages": messages,
         "settings": dict(plan.settings),
         "seed": plan.sampling.seed,
     }
-    return cast(FirstLine, line | request.model_dump(include=ECHOED, exclude_defaults=True))
+    if plan.original:
+        line["original"] = slot_texts(engine.tokenizer, plan.original)
+    shared = {"canvas": plan.shared_canvas} if plan.shared_canvas else {}
+    return cast(FirstLine, line | request.model_dump(include=ECHOED, exclude_defaults=True) | shared)
 
 
 def done_line(frame: Frame, plan: Plan, wait_seconds: float = 0.0) -> DoneLine:

@@ -8,12 +8,14 @@ from flask.typing import ResponseReturnValue
 
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.job import Job, Place, Step
+from lfm2_diffusion.request.noise import NoisedText, noise_order
 from lfm2_diffusion.request.request import Request
+from lfm2_diffusion.text.detokenizer import slot_texts
 from lfm2_diffusion.web.body import read_body, validate
 from lfm2_diffusion.web.encoding import json_line
 from lfm2_diffusion.web.errors import cut_short
 from lfm2_diffusion.web.gate import Gate
-from lfm2_diffusion.web.lines import delta_line, done_line, first_line, frame_line
+from lfm2_diffusion.web.lines import NoiseReply, delta_line, done_line, first_line, frame_line
 from lfm2_diffusion.web.space_query import read_query
 
 
@@ -27,6 +29,14 @@ def blueprint(gate: Gate) -> Blueprint:
         if not flask.request.args.get("prompt", "").strip():
             return {"error": "empty prompt"}, 400  # the Space's reply, to the letter
         return respond(read_query(flask.request.args, gate.engine().config))
+
+    @routes.post("/api/noise")
+    def noise() -> Response:
+        asked, engine = validate(NoisedText, read_body()), gate.engine()
+        request = Request(canvas=(asked.text,), noise=1)
+        ids = gate.plan(lambda: engine.plan(request)).original
+        reply = NoiseReply(tokens=slot_texts(engine.tokenizer, ids), order=noise_order(ids, asked.seed))
+        return Response(json_line(reply), mimetype="application/json")
 
     def respond(request: Request) -> Response:
         engine = gate.engine()
@@ -47,7 +57,7 @@ def _lines(engine: Engine, request: Request, job: Job) -> Iterator[bytes]:
     [plan], piece = job.plans, engine.tokenizer.piece
     try:
         before = frame_line(engine.first_frame(plan), request.details, piece)
-        first = first_line(before, engine.config.name, request, plan)
+        first = first_line(before, engine, request, plan)
         for event in job.events():
             if isinstance(event, Place):
                 yield json_line({**first, "queue": event.ahead} if event.ahead else first)

@@ -5,11 +5,21 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from lfm2_diffusion.request.noise import NoisedText
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.tasks.classify import Classification
 from lfm2_diffusion.tasks.decide import Questionnaire
 from lfm2_diffusion.tasks.extract.request import Extraction
-from lfm2_diffusion.web.lines import ClassifyReply, DeltaLine, DoneLine, ErrorLine, ExtractReply, FirstLine, FrameLine
+from lfm2_diffusion.web.lines import (
+    ClassifyReply,
+    DeltaLine,
+    DoneLine,
+    ErrorLine,
+    ExtractReply,
+    FirstLine,
+    FrameLine,
+    NoiseReply,
+)
 from lfm2_diffusion.web.openai.bodies import ChatBody, CompletionBody
 from lfm2_diffusion.web.openai.responses import ResponsesBody
 from lfm2_diffusion.web.openai.tokens import DetokenizeBody, TokenizeBody
@@ -24,6 +34,8 @@ TYPES = (
     ClassifyReply,
     Extraction,
     ExtractReply,
+    NoisedText,
+    NoiseReply,
     Questionnaire,
     ChatBody,
     CompletionBody,
@@ -77,6 +89,7 @@ def _native_paths() -> Json:
     line = {"anyOf": [_reference(kind) for kind in (FirstLine, FrameLine, DeltaLine, DoneLine, ErrorLine)]}
     media = {"application/x-ndjson": line, "application/json": _reference(DoneLine)}
     stream = _response("One JSON object a line, or without `stream` the last one alone.", media)
+    noised = _response("The text's tokens.", {"application/json": _reference(NoiseReply)})
     classified, extracted = (
         _response("One result for each text.", {"application/json": _reference(kind)})
         for kind in (ClassifyReply, ExtractReply)
@@ -109,6 +122,7 @@ def _native_paths() -> Json:
             for path, summary, kind, reply in [
                 ("/api/classify", "Score labels for texts", Classification, classified),
                 ("/api/extract", "Find the values of fields in texts", Extraction, extracted),
+                ("/api/noise", "What noise would mask", NoisedText, noised),
                 ("/tokenize", "Text to ids", TokenizeBody, as_vllm),
                 ("/detokenize", "Ids to text", DetokenizeBody, as_vllm),
             ]

@@ -105,7 +105,7 @@ def test_frame_0_sent_back_gives_the_same_frames(toy_engine, causal_engine, task
         Request(**{"prompt": "What do bees do?"} | steering | task),
     )
     plan = engine.plan(request)
-    first = json.loads(json.dumps(first_line(frame_line(engine.first_frame(plan), False, str), "", request, plan)))
+    first = json.loads(json.dumps(first_line(frame_line(engine.first_frame(plan), False, str), engine, request, plan)))
     again = engine.plan(
         Request(**first["settings"], **{name: first[name] for name in first.keys() & {"messages", "seed", *ECHOED}})
     )

@@ -140,7 +140,7 @@ def test_a_remask_that_only_deletes_highlights_the_words_on_either_side(visitor,
 def is_the_edit_of_a_cut_off_answer(guest):
     assert guest.answer().startswith("The sea is blue")
     assert guest.canvas.locator(".changed").evaluate_all(CHANGED) == ["sea"]
-    expect(guest.turn).to_contain_text("Cut off at the length limit.")
+    expect(guest.turn).to_contain_text("Cut off, like the answer that it edits.")
     guest.press("Continue")
     return guest.version(2).startswith("The sea is blue") and guest.request()["temperature"] == 0
 

@@ -150,8 +150,10 @@ class Visitor:
         data = content if isinstance(content, bytes) else content.encode()
         self.page.locator("#file").set_input_files({"name": name, "mimeType": "text/plain", "buffer": data})
 
-    def copied(self, button):
+    def copied(self, button, earlier="Copy with them"):
         self.button(button).click()
+        if "would hold" in self.turn.locator(".receipt").text_content():
+            self.press(earlier)
         expect(self.turn.locator(".receipt")).to_contain_text(f"{button.split()[1].title()} copied")
         return self.page.evaluate("navigator.clipboard.readText()")
 

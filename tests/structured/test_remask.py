@@ -1,12 +1,16 @@
 """Re-masking through the API keeps every character around the words that it replaces."""
 
 import codecs
+import json
 import math
 import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from lfm2_diffusion import Request
+from lfm2_diffusion.web.lines import first_line, frame_line
 
 PIECES = st.sampled_from(
     [
@@ -78,3 +82,21 @@ def test_after_ids_a_gap_may_write_the_end_of_an_indent(served):
 def test_replaced_ids_are_checked(served):
     reply = served[0].post("/api/generate", {"canvas": ["a", {"replaces": [10**7]}]})
     assert reply.status_code == 400 and "Token id 10000000" in reply.text
+
+
+@pytest.mark.parametrize("old", ["Rome", "Rome\nis", "___", " Rome "])
+def test_frame_0_asks_the_same_without_the_old_words(engine, old):
+    def planned(canvas):
+        plan = engine.plan(request := Request(prompt="Where?", canvas=canvas, seed=1))
+        line = first_line(frame_line(engine.first_frame(plan), False, str), engine, request, plan)
+        return json.loads(json.dumps(line["canvas"])), engine.answer(request).ids
+
+    shared, ids = planned([*engine.tokenize("So"), {"replaces": engine.tokenize(old)}, *engine.tokenize("here.")])
+    [gap] = (item for item in shared if isinstance(item, dict))
+    assert set(engine.detokenize(gap["replaces"])) <= set("x_\n") and planned(shared) == (shared, ids)
+
+
+def test_an_edit_is_never_a_blank(engine):
+    blank = dict.fromkeys(engine.tokenize("_") + engine.tokenize("___"), 100)
+    canvas = [{"replaces": engine.tokenize("Cows")}, " eat grass."]
+    assert not engine.answer(Request(prompt="Hi", canvas=canvas, logit_bias=blank)).text.startswith("___")

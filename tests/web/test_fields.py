@@ -63,7 +63,7 @@ ELSEWHERE = {
     *("tools", "tool_choice", "continue_final_message", "chat_template_kwargs", "add_special_tokens", "prediction"),
     *("max_tokens", "max_completion_tokens", "n", "grow", "model", "stream", "stream_options", "diffusing", "echo"),
     *("details", "delta", "logprobs", "top_logprobs", "return_tokens_as_token_ids", "loop_penalty"),
-    "reasoning_effort",
+    *("reasoning_effort", "noise", "plain", "remask"),
 }
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 NEUTRAL |= {"logit_bias": {}, "min_tokens": 0, "ignore_eos": False, "stop": [], "tolerance": 0, "details": False}

@@ -7,10 +7,12 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 from lfm2_diffusion.backends.passes import Logits, Sampling
+from lfm2_diffusion.decoding.branches import Branches
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.causal.gap_preview import PREVIEW_TOKENS, Preview
 from lfm2_diffusion.decoding.causal.scoring import Continuation, side_by_side
@@ -25,11 +27,14 @@ BEAM_MARGIN = 6.0  # how far a beam may fall behind the best one
 SLACK = 4.0  # how far a beam may fall behind the best ending
 PASSING_FEE = 2.0  # off that slack, each time that it passes a line's end or a way to end
 KIN_FEE = 1.5  # in the ranking of beams, for each better one that begins with the same word
+# A search in a text ends after so many passes in a row without a better ending, unless a beam is far ahead of them.
+PATIENCE, CLEAR_LEAD = 2, 4.0
 PROPOSALS = 2  # first tokens from the denoiser, for each number of masks
 BRIDGES = 4  # tokens that reach into the following text, which a beam tries to end with
 
 SCORING_MARGIN = 8.0  # how far an ending may be behind the best one, and still be scored
 SCORING_PASSES, SCORING_ROWS = 2, 96
+JUDGED_TOKENS = 6  # of the following text, in one pass, unless the gap is a middle
 PREVIEWED_FIT = 2 / 3  # the weight of the following text, where the beams have already seen it
 
 SPARE_POSITIONS = max(SCORING_ROWS, BEAM_ROWS + PREVIEW_TOKENS)
@@ -79,13 +84,15 @@ class GapSearch:
         gap = self._gap
         if not (bitmask := gap.grammar.start().going_on):
             return
-        yield from self._prefill.extend(gap.slots.start)
-        before = self._canvas.text_before(gap.slots.start)
-        self._prefill.cut(lead := len(before) - 1)
-        sampling = Sampling(top_logprobs=PROPOSALS, bitmasks=[bitmask])
+        stem = yield from self._prefill.lead_up_to(gap.slots.start)
+        before, branches = self._canvas.text_before(gap.slots.start), Branches(replace(stem, outputs=()))
+        lead, asked = len(before) - 1, 0
         for masks in range(1, min(len(gap.slots), 2) + 1):
             text = [*before, *[None] * masks, *gap.following]
-            [guess] = yield from sampled(denoiser.pass_over(text, [lead + 1], sampling, range(lead, len(text))))
+            alone = denoiser.pass_over(text, [lead + 1], Sampling(), range(lead, len(text)))
+            if branches.stop + len(alone.ids) <= self._canvas.params.positions:
+                asked += len(branches.fork(lead).add(alone.ids, alone.outputs, True, denoiser.use_lora))
+        for guess in (yield from sampled(branches.pass_(Sampling(top_logprobs=PROPOSALS, bitmasks=[bitmask] * asked)))):
             for token, logprob in guess.alternatives:
                 if logprob > self._proposed.get(token, -math.inf):
                     self._proposed[token] = logprob
@@ -93,8 +100,10 @@ class GapSearch:
     def _search(self, context: list[int]) -> Passes[Candidate]:
         """A token a pass, for all the beams. It notes the ways to end, and returns the candidate that got furthest."""
         beams, furthest = [Beam(self._edges.start)], self._edges.start
-        room = self._canvas.params.positions - len(context)
+        room, waited = self._canvas.params.positions - len(context), 0
         while beams and len((best := beams[0].candidate).ids) <= room:
+            if waited >= PATIENCE and beams[0].promise < self._best_promise + CLEAR_LEAD and not self._gap.is_middle:
+                break
             furthest = max(furthest, best, key=lambda candidate: len(candidate.samples))
             show(self._canvas, self._gap, best.samples)
             stem = yield from self._prefill.lead_through(context)
@@ -102,7 +111,8 @@ class GapSearch:
             branches, outputs = side_by_side(stem, asked, room, BEAM_ROWS)
             logits = yield from logits_of(branches.pass_(None))
             stepped = (self._step(beam, logits[row : row + 1]) for beam, [row] in zip(beams, outputs, strict=False))
-            beams = self._kept([*chain.from_iterable(stepped)])
+            promise, beams = self._best_promise, self._kept([*chain.from_iterable(stepped)])
+            waited = waited + 1 if self._endings and self._best_promise <= promise else 0
         return furthest
 
     def _step(self, beam: Beam, logits: Logits) -> Iterator[Beam]:
@@ -162,10 +172,11 @@ class GapSearch:
         ranked = sorted(self._endings.values(), key=lambda noted: -noted[0])
         endings = [ending for promise, ending in ranked if promise >= self._best_promise - SCORING_MARGIN]
         room = self._canvas.params.positions - len(self._edges.before)
-        endings = [Ending(candidate, rest[: max(room + 1 - len(candidate.ids), 0)]) for candidate, rest in endings]
+        judged, passes = (None, SCORING_PASSES) if self._gap.is_middle else (JUDGED_TOKENS, 1)
+        endings = [Ending(one, rest[:judged][: max(room + 1 - len(one.ids), 0)]) for one, rest in endings]
         scored = [(candidate.logprob, candidate) for candidate, rest in endings if not rest]
         waiting, weight = [ending for ending in endings if ending.rest], PREVIEWED_FIT if self._preview.ids else 1
-        for _ in range(SCORING_PASSES):
+        for _ in range(passes):
             if not waiting:
                 break
             stem = yield from self._prefill.lead_through(self._edges.before)

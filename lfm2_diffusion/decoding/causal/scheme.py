@@ -4,7 +4,7 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from lfm2_diffusion.backends.passes import Pass, Sampling, Traits
+from lfm2_diffusion.backends.passes import Logits, Pass, Sampling, Traits
 from lfm2_diffusion.decoding import reading
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.causal import autoregressive, blocks
@@ -51,11 +51,18 @@ class Causal(Scheme):
         return blocks.denoise(canvas, self.denoiser)
 
     def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
+        denoiser, rows = yield from self._behind_the_prompt(canvas)
+        yield from reading.read(canvas, denoiser, pinned, rows)
+
+    def logits(self, canvas: Canvas) -> Passes[Logits]:
+        return (yield from reading.logits(canvas, *(yield from self._behind_the_prompt(canvas))))
+
+    def _behind_the_prompt(self, canvas: Canvas) -> Passes[tuple[Denoiser, range]]:
+        """Runs the prompt, and gives the rows of the canvas as one block."""
         assert self.denoiser
         canvas.block = range(len(canvas.ids))
         yield from Prefill(canvas).extend(0)
-        rows = range(self.denoiser.row_of(canvas.offset), canvas.offset + len(canvas.ids))
-        yield from reading.read(canvas, self.denoiser, pinned, rows)
+        return self.denoiser, range(self.denoiser.row_of(canvas.offset), canvas.offset + len(canvas.ids))
 
     def fill(self, canvas: Canvas, gaps: Sequence[PlannedGap]) -> Passes[bool]:
         """One after another, from the left."""

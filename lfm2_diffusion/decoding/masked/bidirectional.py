@@ -55,8 +55,10 @@ class Bidirectional(Masked):
             else:
                 rows = range(stale if spent else min(stale, fresh), len(text))
             pass_ = self.denoiser.pass_over(text, canvas.positions(masked), sampling, None if is_exact else rows)
-            guesses = _without_strays(canvas, masked, (yield from sampled(pass_)))
-            early = {slot for slot, guess in zip(masked[1:], guesses[1:], strict=True) if guess.id in self.late_ids}
+            guesses, early = (yield from sampled(pass_)), set[int]()
+            if not params.plain:
+                guesses = _without_strays(canvas, masked, guesses)
+                early = {slot for slot, one in zip(masked[1:], guesses[1:], strict=True) if one.id in self.late_ids}
             reveal_some(canvas, masked, guesses, pace, doubtful=early)
 
     def typical_passes(self, chat: TypicalChat, rng: random.Random) -> list[Pass]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from lfm2_diffusion.backends.passes import Traits
+from lfm2_diffusion.backends.passes import Logits, Traits
 from lfm2_diffusion.decoding import reading
 from lfm2_diffusion.decoding.branches import MAX_BRANCH_ROWS
 from lfm2_diffusion.decoding.canvas import Canvas
@@ -29,6 +29,9 @@ class Masked(Scheme):
 
     def read(self, canvas: Canvas, traits: Traits, pinned: Collection[int]) -> Decoder:
         return reading.read(canvas, self.denoiser, pinned)
+
+    def logits(self, canvas: Canvas) -> Passes[Logits]:
+        return reading.logits(canvas, self.denoiser)
 
     def fill(self, canvas: Canvas, gaps: Sequence[PlannedGap]) -> Passes[bool]:
         return GapFilling(canvas, self.denoiser, gaps).run()

@@ -30,6 +30,10 @@ export class Canvas {
 	/** @param {Run} run */
 	constructor(run) {
 		this.run = run;
+		// The browser would play it again whenever the node comes back into the page.
+		this.node.onanimationend = ({ target, animationName }) => {
+			if (animationName === "lift") /** @type {Element} */ (target).classList.add("seen");
+		};
 	}
 
 	/** @param {number} index @param {boolean} settled The end has been seen, so unused slots are left out. */
@@ -87,6 +91,10 @@ export class Canvas {
 				slots[slot].classList.toggle("remasked", gone !== undefined);
 				slots[slot].classList.toggle("changed", token !== null && changed.has(slot));
 				slots[slot].classList.toggle("thought", isThought);
+				const isRestored = token !== null && run.lost(slot) !== undefined;
+				slots[slot].classList.toggle("back", isRestored && run.cameBack(slot, frame));
+				slots[slot].classList.toggle("other", isRestored && !run.cameBack(slot, frame));
+				if (slots[slot].dataset.was !== (was?.trim() ?? "")) slots[slot].classList.remove("seen");
 				slots[slot].classList.toggle("far", slot >= reached);
 				slots[slot].dataset.was = was?.trim() ?? "";
 			}

@@ -11,7 +11,8 @@ export function drawFigures(node, run) {
 		[perSecond.toFixed(1), "tokens a second"],
 	];
 	const items = figures.map(([value, unit]) => element("li", {}, element("b", {}, value), ` ${unit}`));
-	node.replaceChildren(...(passes ? items : []));
+	// An edit may only have taken words away.
+	node.replaceChildren(...(!passes ? [] : tokens || !run.done ? items : [items[1]]));
 }
 
 /** What a run that has not begun is waiting for. @param {Run} run */

@@ -104,8 +104,12 @@ export class Inspector {
 		const was = run.replaced(slot, index);
 		const how = was === undefined ? "Revealed" : `Corrected from “${spelled(was)}”`;
 		const when = `${how} at step ${reveal?.step}${others ? `, with ${count(others, "other")}` : ""}`;
-		const parts = heading(spelled(token), reveal?.confidence?.[slot], reveal ? when : "Given, not written in this run");
 		const alternatives = reveal ? alternativesOf(reveal, slot) : [];
+		// A frame's own confidence may leave out the tokens that the neighbours took.
+		const sure = alternatives.find(({ id }) => id === reveal?.ids?.[slot])?.probability ?? reveal?.confidence?.[slot];
+		const parts = heading(spelled(token), sure, reveal ? when : "Given, not written in this run");
+		const lost = run.lost(slot);
+		if (lost !== undefined) parts.push(element("p", {}, `Before the noise it was “${spelled(lost)}”.`));
 		for (const { id, name, probability } of alternatives) {
 			const row = button("", () => edits?.choose(slot, id), "meter alternative");
 			meter(name, probability, row);
@@ -142,6 +146,7 @@ export class Inspector {
 		const above = word.bottom + node.offsetHeight > innerHeight && word.top > node.offsetHeight;
 		node.style.left = `${clamp(word.left - sheet.left - 12, 0, sheet.width - node.offsetWidth)}px`;
 		node.style.top = `${(above ? word.top - node.offsetHeight - 6 : word.bottom + 6) - sheet.top}px`;
+		if (pinned) node.scrollIntoView({ block: "nearest" });
 	}
 }
 

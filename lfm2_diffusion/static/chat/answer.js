@@ -83,7 +83,7 @@ export class Answer {
 		this.node.dataset.view = view;
 		this.node.classList.toggle("settled", this.settled);
 		this.node.classList.toggle("ended", run.ended);
-		this.node.classList.toggle("filled", run.closed && !run.origin);
+		this.node.classList.toggle("filled", run.closed && !run.origin && !run.ask.noise);
 		canvas.node.hidden = view === "markdown";
 		this.#reading.hidden = view !== "markdown";
 		this.tools.hidden = !run.first;
@@ -91,7 +91,9 @@ export class Answer {
 
 		const waiting = waitingText(run);
 		if (this.#waiting.textContent !== waiting) this.#waiting.textContent = waiting;
-		this.#explanation.textContent = explanationOf(run);
+		this.#explanation.textContent =
+			view === "markdown" ? "To pick a word or re-mask some, choose Plain." : explanationOf(run);
+		this.#explanation.classList.toggle("always", view === "markdown");
 		const [low, high] = LEGENDS[view] ?? [];
 		this.#legend.replaceChildren(...(low ? [low, element("i"), high] : []));
 		// A visitor who has scrolled away from the writing is left there.

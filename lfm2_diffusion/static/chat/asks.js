@@ -18,6 +18,8 @@ export function firstAsk(messages, task, model) {
 	const ask = { ...settings, messages };
 	if (!Object.values(task).some(Boolean)) return ask;
 	const sized = { ...ask, ...task, max_tokens: undefined, steps: undefined };
+	// The server denoises a noised text everywhere at once, if the model can.
+	if (task.noise) return { ...sized, mode: canvasMode(model), block_size: undefined };
 	if (!task.canvas && !task.template) return { ...sized, tolerance: undefined };
 	if (model.shapes || !task.template) return { ...sized, mode: canvasMode(model) };
 	// This model cannot find a gap's length, so each underscore after the second is a slot.

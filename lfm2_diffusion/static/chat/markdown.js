@@ -4,6 +4,9 @@ const ITEM = /(?:[-*+]|\d+[.)]) /.source;
 /** The parser drops an indent. Only in and under a list or a quote is it markup. */
 const INDENT = `^(?<!^ *${ITEM}.*\\n(?:[ \\t].*\\n|\\n)*)[ \\t]+(?=\\S)(?!${ITEM}|> )`;
 /** Marks that are closed, and stand clear of words and numbers. `inner` is text again. */
+/** A line that no prose has. In a text with one, a # begins a comment and no heading. */
+const CODE =
+	/^[ \t]*(?:(?:def|class|for|if|while) .*:|(?:import|from) [\w.]+.*|[\w.[\]]+ ?[-+*]?= .*|.*[;{}]|[\w.]+\(.*\))$/m;
 const MARKUP = [
 	/^ *```[\s\S]*?(?:^ *```|(?![\s\S]))|`[^`\n]+`|^ *\* /,
 	/^\|(?=.*\| *$)|(?<=^\|.*)\|(?=(?:.*\|)? *$)/,
@@ -27,6 +30,15 @@ const hide = (text) =>
 		mark ? shift(mark, HIDDEN) : inner ? open + hide(inner) + open : all,
 	);
 
+/** A comment outside a fence keeps its #.  @param {string} text */
+function withComments(text) {
+	const fenced = /^ *```[\s\S]*?(?:^ *```|(?![\s\S]))/.source;
+	const mark = CODE.test(text.replace(new RegExp(fenced, "gm"), "")) ? "#+" : "#(?= [a-z].*\\n.)";
+	return text.replace(new RegExp(`${fenced}|(?<=^ *)(${mark})`, "gm"), (all, hash) =>
+		hash ? shift(hash, HIDDEN) : all,
+	);
+}
+
 /** @param {string} text */
 const unhide = (text) => text.replace(/[\udc09-\udc7f]/gu, (mark) => shift(mark, -HIDDEN));
 
@@ -43,7 +55,7 @@ export function renderMarkdown(node, text) {
 			if (isSafe) renderer.set_attr(data, name, unhide(value));
 		},
 	});
-	smd.parser_write(parser, `${hide(text)}\n`);
+	smd.parser_write(parser, `${hide(withComments(text))}\n`);
 	smd.parser_end(parser);
 	for (const link of node.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
 }

@@ -1,6 +1,7 @@
 import { Canvas } from "../canvas/canvas.js";
 import { drawFigures, waitingText } from "../canvas/figures.js";
 import { Player } from "../canvas/player.js";
+import { parseStored, storedLines } from "../sharing/saved-run.js";
 import { failureNote } from "../stream/failures.js";
 import { startJob } from "../stream/job.js";
 import { Run } from "../stream/run.js";
@@ -41,11 +42,11 @@ class Lane {
 	#bar = element("div", "bar");
 	#figures = element("ul", "figures");
 
-	/** @param {[string, string, Ask]} entry @param {() => number} speed @param {() => void} onchange */
-	constructor([name, method, ask], speed, onchange) {
+	/** @param {string} name @param {string} method @param {Run} run @param {() => number} speed @param {() => void} onchange */
+	constructor(name, method, run, speed, onchange) {
 		this.name = name;
 		this.method = this.#method.textContent = method;
-		this.run = new Run(ask);
+		this.run = run;
 		this.canvas = new Canvas(this.run);
 		this.player = new Player(this.run, speed, () => {
 			this.#draw();
@@ -94,10 +95,34 @@ export class Race {
 		this.node.remove();
 	}
 
+	/** A finished race, for the tab's store. */
+	record() {
+		if (!this.#lanes.length || !this.#lanes.every(({ run }) => run.done)) return undefined;
+		return {
+			prompt: this.prompt,
+			lanes: this.#lanes.map(({ name, method, run }) => ({ name, method, ...storedLines(run) })),
+		};
+	}
+
+	/** @param {{ name: string, method: string, lines?: string, packed?: string }[]} stored */
+	restore(stored) {
+		for (const { run, player } of this.#lineUp(stored.map((lane) => [lane.name, lane.method, parseStored(lane)]))) {
+			run.onchange();
+			player.seek(Infinity);
+		}
+		this.#showResult();
+	}
+
+	/** @param {[string, string, Run][]} entries */
+	#lineUp(entries) {
+		const check = () => this.#lanes.every((lane) => lane.player.atEnd) && this.#onfinish();
+		this.#lanes = entries.map((entry) => new Lane(...entry, () => this.#speed, check));
+		this.#track.replaceChildren(...this.#lanes.map((lane) => lane.node));
+		return this.#lanes;
+	}
+
 	async start() {
 		const { signal, finish } = startJob();
-		const speed = () => this.#speed;
-		const check = () => this.#lanes.every((lane) => lane.player.atEnd) && this.#onfinish();
 		/** @param {Failure} failure */
 		const fail = (failure) => {
 			const retry = button("Retry", () => this.start());
@@ -110,9 +135,7 @@ export class Race {
 		if (!served) return;
 		const messages = [{ role: "user", content: this.prompt }];
 		const ask = { ...settings, messages, seed: settings.seed ?? Math.floor(Math.random() * 2 ** 32) };
-		const lanes = entries(ask, served).map((entry) => new Lane(entry, speed, check));
-		this.#lanes = lanes;
-		this.#track.replaceChildren(...lanes.map((lane) => lane.node));
+		const lanes = this.#lineUp(entries(ask, served).map(([name, method, own]) => [name, method, new Run(own)]));
 		say("Timing each lane alone. Then they replay side by side.");
 		reveal(this.#track);
 		for (const { run } of lanes) {

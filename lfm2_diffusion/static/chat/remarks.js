@@ -13,6 +13,14 @@ export function explanationOf({ ask, first, hasGaps }) {
 	return `Each box is a mask with the model's guess in it: the surest guesses become words, in any order${check}.`;
 }
 
+/** @param {Run} run */
+function restored(run) {
+	const masked = [...run.latest.tokens.keys()].filter((slot) => run.lost(slot) !== undefined);
+	const back = masked.filter((slot) => run.cameBack(slot, run.latest)).length;
+	const changed = back < masked.length ? `, in green. ${masked.length - back} changed, in orange` : "";
+	return `${back} of ${count(masked.length, "masked token")} came back${changed}.`;
+}
+
 /** For an edit that changed nothing. @param {Run} run */
 export function sameAgain({ origin }) {
 	const sure = `The model is sure of these words: it wrote them again in ${TRIES.length} tries.`;
@@ -27,17 +35,23 @@ export function remarksOn(run, edits, isFirst) {
 	if (!first) return notes;
 	if (run.missing) notes.push(note(`This run is not whole: it lacks ${count(run.missing, "frame")}.`));
 	if (run.cutOff) {
-		const limit = run.closed ? "" : ` of ${count(run.latest.tokens.length, "token")}`;
-		notes.push(note(`Cut off at the length limit${limit}.`, ...(edits?.goOn ? [button("Continue", edits.goOn)] : [])));
+		const limit = `Cut off at the length limit of ${count(run.latest.tokens.length, "token")}.`;
+		notes.push(
+			note(
+				run.closed ? "Cut off, like the answer that it edits." : limit,
+				...(edits?.goOn ? [button("Continue", edits.goOn)] : []),
+			),
+		);
 	} else if (run.hasGaps && done?.finish_reason === "length") notes.push(note("A gap ran out of room."));
 	else if (done && !run.text) notes.push(note("The model ended its answer without a word."));
+	if (done && first.original) notes.push(note(restored(run)));
 	if (run.changedNothing) notes.push(sameAgain(run));
 	if (model && first.model !== model.model) {
 		remark(`Written by ${first.model}, which this server does not run, so it cannot be edited.`);
 	} else if (model) {
-		const warning = warningOf(ask, model);
+		const warning = warningOf(ask.noise ? { temperature: ask.temperature } : ask, model);
 		if (warning && !run.hasGaps) notes.push(note(warning.join(": ")));
-		if (model.lookahead === "block" && !run.hasGaps && ask.canvas?.includes(null)) {
+		if (model.lookahead === "block" && !run.hasGaps && (ask.noise || ask.canvas?.includes(null))) {
 			const seen = denoises(model) ? `only the rest of its block of ${ask.block_size}` : "nothing";
 			remark(`To the right of a mask, this model sees ${seen}.`);
 		}

@@ -8,7 +8,7 @@ import { startJob } from "../stream/job.js";
 import { Run } from "../stream/run.js";
 import { generate, model, Refusal } from "../stream/server.js";
 import { editButton } from "../ui/composer.js";
-import { announce, button, count, element, iconButton, promptHeading, reveal } from "../ui/dom.js";
+import { announce, button, count, element, iconButton, percent, promptHeading, reveal } from "../ui/dom.js";
 import { Answer } from "./answer.js";
 import { anotherTry, areSame, choose, firstAsk, goOn, hasAnswered, remask, TRIES } from "./asks.js";
 import { remarksOn, sameAgain } from "./remarks.js";
@@ -46,7 +46,7 @@ export class Turn {
 		this.asked = asked;
 		this.task = task;
 		this.prompt = asked[asked.length - 1].content;
-		const heading = promptHeading(this.prompt);
+		const heading = promptHeading(task.noise ? `${percent(task.noise)} noise` : this.prompt);
 		this.node = element("article", "turn", this.#cut, heading, this.#body, this.#notes, this.#outdated);
 		if (asked.length < 2) return;
 		const summary = element("summary", {}, count(asked.length - 1, "earlier message"));
@@ -71,17 +71,23 @@ export class Turn {
 		return earlier > 0;
 	}
 
-	/** With the present settings. A request that has been answered would give the same again, so it is sampled. */
-	write() {
+	/**
+	 * With the present settings. A request that has been answered would give the same again, so it gets a new seed, and
+	 * is sampled unless that brings new noise.
+	 * @param {number} [seed]
+	 */
+	write(seed) {
 		this.send((model, messages) => {
 			const ask = firstAsk(messages, this.task, model);
-			return this.#versions.some(({ run }) => hasAnswered(run, ask, model)) ? anotherTry(ask) : ask;
+			if (ask.noise) return { ...ask, seed };
+			const isRepeat = this.#versions.some(({ run }) => hasAnswered(run, ask, model));
+			return isRepeat ? { ...anotherTry(ask), seed: undefined } : ask;
 		});
 	}
 
-	/** A re-mask that gives the same words back makes way for a bolder one. @param {Build} build @param {Edited} [origin] */
-	async send(build, origin) {
-		const run = Object.assign(new Run({ messages: this.asked }, origin), { build });
+	/** A re-mask that gives the same words back makes way for a bolder one. @param {Build} build @param {Edited} [origin] @param {number} [until] Stops it at so many revealed tokens. */
+	async send(build, origin, until) {
+		const run = Object.assign(new Run({ messages: this.asked }, origin), { build, until });
 		const signal = this.play(run);
 		const keeps = this.keeps;
 		await generate(
@@ -197,7 +203,7 @@ export class Turn {
 		if (!run.ended || !run.latest?.ids || run.shaped || !model || model.model !== run.first?.model) return undefined;
 		/** @param {(model: Model) => Edit | undefined} edit @param {number} [tries] */
 		const send = (edit, tries) =>
-			void this.send(editing(run, edit), { text: run.text, cutOff: run.cutOff, task: this.task, tries });
+			void this.send(editing(run, edit), { text: run.text, cutOff: run.cutOff || !run.done, task: this.task, tries });
 		return {
 			/** @param {number} slot @param {number} id */
 			choose: (slot, id) => send((model) => choose(run, slot, id, model)),
@@ -222,8 +228,12 @@ export class Turn {
 				iconButton("next", "Next version", () => this.#page(next), !next),
 			);
 		}
-		const again = iconButton("again", "Regenerate", () => this.write());
-		this.#actions.append(again, ...runButtons(answer.run, this.#notes));
+		const write = () => this.write();
+		const restore = () =>
+			this.node.dispatchEvent(new CustomEvent("restore", { bubbles: true, detail: answer.run.text }));
+		const again = this.task.noise ? button("Again", write) : iconButton("again", "Regenerate", write);
+		const noise = this.thread.isChat && answer.run.text ? [iconButton("noise", "Add noise", restore)] : [];
+		this.#actions.append(again, ...noise, ...runButtons(answer.run, this.#notes));
 		if (this.#attempt?.changedNothing) this.#notes.append(sameAgain(this.#attempt));
 		const failed = this.#attempt?.failure ? this.#attempt : answer.run;
 		const edit = this.thread.isChat ? [editButton(this.prompt)] : [];

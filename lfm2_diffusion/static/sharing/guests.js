@@ -4,7 +4,7 @@
 import { Turn } from "../chat/turn.js";
 import { taskOf } from "../stream/run.js";
 import { model, server } from "../stream/server.js";
-import { offer } from "../ui/composer.js";
+import { refreshComposer, setDraft } from "../ui/composer.js";
 import { byId } from "../ui/dom.js";
 import { notify } from "../ui/status.js";
 import { TOOLS } from "../views/activities.js";
@@ -16,20 +16,27 @@ import { isCanvas, isChat, parseRun } from "./saved-run.js";
 
 const MAX_MEGABYTES = 128;
 
+/** Boxes that were typed for another request would change this one. @param {Draft} values */
+function offerWhole(values) {
+	setDraft(values);
+	refreshComposer(true);
+}
+
 /** @param {Ask} ask @param {Edited} [origin] */
 function addTurn(ask, origin) {
 	const task = taskOf(ask, origin);
-	const view = task.template || task.canvas ? "fill" : "chat";
+	const view = task.noise ? "restore" : task.template || task.canvas ? "fill" : "chat";
 	const turn = new Turn(threads[view], ask.messages, task);
 	showView(view);
-	if (task.template) offer({ gaps: task.template, prompt: turn.prompt });
+	if (task.template) offerWhole({ gaps: task.template, prompt: turn.prompt });
+	if (task.noise) offerWhole({ text: task.canvas?.filter((item) => typeof item === "string").join("") ?? "" });
 	return threads[view].add(turn);
 }
 
 /** @param {Result<any, any>} result */
 function addResult(result) {
 	showView(result.tool.view);
-	offer(result.tool.draftOf(result.request));
+	offerWhole(result.tool.draftOf(result.request));
 	return threads[result.tool.view].add(result);
 }
 
@@ -61,7 +68,7 @@ function starterOf(link) {
 		checkModel(link, served);
 		return askOf(link, served);
 	};
-	return () => addTurn(request, edit).send(build, edit);
+	return () => addTurn(request, edit).send(build, edit, link.until);
 }
 
 async function openLink() {

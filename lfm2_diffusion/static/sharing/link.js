@@ -18,19 +18,26 @@ const PUNCTUATION = /[\s.,;:!?)\]>"'*’”»…。、）]+$/;
  * @property {string} [view] Only for a view with a route of its own.
  * @property {string} [model]
  * @property {Edited} [edit]
+ * @property {number} [until] The run was stopped once it had revealed so many tokens.
  * @property {boolean} [endsInModel]
  */
 
 /** @param {Link} link */
-export function linkTo({ view, model = "", edit, request }) {
-	const fields = { v: "2", ...(view && { view }), model, ...(edit && { edit: JSON.stringify(edit) }) };
+export function linkTo({ view, model = "", edit, until, request }) {
+	const fields = {
+		v: "2",
+		...(view && { view }),
+		model,
+		...(edit && { edit: JSON.stringify(edit) }),
+		...(until && { until: String(until) }),
+	};
 	return new URL(`#${new URLSearchParams({ ...fields, request: JSON.stringify(request) })}`, location.href).href;
 }
 
 /** Nothing for a fragment that is no share link. Throws for a broken one. @param {string} fragment @returns {Link | undefined} */
 export function readLink(fragment) {
 	const entries = [...new URLSearchParams(fragment.slice(1))];
-	const { v, view, model, edit, request } = Object.fromEntries(entries);
+	const { v, view, model, edit, until, request } = Object.fromEntries(entries);
 	// A link that was encoded again as a whole has no fields left.
 	if (v === undefined && !/^#v%(25)*3D/i.test(fragment)) return undefined;
 	if (/^\d+$/.test(v) && !VERSIONS.includes(v))
@@ -38,7 +45,14 @@ export function readLink(fragment) {
 	const body = parseObject(request?.replace(PUNCTUATION, ""));
 	const origin = edit === undefined ? undefined : parseObject(edit);
 	if (!VERSIONS.includes(v) || !body || (edit !== undefined && !isOrigin(origin))) throw new Error(DAMAGED);
-	return { view, model, edit: origin, request: body, endsInModel: entries.at(-1)?.[0] === "model" };
+	return {
+		view,
+		model,
+		edit: origin,
+		until: Number(until) || undefined,
+		request: body,
+		endsInModel: entries.at(-1)?.[0] === "model",
+	};
 }
 
 /** Says what may differ on this server. Throws if the link cannot run here. @param {Link} link @param {Model} served */

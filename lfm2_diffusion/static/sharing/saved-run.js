@@ -16,7 +16,8 @@ export const UNFINISHED = { code: "unfinished", error: "This saved run ends befo
 	list(optional((value) => text(value) || number(value) || value.constructor === Object)),
 );
 
-/** @type {Check} */ const task = (value) => isCanvas(value.canvas) && optional(text)(value.template);
+/** @type {Check} */ const task = (value) =>
+	isCanvas(value.canvas) && optional(text)(value.template) && optional(number)(value.noise);
 /** @type {Check} */ export const isOrigin = (value) =>
 	typeof value?.cutOff === "boolean" && optional(list(number))(value.kept) && optional(task)(value.task) && !value.text;
 
@@ -48,6 +49,8 @@ function fields(line, slots) {
 			settings: (value) => number(value?.max_tokens),
 			seed: Number.isFinite,
 			canvas: isCanvas,
+			noise: optional(number),
+			original: optional(list(optional(text))),
 			template: optional(text),
 		}),
 	};
@@ -92,10 +95,27 @@ export const savedRun = ({ lines: [first, ...rest], sharedOrigin }) =>
 /** @type {WeakMap<Run, StoredLines>} */
 const stored = new WeakMap();
 
+/** With only the slots that changed, as a live run has it. @param {Frame} frame @param {Frame} before */
+function asDelta(frame, before) {
+	const { tokens, ids, confidence, guesses, ...rest } = frame;
+	const lists = Object.entries({ tokens, ids, confidence, guesses }).filter(([, entries]) => entries);
+	/** @type {(name: string, entries: unknown[]) => [number, unknown][]} */
+	const changes = (name, entries) =>
+		[...entries.entries()].filter(([slot, entry]) => entry !== before[/** @type {BySlot} */ (name)]?.[slot]);
+	return {
+		...rest,
+		changed: Object.fromEntries(
+			lists.map(([name, entries]) => [name, Object.fromEntries(changes(name, entries ?? []))]),
+		),
+	};
+}
+
 /** Packs an ended run for the browser's storage, which a few long unpacked runs would fill. @param {Run} run */
 export function storedLines(run) {
 	if (!stored.has(run)) {
-		const lines = ndjson(run.lines);
+		const lines = ndjson(
+			run.lines.map((line, index) => (index && "tokens" in line ? asDelta(line, run.frames[index - 1]) : line)),
+		);
 		stored.set(run, lines.length < PACKED_FROM ? { lines } : { packed: LZString.compressToUTF16(lines) });
 	}
 	return stored.get(run);

@@ -1,6 +1,6 @@
 /** The ways to take an answer off the page. */
 /** @import { Run } from "../stream/run.js" */
-import { element, iconButton, note } from "../ui/dom.js";
+import { button, count, element, iconButton, note, reveal } from "../ui/dom.js";
 import { linkTo } from "./link.js";
 import { savedRun } from "./saved-run.js";
 
@@ -10,26 +10,44 @@ function receipt(notes, text) {
 	document.querySelector(".receipt")?.remove();
 	node.classList.add("receipt");
 	notes.prepend(node);
+	reveal(node);
 	return node;
 }
 
 /**
  * An embedding page may withhold the clipboard; the text is then shown, selected.
- * @param {"Answer" | "Link"} what @param {() => string} content @param {HTMLElement} notes Where the receipt goes.
+ * @param {"Answer" | "Link"} what @param {string} value @param {HTMLElement} notes Where the receipt goes.
  */
-export function copyButton(what, content, notes) {
-	return iconButton(what === "Link" ? "link" : "copy", `Copy ${what.toLowerCase()}`, async () => {
-		const value = content();
-		try {
-			await navigator.clipboard.writeText(value);
-			const node = receipt(notes, `${what} copied.`);
-			setTimeout(() => node.remove(), 2500);
-		} catch {
-			const field = element("textarea", { value, readOnly: true, ariaLabel: what });
-			receipt(notes, "Copy it from here:").append(field);
-			field.select();
-		}
-	});
+async function copy(what, value, notes) {
+	try {
+		await navigator.clipboard.writeText(value);
+		const node = receipt(notes, `${what} copied.`);
+		setTimeout(() => node.remove(), 2500);
+	} catch {
+		const field = element("textarea", { value, readOnly: true, ariaLabel: what });
+		receipt(notes, "Copy it from here:").append(field);
+		field.select();
+	}
+}
+
+/** @param {"Answer" | "Link"} what @param {() => string} content @param {HTMLElement} notes */
+export const copyButton = (what, content, notes) =>
+	iconButton(what === "Link" ? "link" : "copy", `Copy ${what.toLowerCase()}`, () => copy(what, content(), notes));
+
+/** A visitor is asked before a link carries more than the turn that it is under. @param {Run} run @param {HTMLElement} notes */
+function copyLink(run, notes) {
+	const { ask, first, sharedOrigin: edit, done, revealedCount } = run;
+	/** @param {Message[]} messages */
+	const copyWith = (messages) => {
+		const link = { model: first?.model, edit, until: done ? undefined : revealedCount, request: { ...ask, messages } };
+		copy("Link", linkTo(link), notes);
+	};
+	if (ask.messages.length < 2) return copyWith(ask.messages);
+	const earlier = count(ask.messages.length - 1, "earlier message");
+	const all = button("Copy with them", () => copyWith(ask.messages));
+	const last = button("Copy without them", () => copyWith(ask.messages.slice(-1)));
+	receipt(notes, `This link would hold ${earlier}. Without them, the answer may differ.`).append(all, last);
+	all.focus();
 }
 
 /** @param {BlobPart} content @param {string} name @param {string} type */
@@ -56,7 +74,7 @@ export function runButtons(run, notes) {
 
 	return [
 		copyButton("Answer", () => run.text, notes),
-		copyButton("Link", () => linkTo({ model: run.first?.model, edit: run.sharedOrigin, request: run.ask }), notes),
+		iconButton("link", "Copy link", () => copyLink(run, notes)),
 		iconButton("download", "Download run", () => download(savedRun(run), `${name}.ndjson`, "application/x-ndjson")),
 		iconButton("film", "Export GIF", exportGif),
 	];

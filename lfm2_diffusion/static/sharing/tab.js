@@ -1,5 +1,6 @@
 /** What a tab keeps across a reload beside its chat. None of it outlives the tab. */
 
+import { Race } from "../chat/race.js";
 import { draft, setDraft } from "../ui/composer.js";
 import { byId } from "../ui/dom.js";
 import { chosen, restoreSettings } from "../ui/settings.js";
@@ -15,7 +16,8 @@ const realTime = () => /** @type {HTMLInputElement} */ (byId("real-time"));
 function record() {
 	const drafts = Object.fromEntries(Object.keys(ACTIVITIES).map((name) => [name, draft(name)]));
 	const answers = { turns: threads.fill.records(), results: TOOLS.flatMap(({ view }) => threads[view].records()) };
-	return { version: VERSION, view, drafts, settings: chosen, realTime: realTime().checked, ...answers };
+	const others = { restored: threads.restore.records(), races: threads.race.records() };
+	return { version: VERSION, view, drafts, settings: chosen, realTime: realTime().checked, ...answers, ...others };
 }
 
 /** @param {ReturnType<typeof record> | undefined} tab */
@@ -26,6 +28,8 @@ function restore(tab) {
 	restoreSettings(tab.settings);
 	realTime().checked = tab.realTime;
 	restoreTurns(threads.fill, tab.turns);
+	restoreTurns(threads.restore, tab.restored ?? []);
+	for (const { prompt, lanes } of tab.races ?? []) threads.race.add(new Race(prompt)).restore(lanes);
 	for (const result of tab.results.map((saved) => readResult(saved, TOOLS))) threads[result.tool.view].add(result);
 	showView(tab.view in ACTIVITIES ? tab.view : view);
 	threads[view].node.lastElementChild?.scrollIntoView();
@@ -44,7 +48,8 @@ export function keepTab() {
 	const save = () => {
 		const tab = record();
 		// What was typed matters more than the answers.
-		for (const kept of [tab, { ...tab, turns: [], results: [] }]) if (write(session, key, JSON.stringify(kept))) return;
+		for (const kept of [tab, { ...tab, turns: [], results: [], restored: [], races: [] }])
+			if (write(session, key, JSON.stringify(kept))) return;
 	};
 	addEventListener("pagehide", save);
 	// A phone may discard a hidden tab without that event.

@@ -10,6 +10,9 @@ export function focusKey() {
 	if (document.hasFocus() && !isTyping) byId("key").querySelector("input")?.focus();
 }
 
+/** Ends the request for a key, if there is one: the server needs none now. */
+export let forgoKey = () => {};
+
 /**
  * Its box stays, with the focus, until the server has taken a key.
  * @param {boolean} refused @param {(key: string) => Promise<number>} statusWith @returns {Promise<string>}
@@ -39,6 +42,10 @@ export function askForKey(refused, statusWith) {
 		input.onkeyup = (event) => event.key === "Enter" && input.value && submit();
 		const node = note(refused ? REFUSED : "This server needs an API key.", input, button("Use key", submit));
 		byId("key").replaceChildren(node);
+		forgoKey = () => {
+			node.remove();
+			resolve("");
+		};
 		focusKey();
 	});
 }

@@ -15,6 +15,7 @@ export class Run {
 	/** What the run is waiting for. */ status = "";
 	/** How this tab made its request, so that Retry can repeat it. @type {Build | undefined} */ build;
 	/** That request, before the server settled its settings. @type {Ask | undefined} */ sent;
+	/** It is stopped once so many tokens have been revealed. @type {number | undefined} */ until;
 	onchange = () => {};
 
 	/** @param {Ask} ask @param {Edited} [origin] The answer that it edits. */
@@ -132,6 +133,21 @@ export class Run {
 		return typeof this.first?.tokens[slot] === "string";
 	}
 
+	/** What stood in a slot before noise masked it. @param {number} slot */
+	lost(slot) {
+		return this.isFixed(slot) ? undefined : (this.first?.original?.[slot] ?? undefined);
+	}
+
+	/** @param {number} slot @param {Frame} frame */
+	cameBack(slot, { tokens }) {
+		return tokens[slot]?.trim() === this.lost(slot)?.trim();
+	}
+
+	/** How many tokens its frames have revealed. A link to a stopped run stops there too. */
+	get revealedCount() {
+		return this.frames.reduce((sum, { revealed }) => sum + revealed.length, 0);
+	}
+
 	/** How much at its start and its end a finished edit left as it was. @returns {[number, number] | undefined} */
 	get kept() {
 		const [now, was] = [this.text, this.origin?.text];
@@ -184,12 +200,13 @@ export class Run {
 	/** The canvas was given in full, so the answer ends at its last slot by design. */
 	get closed() {
 		const slots = this.first?.tokens.length ?? 0;
-		return this.hasGaps || this.ask.canvas?.length === slots || this.isFixed(slots - 1);
+		return this.hasGaps || Boolean(this.ask.noise) || this.ask.canvas?.length === slots || this.isFixed(slots - 1);
 	}
 
-	/** An edit within an answer that was cut off leaves it so. */
+	/** An edit within an answer that was cut off leaves it so, unless it has ended the last sentence. */
 	get cutOff() {
-		return Boolean(this.done && (this.closed ? this.origin?.cutOff : this.done.finish_reason === "length"));
+		if (!this.done || !this.closed) return this.done?.finish_reason === "length";
+		return Boolean(this.origin?.cutOff) && !(this.kept?.[1] === 0 && /[.!?]["”')]*$/.test(this.text));
 	}
 
 	/** Measured by the server, whatever the playback shows. Fixed slots are not the model's work. */
@@ -204,8 +221,8 @@ export class Run {
 }
 
 /** What an answer is to look like, apart from the settings. @param {Task} ask @returns {Task} */
-function shapeOf({ canvas, template, response_format, structured_outputs, show_schema }) {
-	return { canvas, template, response_format, structured_outputs, show_schema };
+function shapeOf({ canvas, noise, template, response_format, structured_outputs, show_schema }) {
+	return { canvas, noise, template, response_format, structured_outputs, show_schema };
 }
 
 /** Token ids mean something only to the model that gave them. @param {Task} ask */

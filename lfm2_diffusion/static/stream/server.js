@@ -2,7 +2,7 @@
 /** @import { Run } from "./run.js" */
 
 import { showStatus } from "../ui/status.js";
-import { askForKey, focusKey } from "./key.js";
+import { askForKey, focusKey, forgoKey } from "./key.js";
 
 const POLL_MS = 1000;
 /** Two timeouts: after the first the page reports the silence, and after the second it gives up. */
@@ -50,6 +50,7 @@ export function look(delay = 0) {
 			server.dispatchEvent(new Event("model"));
 		}
 		if (state.ready && state.auth && !key) needKey();
+		else if (state.ready && !state.auth) forgoKey();
 		return state;
 	})();
 	return looking;
@@ -188,6 +189,10 @@ export async function generate(run, build, stop, shorten = () => false) {
 			return generate(run, build, stop, shorten);
 		}
 		if (!run.ended) run.add(line);
+		if (run.until && !run.ended && run.revealedCount >= run.until) {
+			attempt.abort();
+			run.add(STOPPED);
+		}
 	}
 }
 

@@ -23,6 +23,7 @@ interface Settings {
 
 interface Task {
 	canvas?: CanvasItem[];
+	noise?: number;
 	template?: string;
 	response_format?: object;
 	structured_outputs?: object;
@@ -63,6 +64,7 @@ interface FirstFrame extends Frame, Task {
 	settings: Settings;
 	seed: number;
 	prediction?: string;
+	original?: (string | null)[];
 	queue?: number;
 }
 

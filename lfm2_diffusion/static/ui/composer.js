@@ -59,7 +59,6 @@ export function startComposer(send) {
 			box.enterKeyHint = takesLines() ? "enter" : "send";
 		};
 		box.onkeydown = (event) => {
-			if (event.key === "Escape") stopJob();
 			if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
 			if (takesLines() && !event.ctrlKey && !event.metaKey) return;
 			event.preventDefault();

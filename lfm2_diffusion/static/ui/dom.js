@@ -8,6 +8,7 @@ const ICONS = {
 	link: "M9.5 14.5l5-5M11 7l1.5-1.5a4.2 4.2 0 0 1 6 6L17 13M13 17l-1.5 1.5a4.2 4.2 0 0 1-6-6L7 11",
 	download: "M12 4v11M7.5 11l4.5 4.5 4.5-4.5M5 20h14",
 	film: "M4 5h16v14H4zM10 9v6l5-3z",
+	noise: "M5 8h3M12 8h7M5 12h8M17 12h2M5 16h2M11 16h4",
 	previous: "M14 7l-5 5 5 5",
 	next: "M10 7l5 5-5 5",
 	close: "M7 7l10 10M17 7L7 17",

@@ -25,6 +25,8 @@ const PRESETS = { careful: "Careful", balanced: "Balanced", fast: "Fast" };
 const FAST_THRESHOLD = 0.6;
 /** Below this share of the model's default steps a token, words double and sentences break. */
 const TIGHT_SHARE = 0.75;
+/** Above this temperature, a small model writes nonsense. */
+const HOT = 1.5;
 
 /** The present values. Another model brings its own. @type {Settings} */
 export let settings;
@@ -37,9 +39,10 @@ export function restoreSettings(stored) {
 }
 
 /** A warning that the settings may break the text: its title and its body. @param {Partial<Settings>} settings @param {Model} model */
-export function warningOf({ mode, tolerance, steps = Infinity, max_tokens = 0 }, { defaults }) {
+export function warningOf({ mode, tolerance, temperature = 0, steps = Infinity, max_tokens = 0 }, { defaults }) {
 	const advised = Math.ceil(max_tokens * defaults.steps_per_token);
 	const harm = "Expect repeated or broken words; this model's default is";
+	if (temperature > HOT) return ["High temperature", `it is ${temperature}. ${harm} ${defaults.temperature}.`];
 	if (mode !== "diffusion" || tolerance) return undefined;
 	if (defaults.tolerance) return ["Not verified", `the tolerance is 0. ${harm} ${defaults.tolerance}.`];
 	if (steps < TIGHT_SHARE * advised)
@@ -115,7 +118,9 @@ export function buildSettings(model) {
 		preset.set(name);
 		const risk = warningOf(settings, model);
 		warning.textContent = risk?.join(": ") ?? "";
-		byId("preset").textContent = paced ? (risk?.[0].toLowerCase() ?? name ?? "custom") : "";
+		byId("preset").textContent = paced
+			? (risk?.[0].toLowerCase() ?? (settings.temperature === defaults.temperature ? name : undefined) ?? "custom")
+			: "";
 		byId("preset").classList.toggle("warning", Boolean(warning.textContent));
 	});
 

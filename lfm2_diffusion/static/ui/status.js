@@ -16,25 +16,39 @@ const STAGES = {
 /** @type {Set<string>} */
 const shown = new Set();
 
-/** A note at the top of the page that stays until dismissed. @param {string} text */
-export function notify(text) {
-	if (shown.has(text)) return;
+/** A note at the top of the page that stays until dismissed. @param {string} text @param {Node[]} actions */
+export function notify(text, ...actions) {
+	const node = notice(text, () => shown.delete(text), actions);
+	node?.scrollIntoView({ block: "nearest" });
+	return node;
+}
+
+/** What the server repeats with each look is told once, and moves nothing. @param {string} text */
+export const mention = (text) => notice(text, () => {}, []);
+
+/** @param {string} text @param {() => void} ondismiss @param {Node[]} actions */
+function notice(text, ondismiss, actions) {
+	if (shown.has(text)) return undefined;
 	shown.add(text);
-	const dismiss = () => {
-		shown.delete(text);
+	const node = note(
+		text,
+		...actions,
+		iconButton("close", "Dismiss", () => node.dispatchEvent(new Event("dismiss"))),
+	);
+	node.addEventListener("dismiss", () => {
+		ondismiss();
 		node.remove();
-	};
-	const node = note(text, iconButton("close", "Dismiss", dismiss));
+	});
 	byId("notices").append(node);
-	node.scrollIntoView({ block: "nearest" });
+	return node;
 }
 
 /** @param {Model | Loading} state */
 export function showStatus(state) {
-	if (state.notice) notify(state.notice);
+	if (state.notice) mention(state.notice);
 	byId("loading").hidden = "model" in state;
 	if ("model" in state) {
-		if (state.warning) notify(state.warning);
+		if (state.warning) mention(state.warning);
 		const way = state.modes.includes("diffusion") ? "" : " · writes from the left";
 		byId("model").textContent = `${state.model}${way} · ${state.backend} · ${count(state.threads, "thread")}`;
 		return;

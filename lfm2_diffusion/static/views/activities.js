@@ -7,7 +7,10 @@ import { Turn } from "../chat/turn.js";
 import { Refusal } from "../stream/server.js";
 import { CLASSIFY } from "./classify.js";
 import { EXTRACT } from "./extract.js";
+import { noise, takeSeed } from "./restore.js";
 import { Result } from "./result.js";
+
+const FILL = "Fill in the blank:";
 
 /** @type {Tool<any, any>[]} */
 export const TOOLS = [EXTRACT, CLASSIFY];
@@ -54,7 +57,24 @@ export const ACTIVITIES = {
 			const template = typed.replaceAll("\u00a0", " ").replaceAll("＿", "_");
 			if (!template.includes("___"))
 				throw new Refusal("Mark at least one gap with three underscores: ___", { cause: "gaps" });
-			ask(thread, draft.prompt || "Fill in the blank:", { template });
+			ask(thread, draft.prompt || FILL, { template });
+		},
+	},
+	restore: {
+		name: "Restore",
+		keepsDraft: true,
+		examples: () => [
+			{
+				text: "The old lighthouse stands at the end of the pier, and every night its lamp guides the fishing boats back into the harbour.",
+			},
+			{
+				text: "Bees fly from flower to flower to collect nectar, which they carry back to the hive and turn into honey for the winter.",
+			},
+		],
+		start(draft, thread) {
+			const canvas = [needed(draft, "text", "Paste the text that is to get noise.")];
+			const turn = new Turn(thread, [{ role: "user", content: FILL }], { canvas, noise: noise() });
+			thread.add(turn).write(takeSeed());
 		},
 	},
 	extract: {

@@ -9,7 +9,7 @@ from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple, cast
 
-from lfm2_diffusion.backends.passes import SampledToken, Traits
+from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import log_complement, log_sum
@@ -90,7 +90,7 @@ class Extract(Calibrated[Extracted]):
         """The text is taken apart only now, so a request of many texts holds few of them so."""
         reader = Reader(self.form, Passage(self.text, self.tokenizer), Converter(self.text, self.locale))
         result = yield from reader.read(scheme, canvas.params)
-        canvas.reveal(0, SampledToken(canvas.params.special.eos_token_id, 0.0))
+        canvas.end()
         return result
 
 

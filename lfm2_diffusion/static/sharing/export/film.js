@@ -1,7 +1,7 @@
 /** Draws a run as an animated GIF. The page loads this folder only for an export. */
 /** @import { Run } from "../../stream/run.js" */
 import { SLOTS_AHEAD } from "../../canvas/canvas.js";
-import { clamp, element } from "../../ui/dom.js";
+import { clamp, count, element, percent } from "../../ui/dom.js";
 import { applyPalette, GIFEncoder, quantize } from "./gifenc.js";
 
 const [WIDTH, MARGIN, LINE, MOST_LINES] = [720, 36, 38, 14];
@@ -40,22 +40,22 @@ export async function film(run) {
 	const [width, height] = [WIDTH, HEAD + lines * LINE + FOOT];
 	Object.assign(canvas, { width, height });
 
-	const count = Math.min(run.frames.length, MOST_FRAMES);
+	const shots = Math.min(run.frames.length, MOST_FRAMES);
 	const usual = clamp(
-		Math.max(DELAY_MS.run, DELAY_MS.perStep * run.frames.length) / count,
+		Math.max(DELAY_MS.run, DELAY_MS.perStep * run.frames.length) / shots,
 		DELAY_MS.least,
 		DELAY_MS.most,
 	);
 	const gif = GIFEncoder();
 	let before = run.frames[0];
-	for (let shot = 0; shot < count; shot++) {
-		const index = Math.round((shot * (run.frames.length - 1)) / (count - 1 || 1));
+	for (let shot = 0; shot < shots; shot++) {
+		const index = Math.round((shot * (run.frames.length - 1)) / (shots - 1 || 1));
 		const frame = run.frames[index];
-		const isLast = shot === count - 1;
-		drawSurround(pen, run, frame);
+		const isLast = shot === shots - 1;
 		const front = Math.max(frame.block?.[1] ?? 0, run.lastWords[index] + 1);
 		// A long answer scrolls with the writing.
 		const top = Math.max(0, (places.slice(0, front).at(-1)?.line ?? 0) - lines + 1);
+		drawSurround(pen, run, frame, top);
 		drawSlots(pen, places, front + SLOTS_AHEAD, frame, isLast ? frame : before, top, lines);
 		const { data } = pen.getImageData(0, 0, width, height);
 		const palette = quantize(data, 64);
@@ -104,17 +104,25 @@ function layOut(tokens) {
 	return places;
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {Run} run @param {Frame} frame */
-function drawSurround(pen, run, frame) {
+/** @param {CanvasRenderingContext2D} pen @param {Run} run @param {Frame} frame @param {number} top Lines that have scrolled away. */
+function drawSurround(pen, run, frame, top) {
 	const { width, height } = pen.canvas;
 	pen.fillStyle = COLOURS.paper;
 	pen.fillRect(0, 0, width, height);
 	Object.assign(pen, { font: FONTS.prompt, fillStyle: COLOURS.ink });
-	const letters = [...(run.ask.messages.at(-1)?.content ?? "").slice(0, 200).replace(/\s+/g, " ")];
+	const letters = [
+		...(run.ask.noise ? `${percent(run.ask.noise)} noise` : (run.ask.messages.at(-1)?.content ?? ""))
+			.slice(0, 200)
+			.replace(/\s+/g, " "),
+	];
 	while (pen.measureText(letters.join("")).width > width - 2 * MARGIN) letters.splice(-2, 2, "…");
-	pen.fillText(letters.join(""), MARGIN, 50);
-	Object.assign(pen, { font: FONTS.small, fillStyle: COLOURS.soft });
-	const caption = `${run.first?.model} · step ${frame.step} of ${run.latest.step} · paced for the eye`;
+	const isRtl = element("p", { dir: "auto" }, letters.join("")).matches(":dir(rtl)");
+	pen.direction = isRtl ? "rtl" : "ltr";
+	pen.fillText(letters.join(""), isRtl ? width - MARGIN : MARGIN, 50);
+	Object.assign(pen, { font: FONTS.small, fillStyle: COLOURS.soft, direction: "ltr" });
+	if (top) pen.fillText(`… ${count(top, "line")} above`, MARGIN, HEAD - 6);
+	const ending = frame === run.latest && (run.cutOff || !run.done) ? " · cut off" : "";
+	const caption = `${run.first?.model} · step ${frame.step} of ${run.latest.step}${ending} · paced for the eye`;
 	pen.fillText(caption, MARGIN, height - 22, width - 2 * MARGIN);
 }
 
