@@ -8,6 +8,7 @@ import asyncio
 import atexit
 import math
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -106,6 +107,7 @@ def start_ray() -> None:
     home, scratch = str(Path.home()), tempfile.mkdtemp()
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Ray's own would be in a home that replicas lack
     os.environ["HOME"] = scratch
     try:
         ray.init(include_dashboard=False, runtime_env={"env_vars": {"HOME": home}})

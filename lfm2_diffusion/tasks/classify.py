@@ -18,6 +18,7 @@ from lfm2_diffusion.tasks.labels import (
     LabelledText,
     Text,
     in_order,
+    plain,
     with_labels_meant,
 )
 from lfm2_diffusion.tasks.layout import Layout, Planning
@@ -49,7 +50,8 @@ class Classification(AboutTexts[Scores]):
             return given
         from lfm2_diffusion.tasks.typed.labels import read_examples
 
-        return read_examples(given, [label.name for label in info.data["labels"]])
+        names = [label.name for label in info.data["labels"]]
+        return read_examples(given, [*names, *map(plain, names)])
 
     @property
     def guide(self) -> Guide:

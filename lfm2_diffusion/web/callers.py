@@ -1,5 +1,6 @@
 """Who is asking, as far as the server can tell: for their share of the queue, and for prefix caching."""
 
+import os
 import re
 import secrets
 import socket
@@ -32,7 +33,7 @@ def default_salt(request: Request) -> str:
     """For a request without a `cache_salt`. Programs on this machine share one, and all others get a new one."""
     address = _parsed(request.remote_addr or "")
     # nginx can forward without any header that tells of it, but then speaks HTTP/1.0.
-    is_forwarded = any(name in request.headers for name in PROXY_HEADERS)
+    is_forwarded = any(name in request.headers for name in PROXY_HEADERS) or "SPACE_ID" in os.environ
     is_forwarded |= request.environ.get("SERVER_PROTOCOL") == "HTTP/1.0"
     is_local = address and address.is_loopback and is_local_name(request) and has_our_port(request)
     return _secret() if is_local and not is_forwarded else secrets.token_hex()

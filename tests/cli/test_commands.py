@@ -126,7 +126,7 @@ def test_prepare_fills_the_cache_that_a_start_then_uses(capsys, monkeypatch, tmp
     assert main(["prepare", *MODEL, "--cache-dir", str(tmp_path)]) == 0
     made = {path: path.stat().st_ino for path in tmp_path.iterdir()}
     assert (
-        sorted(path.suffix for path in made) == kinds
+        sorted(path.suffix for path in made if path.name != ".lock") == kinds
         and capsys.readouterr().out == f"toy-lfm2 is ready in {tmp_path}\n"
     )
     assert main(["chat", *MODEL, "--cache-dir", str(tmp_path), "Hi"]) == 0

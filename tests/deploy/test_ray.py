@@ -27,12 +27,15 @@ def test_two_replicas_on_ray_serve(tmp_path):
     assert " passed" in run(*ISOLATED, sys.executable, "-m", "pytest", *options, cases, cwd=ROOT)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, on import
 def test_a_cluster_that_the_script_starts_has_no_cause_to_ask_for_metadata(tmp_path, monkeypatch):
     def init(runtime_env, **_):
         seen.append((Path("~/ray_bootstrap_config.yaml").expanduser().read_text(), runtime_env["env_vars"]["HOME"]))
 
     seen = []
+    start_ray = runpy.run_path(str(ROOT / "deploy/ray_serve.py"))["start_ray"]
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
     monkeypatch.setattr("ray.init", init)
-    runpy.run_path(str(ROOT / "deploy/ray_serve.py"))["start_ray"]()
-    assert seen == [("{}", str(Path.home()))] == [("{}", str(tmp_path))] and not [*tmp_path.iterdir()]
+    start_ray()
+    assert seen == [("{}", str(Path.home()))] == [("{}", str(tmp_path))]
+    assert not [*tmp_path.iterdir()]

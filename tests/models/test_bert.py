@@ -100,4 +100,5 @@ def test_the_openai_client_gets_a_later_turn_and_json(server, client_of):
         "additionalProperties": False,
     }
     form = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
-    assert "Paris" in json.loads(reply(earlier[:1], response_format=form))["city"]
+    assert "Paris" in json.loads(reply(earlier[:1], response_format=form, extra_body={"cache": "none"}))["city"]
+    assert json.loads(reply(earlier[:1], response_format=form)).keys() == {"city"}

@@ -137,7 +137,7 @@ def test_a_base_that_takes_no_denoiser_is_named(converted, toy_folder, causal_fo
             read(converted)
 
 
-def test_adapters_of_one_name_share_the_warm_cache(base, tmp_path):
+def test_adapters_share_the_int8_weights_of_their_base(base, tmp_path):
     folders = [write_denoiser(tmp_path / f"run{run}/adapter", base, seed=run) for run in (1, 2)]
 
     def calibrates(folder):
@@ -145,6 +145,6 @@ def test_adapters_of_one_name_share_the_warm_cache(base, tmp_path):
         load_engine(Settings.read({"model": str(folder), "backend": "int8", "threads": 1}), reports.append)
         return any(report.stage == "calibrating" for report in reports)
 
-    assert list(map(calibrates, folders * 2)) == [True, True, False, False]
+    assert list(map(calibrates, folders * 2)) == [True, False, False, False]
     restate(folders[0], mask_id=646)
-    assert calibrates(folders[0])
+    assert not calibrates(folders[0])

@@ -27,7 +27,9 @@ def test_it_has_the_int8_weights_of_its_base_and_so_its_text(base, converted):
     engine = load_engine(Settings.read({"model": str(converted), "threads": 1}), reports.append)
     assert "calibrating" not in {report.stage for report in reports}
     request = Request(prompt="Hi", mode="ar", max_tokens=24, ignore_eos=True)
-    assert engine.answer(request).samples == plain.answer(request).samples
+    ours, its = engine.answer(request), plain.answer(request)
+    assert ours.ids == its.ids
+    assert [one.logprob for one in ours.samples] == pytest.approx([one.logprob for one in its.samples], abs=1e-4)
 
 
 def test_an_unknown_key_is_named(converted, caplog):

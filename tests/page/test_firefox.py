@@ -69,4 +69,4 @@ def test_ask_edit_export_reload_fill_and_extract(firefox, toy_server, tmp_path):
     find("#extract .values")
     firefox.refresh()
     find("#extract .values")
-    assert texts("#extract dt") == ["city", "country"]
+    assert texts("#extract dt span") == ["city", "country"]

@@ -31,7 +31,8 @@ def test_the_masks_that_the_slider_shows_are_those_that_are_denoised(visitor):
     expect(visitor.canvas.locator(".other")).to_have_count(len(shown) - back)
 
     visitor.press("Again")
-    visitor.version(2)
+    expect(visitor.turn.locator(".actions")).to_contain_text("2/2")
+    visitor.answer()
     assert masked(visitor.reply()[0]) != shown and visitor.request()["temperature"] == 0
 
 

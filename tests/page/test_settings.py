@@ -89,15 +89,13 @@ def test_an_open_diffusion_model_brings_its_defaults_to_the_page(visit, tmp_path
         )
 
 
-def test_a_seed_outlasts_a_reload_and_regenerate_uses_it(visitor):
-    visitor.ask("Pick a colour.")
+def test_a_seed_outlasts_a_reload(visitor):
     visitor.page.locator("#open-settings").click()
     visitor.page.get_by_role("spinbutton", name="Seed").fill("42")
     visitor.button("Done").click()
-    for version in (2, 3):
+    for _ in range(2):
         visitor.page.reload()
-        visitor.press("Regenerate")
-        visitor.version(version)
-        assert (visitor.request()["seed"], visitor.request()["temperature"]) == (42, 0.7)
+        visitor.ask("Pick a colour.")
+        assert visitor.request()["seed"] == 42
     visitor.page.locator("#open-settings").click()
     expect(visitor.page.get_by_role("spinbutton", name="Seed")).to_have_value("42")

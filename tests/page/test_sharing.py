@@ -119,7 +119,7 @@ def test_runs_play_as_curl_and_editors_save_them(visitor, toy_server):
         # The Space's pace, two slots a step, is rightly remarked on.
         expect(visitor.turn.locator(".note").filter(has_not_text="Tight step budget")).to_have_count(0)
         visitor.page.evaluate("document.getElementById('new').click()")
-    expect(visitor.notices).to_be_empty()
+    expect(visitor.notices.locator("> *").filter(has_not_text="Undo")).to_have_count(0)
 
     visitor.open_run(SAVED[:-20])
     expect(visitor.turn).to_contain_text("This saved run ends before the answer does.")

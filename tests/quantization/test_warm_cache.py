@@ -64,7 +64,11 @@ def test_changed_weights_or_a_new_format_replace_the_file(calibrates, folder, tm
     assert calibrates()
     monkeypatch.setattr(warm_cache, "FORMAT", warm_cache.FORMAT + 1)
     assert calibrates()
-    assert sorted(path.suffix for path in (tmp_path / "cache").iterdir()) == [".json", ".safetensors"]
+    assert sorted(path.suffix or path.name for path in (tmp_path / "cache").iterdir()) == [
+        ".json",
+        ".lock",
+        ".safetensors",
+    ]
 
 
 def test_a_changed_adapter_replaces_the_file(causal_folder, tmp_path):

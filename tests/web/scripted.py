@@ -110,6 +110,8 @@ class Bytes:
 
 
 class JoinedTurns:
+    call_form, takes_system = None, True
+
     def encode(self, turns, options):
         return list("\n".join(content for _, content in turns).encode())
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import regex
 
-from lfm2_diffusion.tasks.labels import plain
 from lfm2_diffusion.tasks.typed.lists import as_json, lines_of, split, unbulleted, unfenced, unquoted, unwrapped
 
 # By precedence: the first that gives two labels is used, so a label may hold the later ones.
@@ -33,12 +32,12 @@ def read_labels(typed: str) -> object:
 
 
 def read_examples(typed: str, labels: Sequence[str]) -> object:
-    """One a line, with its label at either end."""
+    """One a line, with one of `labels` at either end."""
     if isinstance(given := as_json(source := unfenced(typed)), list):
         return given
     label = r"""["'“]?(?P<label>\L<labels>)["'”]?"""
     forms = (rf"(?P<text>.+?){_JOINT}{label}\.?", rf"{label}{_JOINT}(?P<text>.+)", rf"(?P<text>.+?)\s?\({label}\)")
-    pattern, examples = regex.compile(f"(?i){'|'.join(forms)}", labels=[*labels, *map(plain, labels)]), list[object]()
+    pattern, examples = regex.compile(f"(?i){'|'.join(forms)}", labels=labels), list[object]()
     for number, line in enumerate(lines_of(source), 1):
         if found := pattern.fullmatch(unbulleted(line)):
             examples.append({"text": unquoted(found["text"].strip()), "label": found["label"]})
