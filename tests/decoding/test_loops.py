@@ -90,7 +90,9 @@ def test_a_pass_reveals_one_token_unless_steps_are_set_and_every_third_refreshes
     frames, passes = play(toy_engine, WORDS, max_tokens=64, threshold=1, steps=steps)
     assert [len(frame.revealed) for frame in frames[1:]] == [pace] * (64 // pace)
     whole = len(passes[0].ids)
-    assert [len(pass_.ids) for pass_ in passes] == ([whole, 16, 16] * 6)[: 16 // pace] * 4
+    refreshed = [min(whole - 64 + stop + 8, whole) for stop in (16, 32, 48, 64)]  # up to 8 rows past the block
+    by_block = [[whole, *[16, 16, rows] * 5][: 16 // pace] for rows in refreshed]
+    assert [len(pass_.ids) for pass_ in passes] == [rows for block in by_block for rows in block]
     assert all(pass_.ids[row] == 16 for pass_ in passes for row in pass_.outputs)
     assert {len(pass_.ids) for pass_ in play(toy_engine, WORDS, max_tokens=64, cache="none")[1]} == {whole}
 
@@ -113,7 +115,7 @@ def test_a_marker_waits_for_the_words_before_it_however_sure_it_is(toy_engine):
 def test_padding_past_the_end_is_neither_computed_nor_revealed(toy_engine):
     frames, passes = play(toy_engine, WORDS[:4], lambda slot: 20.0 if 4 <= slot < 7 else 3.0, steps=64)
     assert [frame.revealed for frame in frames[1:]] == [(4, 6), (5,), (0,), (1,), (2,), (3,)]
-    assert [len(pass_.ids) for pass_ in passes[2:]] == [5, len(passes[0].ids), 5, 5]
+    assert [len(pass_.ids) for pass_ in passes[2:]] == [5, len(passes[0].ids) - 40, 5, 5]
 
 
 @pytest.mark.parametrize("begun", ["\n[/", "\n[/Answer"])

@@ -15,6 +15,8 @@ from lfm2_diffusion.decoding.masked.scheme import Masked
 from lfm2_diffusion.decoding.scheme import TypicalChat, many_of, with_masks
 from lfm2_diffusion.decoding.unmask import EvenPace, TimedPace, reveal_some
 
+REFRESH_AHEAD = 8  # rows behind a block that are refreshed while it fills: those further on barely change
+
 
 @dataclass(frozen=True, kw_only=True)
 class Bidirectional(Masked):
@@ -52,8 +54,10 @@ class Bidirectional(Masked):
             text, sampling = canvas.sequence()[:shown], canvas.sampling(masked, spent)
             if spent % self.refresh_passes if self.refresh_passes else spent:
                 rows = range(*canvas.positions([live.start, live.stop]))
+            elif spent:
+                rows = range(stale, canvas.offset + block.stop + REFRESH_AHEAD)
             else:
-                rows = range(stale if spent else min(stale, fresh), len(text))
+                rows = range(min(stale, fresh), len(text))
             pass_ = self.denoiser.pass_over(text, canvas.positions(masked), sampling, None if is_exact else rows)
             guesses, early = (yield from sampled(pass_)), set[int]()
             if not params.plain:
