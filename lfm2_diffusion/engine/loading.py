@@ -6,6 +6,7 @@ With a warm cache and a native kernel, nothing here imports torch: that would ta
 import logging
 import math
 import os
+import platform
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from lfm2_diffusion.backends.passes import Traits
 from lfm2_diffusion.engine.engine import Engine
 from lfm2_diffusion.engine.progress import Progress, Report, Stage
 from lfm2_diffusion.engine.proof import own_answer, trials
+from lfm2_diffusion.engine.timing import ridge_rows
 from lfm2_diffusion.errors import LoadError
 from lfm2_diffusion.models import hub, presets
 from lfm2_diffusion.models.config import ModelConfig
@@ -27,7 +29,7 @@ from lfm2_diffusion.models.model import Checkpoint, Model, Use
 from lfm2_diffusion.models.opening import open_model
 from lfm2_diffusion.quantization.fidelity import CACHE_LEEWAY, Agreement, Fidelity
 from lfm2_diffusion.quantization.samples import chats_for
-from lfm2_diffusion.quantization.warm_cache import Stored, WarmCache, default_folder
+from lfm2_diffusion.quantization.warm_cache import Figure, Stored, WarmCache, default_folder
 from lfm2_diffusion.request.request import Request
 from lfm2_diffusion.settings import Settings
 from lfm2_diffusion.tasks.planner import Planner
@@ -35,6 +37,7 @@ from lfm2_diffusion.tasks.planner import Planner
 MEGABYTE = 1 << 20
 POOL_SHARE, MOST_POOL_BYTES = 0.25, 2048 * MEGABYTE  # by default
 SHORT_PROMPT_TOKENS = 128
+CPU_CACHE_BYTES = 64 * MEGABYTE  # smaller weights may never be read from memory
 WEIGHT_BYTES, OTHER_BYTES = {"int8": 1, "float": 4, "cuda": 2}, 500 * MEGABYTE  # the least that a model takes
 
 logger = logging.getLogger(__name__)
@@ -140,7 +143,7 @@ class Loader:
         assert isinstance(model, Checkpoint)
         settings = self.settings.model_copy(update={"backend": "float"})
         plain = replace(self, settings=settings, notice=" ".join(filter(None, (self.notice, notice))))
-        plain._weigh("In float32 it", sum(linear.inputs * linear.outputs for linear in model.network.linears))
+        plain._weigh("In float32 it", _parameters(model))
         return plain
 
     def _fallback(self, cause: str, use: Use | None = None) -> Model:
@@ -213,7 +216,8 @@ class Loader:
                 "The native kernels are not built, or this CPU has none, so int8 runs on torch, which is much slower."
             )
         stored = self._stored(checkpoint)
-        return self._int8(checkpoint, stored.weights), stored.fidelity
+        self._fit_ridge(checkpoint, backend := self._int8(checkpoint, stored.weights))
+        return backend, stored.fidelity
 
     def _stored(self, checkpoint: Checkpoint) -> Stored:
         base = self._stored(checkpoint.base).weights if checkpoint.base else None
@@ -227,21 +231,36 @@ class Loader:
             stored = cache.load(chats) or stored  # mapped, they are shared between processes
         return replace(stored, weights=stored.weights._replace(matrices=base.matrices)) if base else stored
 
-    def _cache_agreement(self, model: Model, planner: Planner, backend: Backend) -> Agreement | None:
-        """Measured once on each backend, as the model writes on it."""
+    def _figure(self, model: Model, name: str, measure: Callable[[], Figure], conditions: str = "") -> Figure:
+        """Measured once, and kept with the warm cache."""
         warm_cache = WarmCache(self.cache_dir, model)
-        if figure := warm_cache.load_cache_figure(self.settings.backend):
-            return figure.agreement
-        self._tell("checking")
-        self.start_torch()
-        from lfm2_diffusion.engine.cache_check import check_cache
+        if not (figure := warm_cache.load_figure(name, conditions)):
+            figure = measure()
+            try:
+                warm_cache.save_figure(name, conditions, figure)
+            except OSError as error:
+                self.on_unwritable(self.cache_dir, error)
+        return figure
 
-        agreement = check_cache(planner, backend)
-        try:
-            warm_cache.save_cache_figure(self.settings.backend, agreement)
-        except OSError as error:
-            self.on_unwritable(self.cache_dir, error)
-        return agreement
+    def _cache_agreement(self, model: Model, planner: Planner, backend: Backend) -> Agreement | None:
+        """On each backend, as the model writes on it."""
+
+        def measure() -> Figure:
+            self._tell("checking")
+            self.start_torch()
+            from lfm2_diffusion.engine.cache_check import check_cache
+
+            return Figure(agreement=check_cache(planner, backend))
+
+        return self._figure(model, self.settings.backend, measure).agreement
+
+    def _fit_ridge(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        """Drafts are sized by it. Only where rows are exact, so that a clock never changes a text."""
+        drafts = "speculative" in checkpoint.config.scheme.modes
+        if drafts and backend.traits.exact_rows and _parameters(checkpoint) > CPU_CACHE_BYTES:
+            machine = f"{platform.node()} {self.kernel} {self.threads}"
+            figure = self._figure(checkpoint, "ridge", lambda: Figure(ridge_rows=ridge_rows(backend)), machine)
+            backend.traits = replace(backend.traits, ridge_rows=figure.ridge_rows)
 
     def _quantize(self, checkpoint: Checkpoint, chats: int, base: Int8Weights | None) -> Stored:
         if not base:
@@ -262,6 +281,10 @@ class Loader:
 
     def _tell(self, stage: Stage, fraction: float | None = None) -> None:
         self.report(Progress(stage, fraction, self.notice))
+
+
+def _parameters(checkpoint: Checkpoint) -> int:
+    return sum(linear.inputs * linear.outputs for linear in checkpoint.network.linears)
 
 
 def _is_hurt(engine: Engine) -> bool:

@@ -1,13 +1,15 @@
-"""Times an engine's passes and answers: for `lfm2-diffusion bench`, and for the benchmarks."""
+"""Times an engine's passes and answers: for a first start, for `lfm2-diffusion bench`, and for the benchmarks."""
 
 import random
 import secrets
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from lfm2_diffusion.backends.backend import Backend
 from lfm2_diffusion.backends.passes import Pass
 from lfm2_diffusion.decoding.frame import Frame
 from lfm2_diffusion.engine.engine import Engine
@@ -18,7 +20,7 @@ Name = TypeVar("Name")
 Figures = dict[str, Any]
 
 ROWS = (1, 8, 16, 32, 96, 192)
-OUTPUT_ROWS = 16
+OUTPUT_ROWS, WIDE_ROWS = 16, 48
 PASS_ROUNDS = 5
 SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
 
@@ -31,6 +33,17 @@ def time_passes(engine: Engine) -> list[Figures]:
     for call in calls.values():
         call()
     return [{"rows": rows, "ms": round(1000 * seconds, 2)} for rows, seconds in medians(calls, PASS_ROUNDS).items()]
+
+
+def ridge_rows(backend: Backend) -> float:
+    """A pass of one row only reads the weights, and a wide one only multiplies. Other work can only add to a time."""
+    cache = backend.new_cache(WIDE_ROWS)
+
+    def seconds(rows: int) -> float:
+        pass_ = Pass([0] * rows, 0, range(1, rows + 1), range(rows))
+        return min(timeit.repeat(partial(backend.run, [(cache, pass_)]), number=1, repeat=3))
+
+    return min(max(seconds(1) / seconds(WIDE_ROWS) * WIDE_ROWS, 2.0), WIDE_ROWS)
 
 
 def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> list[Figures]:

@@ -45,9 +45,12 @@ class _Label(BaseModel):
     fidelity: Fidelity
 
 
-class CacheFigure(BaseModel):
-    key: str
-    agreement: Agreement | None
+class Figure(BaseModel):
+    """What a first start has measured."""
+
+    key: str = ""
+    agreement: Agreement | None = None  # of the approximate cache with exact passes
+    ridge_rows: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -105,21 +108,18 @@ class WarmCache:
         with _replacing(self.path) as path:
             _write_aligned(path, tensors, {"label": label.model_dump_json()})
 
-    def load_cache_figure(self, backend: str) -> CacheFigure | None:
-        """None unless this model's approximate cache has been measured on this backend."""
+    def load_figure(self, name: str, conditions: str) -> Figure | None:
+        """None unless it was measured on this model, and under these conditions."""
         try:
-            figure = CacheFigure.model_validate_json(self._figure_path(backend).read_bytes())
+            figure = Figure.model_validate_json(self.path.with_suffix(f".{name}.json").read_bytes())
         except (OSError, ValueError):
             return None
-        return figure if figure.key == self._key else None
+        return figure if figure.key == _digest([self._key, conditions]) else None
 
-    def save_cache_figure(self, backend: str, agreement: Agreement | None) -> None:
+    def save_figure(self, name: str, conditions: str, figure: Figure) -> None:
         """Raises `OSError`."""
-        with _replacing(self._figure_path(backend)) as path:
-            path.write_text(CacheFigure(key=self._key, agreement=agreement).model_dump_json())
-
-    def _figure_path(self, backend: str) -> Path:
-        return self.path.with_suffix(f".{backend}.json")
+        with _replacing(self.path.with_suffix(f".{name}.json")) as path:
+            path.write_text(figure.model_copy(update={"key": _digest([self._key, conditions])}).model_dump_json())
 
 
 @contextmanager

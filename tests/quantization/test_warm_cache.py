@@ -1,10 +1,13 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from lfm2_diffusion import Request
 from lfm2_diffusion.backends.int8.kernels import usable_kernels
+from lfm2_diffusion.engine import loading, timing
 from lfm2_diffusion.engine.loading import load_engine
 from lfm2_diffusion.quantization import fidelity, warm_cache
 from lfm2_diffusion.quantization.samples import chats_for
@@ -120,3 +123,25 @@ def test_a_model_that_int8_hurts_runs_in_float_unless_int8_is_named_or_alone_fit
     monkeypatch.setattr("lfm2_diffusion.engine.loading.memory_budget", lambda: 400_000_000)
     ready = start()
     assert ready["backend"] == "int8" and ready["warning"] in caplog.text and "In float32 it needs" in caplog.text
+
+
+@pytest.mark.skipif(usable_kernels() == ["torch"], reason="needs a native kernel")
+def test_the_ridge_is_measured_once_for_each_machine_and_changes_no_text(causal_folder, tmp_path, monkeypatch):
+    ridges = iter([3.0, 30.0, 9.0])
+    monkeypatch.setattr(loading, "CPU_CACHE_BYTES", 0)
+    monkeypatch.setattr(loading, "ridge_rows", lambda _: next(ridges))
+
+    def start(node, threads):
+        monkeypatch.setattr("platform.node", lambda: node)
+        engine = load_engine(Settings.read({"model": str(causal_folder), "cache_dir": tmp_path, "threads": threads}))
+        return engine.backend.traits.ridge_rows, engine.answer(Request(prompt="Hi", max_tokens=24)).text
+
+    measured, texts = zip(start("a", 2), start("a", 2), start("b", 2), start("b", 1), strict=True)
+    assert measured == (3.0, 3.0, 30.0, 9.0) and len({*texts}) == 1
+
+
+@pytest.mark.parametrize(("reading", "ridge"), [(5, 5), (20, 20), (0.1, 2), (500, 48)])
+def test_the_ridge_is_where_reading_and_arithmetic_meet(monkeypatch, reading, ridge):
+    backend = SimpleNamespace(new_cache=lambda _: None, run=lambda batch: max(reading, len(batch[0][1].ids)))
+    monkeypatch.setattr("timeit.repeat", lambda call, **_: [call(), 1e6])
+    assert timing.ridge_rows(backend) == pytest.approx(ridge)
