@@ -1,5 +1,6 @@
 """gunicorn's threaded worker, mended for long streams and careless clients."""
 
+import gc
 import logging
 import os
 import resource
@@ -10,6 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from gunicorn.workers.gthread import ThreadWorker
+
+from lfm2_diffusion.engine.service import Service
+from lfm2_diffusion.errors import LoadError
 
 SILENCE_SECONDS = 20  # a client that neither sends nor reads for this long is dropped
 DRAIN_SECONDS = 5  # after SIGTERM; Docker kills at 10
@@ -26,6 +30,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             # A thread that waits for a connection's first bytes holds a second file.
             self.worker_connections = min(self.cfg.worker_connections, max(files - self.cfg.threads, files // 2))
             self.max_keepalived = max(self.worker_connections - self.cfg.threads, self.worker_connections // 2)
+        threading.Thread(target=freeze_once_loaded, args=[self.wsgi.extensions["service"]], daemon=True).start()
         super().run()
         # A normal exit would wait for a download, and can crash under a native pass. Nothing is left to save.
         os._exit(0)
@@ -67,6 +72,13 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             self.nr_conns -= 1
         else:
             super().finish_request(connection, future)
+
+
+def freeze_once_loaded(service: Service) -> None:
+    """Each full collection would walk all that loading has left, and stall every answer for a tenth of a second."""
+    with suppress(LoadError):
+        service.wait()
+        gc.freeze()
 
 
 def _without_client_text(record: logging.LogRecord) -> bool:

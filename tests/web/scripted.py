@@ -4,6 +4,7 @@ It answers with its prompt, a byte a token and a token a pass, revealing each pa
 Words ahead of a `|` direct it: `pace=0.05` seconds a pass, `endless`, and `fail=3`, `hang=3` or `die=3` at that pass.
 """
 
+import gc
 import math
 import os
 import resource
@@ -143,6 +144,11 @@ def load(settings, report):
 
 def app():
     return create_app(load=load)
+
+
+def app_that_tells_of_its_heap():
+    (told := app()).add_url_rule("/frozen", "frozen", lambda: str(gc.get_freeze_count()))
+    return told
 
 
 def app_with_few_files():

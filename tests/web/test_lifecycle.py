@@ -181,3 +181,8 @@ def test_a_host_that_waits_hears_of_a_failed_load():
 
     with pytest.raises(LoadError, match="No such model"):
         create_app(Settings(), wait=True, load=refuse)
+
+
+def test_the_collector_passes_over_what_loading_has_left():
+    with serve(app="tests.web.scripted:app_that_tells_of_its_heap()") as server:
+        eventually(lambda: int(server.get("/frozen").text) > 10_000)
