@@ -15,7 +15,7 @@ from lfm2_diffusion.decoding import healing
 from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.structured.grammar import Grammar, GrammarMatcher
 
-FOLLOWING_TOKENS = 16  # that a filling is judged by
+FOLLOWING_TOKENS = 16  # the most that may judge a filling
 
 
 class PlannedGap(NamedTuple):

@@ -21,7 +21,7 @@ from lfm2_diffusion.request.remask import with_surroundings, without_words
 from lfm2_diffusion.tasks.layout import Layout, Planning, fixed_span
 from lfm2_diffusion.text.detokenizer import StoppingCriteria
 
-LATER_MASKS = 2  # stand for a gap whose turn has not come
+LATER_MASKS = 2  # stand for each later gap in `PlannedGap.after`
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ class GapFilling:
         self._denoiser = denoiser
         first = Edges(planned[0], canvas.text_before(planned[0].slots.start))
         self._gaps = [Gap(first, first.before, first.start)]
-        for last, gap in pairwise(planned):  # a blank stands for the last gap, of which healing takes nothing back
-            between = cast(list[int], canvas.ids[last.slots.stop : gap.slots.start])
+        for earlier, gap in pairwise(planned):  # a blank stands for the earlier gap, so that healing stops at it
+            between = cast(list[int], canvas.ids[earlier.slots.stop : gap.slots.start])
             edges = Edges(gap, [canvas.params.special.blank_id, *between])
             self._gaps.append(Gap(edges, edges.before[1:], edges.start))
         self._views = Views(denoiser, canvas.params, self._laid_out()[0])
@@ -103,7 +103,7 @@ class GapFilling:
     def _try_lengths(
         self, gap: Gap, start: int, after: Text, lengths: Sequence[int], others: Sequence[View] = ()
     ) -> Passes[tuple[dict[int, tuple[float, Candidate]], list[Logits]]]:
-        """By length that the grammar can fill, its score and its guess. `others` share the pass, and their logits."""
+        """The score and guess of each length that the grammar can fill, and the logits of `others`, in one pass."""
         expected = len(self._expected(gap))
         guessing = {length: View(start, [*[None] * length, *after], range(length)) for length in lengths if length}
         fitting = {

@@ -1,7 +1,7 @@
 """Variants of one text, side by side: how a masked model weighs many answers or lengths in one read of its weights.
 
-The text runs once. A variant is a branch that sees it up to where they part, and runs its own rows from there. On a
-grid that is exact. Under full attention it is the approximate cache, and `cache: none` runs each variant whole.
+The text runs once. A variant is a branch that sees it up to where they part, and runs its own rows from there. That is
+exact under block-causal attention. Under full attention it is the approximate cache, which `cache: none` turns off.
 """
 
 from collections.abc import Callable, Sequence
