@@ -22,6 +22,7 @@ class Wording:
     decision_answer: str = '{question} It belongs to the category "{label}".'  # follows the text
 
     yes_no_system: str = "Answer each question about the text."
+    yes_no_answer: str = "{question} {label}\n"  # follows the text
     # A text that gets both answers teaches the model to look at the question.
     yes_no_examples: tuple[tuple[str, str], ...] = (
         ("The printer is out of paper again.", "Is this about an animal? No\nIs this about office equipment? Yes"),
@@ -72,6 +73,8 @@ class Wording:
 MASKED_CHAT = Wording(
     field_lead="{field}:",  # every view runs it again
     field_odds=2.0,  # masks behind a value leave its end open, which costs every span some of its probability
+    yes_no_answer="{question} The answer is {label}.",
+    yes_no_examples=(),  # a small bidirectional model copies their answers, whatever the text says
     neutral_texts_for_labels=(
         *Wording.neutral_texts,
         *("The train leaves the station at noon.", "Can you help me with this?"),

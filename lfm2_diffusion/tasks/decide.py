@@ -236,7 +236,7 @@ class Questionnaire(NullIsDefault):
         names = [label.name for label in labels]
         lead, spellings, closing = wording.answering(planning.config.wording.decision_answer, asked.text, names)
         if answers := wording.as_answers(names):
-            lead, spellings, closing = asked.text, [f" {answer}" for answer in answers], "\n"
+            lead, spellings, closing = wording.replying(planning.config.wording, asked.text, answers)
         quiz = wording.Quiz(wording.text_first(planning.config.wording, ""), (), spellings, closing, bool(answers))
         scorer = LabelScorer.of(planning, "questions", quiz, labels, lead=ids_of(lead))
         said = [scorer.question.lead + ids_of(f"{spelling}{closing.strip()}\n") for spelling in spellings]

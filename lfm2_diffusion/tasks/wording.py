@@ -34,11 +34,12 @@ def of_question(wording: Wording, question: str, labels: Sequence[str], examples
     # A run of one label would make that the likeliest next, and the order that they came in should not matter.
     shown = _in_turn(labels, examples)[:MAX_SHOWN_EXAMPLES]
     random.Random(0).shuffle(shown)
+    unaided = of_question(wording, question, labels, ()) if shown else None
     if answers := as_answers(labels):
-        spelt = dict(zip(labels, answers, strict=True))
-        said = [(one.text, f"{question} {spelt[one.label]}".strip()) for one in shown]
-        spellings = [f" {answer}" if question else answer for answer in answers]
-        return Quiz(text_first(wording, "", said, question), wording.neutral_texts, spellings, "\n", has_answers=True)
+        prefill, spellings, closing = replying(wording, question, answers)
+        said = [(one.text, prefill + spellings[labels.index(one.label)] + closing.strip()) for one in shown]
+        framing = text_first(wording, "", said, prefill)
+        return Quiz(framing, wording.neutral_texts, spellings, closing, has_answers=True, unaided=unaided)
     prefill, spellings, closing = answering(wording.label_answer, question, labels)
     spelt = dict(zip(labels, spellings, strict=True))
 
@@ -51,7 +52,7 @@ def of_question(wording: Wording, question: str, labels: Sequence[str], examples
         _prior_texts(labels, shown) if shown else wording.neutral_texts_for_labels,
         spellings,
         closing,
-        unaided=of_question(wording, question, labels, ()) if shown else None,
+        unaided=unaided,
     )
 
 
@@ -118,6 +119,13 @@ def answering(form: str, question: str, labels: Sequence[str]) -> tuple[str, lis
     space, words = " " * before.endswith(" "), in_words([label.removesuffix(".") or label for label in labels])
     spellings = [space + one for one in _unless_alike(labels, [*map(plain, words)])]
     return before.format(question=question).strip(), spellings, closing
+
+
+def replying(wording: Wording, question: str, answers: Sequence[str]) -> tuple[str, list[str], str]:
+    """As `answering`, for yes and no. They keep their capital where they begin a sentence."""
+    before, _, closing = wording.yes_no_answer.partition("{label}")
+    lead = before.format(question=question).strip()
+    return lead, [" " * bool(lead) + (one if lead == question.strip() else one.lower()) for one in answers], closing
 
 
 def as_answers(labels: Sequence[str]) -> list[str] | None:

@@ -85,6 +85,20 @@ def test_gaps_labels_and_fields(server):
     assert server.post("/api/extract", body).json()["results"][0]["values"] == {"city": "Lisbon"}
 
 
+def test_yes_and_no_follow_the_text(engine):
+    """On a dozen answers, half of them yes."""
+    texts = {
+        "ask about the weather": ["Will it rain in Oslo tomorrow?", "What is the forecast for Lima this weekend?"],
+        "ask to play music": ["Play some jazz by Miles Davis.", "I want to hear the new album by Adele."],
+        "ask to book a restaurant": ["Book a table for two at a sushi place.", "Reserve us a bistro for dinner."],
+    }
+    right = []
+    for (does, own), others in zip(texts.items(), [*texts.values()][1:] + [*texts.values()][:1], strict=True):
+        results = engine.classify(f"Does the writer {does}?", ["yes", "no"], own + others)
+        right += [one["label"] == true for one, true in zip(results, ["yes", "yes", "no", "no"], strict=True)]
+    assert sum(right) >= 9
+
+
 def test_the_openai_client_gets_a_later_turn_and_json(server, client_of):
     def reply(messages, **fields):
         return (
