@@ -1,5 +1,8 @@
 """What a converted folder shares with its base, and what it must not pass over in silence."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -27,9 +30,14 @@ def test_it_has_the_int8_weights_of_its_base_and_so_its_text(base, converted):
     engine = load_engine(Settings.read({"model": str(converted), "threads": 1}), reports.append)
     assert "calibrating" not in {report.stage for report in reports}
     request = Request(prompt="Hi", mode="ar", max_tokens=24, ignore_eos=True)
-    ours, its = engine.answer(request), plain.answer(request)
+    [mask_id] = engine.config.suppress_tokens
+    plan = plain.plan(request)
+    *_, its = plain.run(replace(plan, sampling=replace(plan.sampling, logprob_token_ids=(mask_id,))))
+    ours = engine.answer(request)
     assert ours.ids == its.ids
-    assert [one.logprob for one in ours.samples] == pytest.approx([one.logprob for one in its.samples], abs=1e-4)
+    # Only the base can write the mask, whose probability the other tokens share here.
+    expected = [one.logprob - math.log1p(-math.exp(dict(one.alternatives)[mask_id])) for one in its.samples]
+    assert [one.logprob for one in ours.samples] == pytest.approx(expected, abs=1e-5)
 
 
 def test_an_unknown_key_is_named(converted, caplog):

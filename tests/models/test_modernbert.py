@@ -25,7 +25,8 @@ IDS = some_ids(4 * WINDOW + 7)
 
 @torch.no_grad()
 def expected_logits(folder, ids):
-    return AutoModelForMaskedLM.from_pretrained(folder)(torch.tensor([ids])).logits[0]
+    """From float64: in float32, the real model's own rounding would take up half of the tolerance."""
+    return AutoModelForMaskedLM.from_pretrained(folder, dtype=torch.float64)(torch.tensor([ids])).logits[0].float()
 
 
 @pytest.fixture
