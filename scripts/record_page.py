@@ -50,7 +50,7 @@ class Film:
 
 
 def perform(film: Film, prompt: str) -> None:
-    """Ask, have the answer rewritten around the runner-up for an unsure word, fill gaps, and extract."""
+    """Ask, have the answer rewritten around the runner-up for an unsure word, fill gaps, and restore a text."""
     page = film.page
     page.get_by_role("textbox", name="Prompt").fill(prompt)
     film.roll(0.6)
@@ -66,7 +66,7 @@ def perform(film: Film, prompt: str) -> None:
     film.roll(0.8)
     film.roll_answer(runner_up)
     film.roll(2)
-    for view in ("Fill", "Extract"):
+    for view in ("Fill", "Restore"):
         page.get_by_role("radio", name=view).check()
         film.roll(1.2)
         film.roll_answer(page.locator(".example:visible").first)
