@@ -83,7 +83,7 @@ def product(kernel, x, weights):
     return run(backend, causal(range(len(x))))
 
 
-@pytest.mark.parametrize("rows", [1, 5, 13, 600])
+@pytest.mark.parametrize("rows", [1, 5, 8, 9, 13, 600])
 def test_a_product_equals_integer_arithmetic_at_the_full_8_bits(kernel, rows):
     rng = torch.Generator().manual_seed(rows)
     x, weights = (torch.randint(-127, 128, (count, 1024), generator=rng) for count in (rows, 64))

@@ -161,7 +161,7 @@ struct QuantizedRow {
   float scale;
   float mean, norm;  // what normalising takes off the row, and then multiplies it by
   int32_t offset;    // where its sums start
-  int32_t* starts;   // by run, where its two 16-bit sums start
+  int32_t* starts;   // by run, where its two 16-bit sums start; null without runs
   Spill* spills;
   int spill_count;
 };

@@ -6,6 +6,7 @@ void multiply_rows(int rows, const Tile& tile, int32_t (*out)[kPanel]) {
   if constexpr (kRows > 1) multiply_rows<kRows - 1>(rows, tile, out);
 }
 
+constexpr int kLeastRunRows = 9;  // of a block, from which 16-bit runs pay: see x86/runs.h
 constexpr int kHalfPanel = kPanel / 2, kPanelVectors = kPanel / kLanes;
 
 // What the LoRA adds to one row's outputs in one panel. `up` is the panel's part, widened: [window][kPanel].
@@ -79,7 +80,8 @@ Block quantize_block(const Product& product, const Rows& x, int first, int count
     const float scale = quantize_row(matrix, floats, mean, work.scratch[thread], bytes, group_stride) * norm;
     QuantizedRow& quantized = work.rows.data()[row];
     Spill* spills = work.spills.data() + row * most_spills;
-    quantized = {scale, mean, norm, 0, work.starts.data() + size_t(row) * runs, spills, 0};
+    int32_t* starts = count < kLeastRunRows ? nullptr : work.starts.data() + size_t(row) * runs;
+    quantized = {scale, mean, norm, 0, starts, spills, 0};
     prepare_row(matrix, bytes, group_stride, quantized);
   });
   return {x, first, count, work.quantized.data(), group_stride, work.rows.data()};

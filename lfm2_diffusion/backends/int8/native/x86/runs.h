@@ -5,6 +5,16 @@
 // 128 too high, so the lane starts at -128 times its inputs' sum and may wrap. Only the true sum must fit, and the
 // norms of its weights and inputs bound that. vpmaddubsw itself holds 255 * (a + b) only while |a + b| <= 128. The few
 // inputs that break either bound are listed in `spills` and multiplied alone, so the sums are exact.
+//
+// A pass of few rows waits for memory, where more spills only cost time. Its rows have no `starts`, and widen at once.
+
+void add_products(Ints& sums, Ints weights, Ints x) {
+  sums = add_pair_products(sums, pairs_of(weights, x), splat_int(0x10001));
+}
+
+namespace without_runs {
+#include "../kernels/dot_tile.h"
+}
 
 void limit_runs(const Matrix& matrix, std::vector<int>& limits) {
   const int runs = matrix.depth / kRun;
@@ -51,10 +61,14 @@ void prepare_row(const Matrix& matrix, int8_t* bytes, size_t group_stride, Quant
       const __m128i norms = by_lane(_mm256_madd_epi16(inputs, inputs));
       const int saturated = _mm256_movemask_epi8(_mm256_cmpgt_epi32(_mm256_abs_epi32(pairs), _mm256_set1_epi32(128)));
       const __m128i limits = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(&matrix.run_limits[first / kRun * 2]));
-      const int beyond = _mm_movemask_epi8(_mm_cmpgt_epi32(norms, limits)) & 0xFF;
+      const int beyond = row.starts ? _mm_movemask_epi8(_mm_cmpgt_epi32(norms, limits)) & 0xFF : 0;
       if (!(saturated | beyond)) {
         const __m128i sums = by_lane(pairs);
-        row.starts[first / kRun] = _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_packs_epi32(sums, sums), _mm_set1_epi16(-128)));
+        if (row.starts) {
+          row.starts[first / kRun] = _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_packs_epi32(sums, sums), _mm_set1_epi16(-128)));
+        } else {
+          row.offset -= 128 * (_mm_cvtsi128_si32(sums) + _mm_extract_epi32(sums, 1));
+        }
         break;
       }
       int largest = __builtin_ctz(saturated ? saturated : beyond) / 2;
@@ -69,7 +83,7 @@ void prepare_row(const Matrix& matrix, int8_t* bytes, size_t group_stride, Quant
 [[gnu::always_inline]] inline void add_spills(const uint8_t* weights, const QuantizedRow& row, int32_t* out) {
   constexpr int kVectors = kPanel / kLanes;
   Ints sums[kVectors];
-  LFM2_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = add_ints(load_ints(out + v * kLanes), splat_int(row.offset));
+  LFM2_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load_ints(out + v * kLanes);
   for (const Spill* spill = row.spills; spill < row.spills + row.spill_count; ++spill) {
     const Ints four = load_four(spill->four);
     LFM2_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -87,13 +101,13 @@ void prepare_row(const Matrix& matrix, int8_t* bytes, size_t group_stride, Quant
 
 // Two vectors of outputs at a time, which is the panel or half of it. The 32-bit sums stay in memory.
 template <int kRows>
-void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
+void multiply_runs(const Tile& tile, int32_t (*out)[kPanel]) {
   constexpr int kRight = 4 * kLanes;  // bytes from the first vector's weights to the second's
   const uint8_t* prefetch = tile.prefetch;
   const size_t step = tile.prefetch_step * 2 * kLanes / kPanel;
   const size_t runs = tile.groups * kGroup / kRun;
   LFM2_UNROLL for (int row = 0; row < kRows; ++row) {
-    LFM2_UNROLL for (int at = 0; at < kPanel; at += kLanes) store_ints(out[row] + at, splat_int(0));
+    LFM2_UNROLL for (int at = 0; at < kPanel; at += kLanes) store_ints(out[row] + at, splat_int(tile.rows[row].offset));
     LFM2_UNROLL for (int at = 0; at < 24; at += kCacheLine / sizeof(Spill)) __builtin_prefetch(tile.rows[row].spills + at);
   }
   for (int output = 0; output < kPanel; output += 2 * kLanes) {
@@ -121,5 +135,10 @@ void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
       }
     }
   }
+}
+
+template <int kRows>
+void multiply_tile(const Tile& tile, int32_t (*out)[kPanel]) {
+  (tile.rows[0].starts ? multiply_runs<kRows> : without_runs::multiply_tile<kRows>)(tile, out);
   for (int row = 0; row < kRows; ++row) add_spills(tile.weights, tile.rows[row], out[row]);
 }
