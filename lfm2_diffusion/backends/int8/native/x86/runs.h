@@ -87,7 +87,7 @@ void prepare_row(const Matrix& matrix, int8_t* bytes, size_t group_stride, Quant
   for (const Spill* spill = row.spills; spill < row.spills + row.spill_count; ++spill) {
     const Ints four = load_four(spill->four);
     LFM2_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[v] = add_ints(sums[v], widened(pairs_of(load_weights(weights + spill->place + 4 * kLanes * v), four)));
+      add_products(sums[v], load_weights(weights + spill->place + 4 * kLanes * v), four);
     }
   }
   LFM2_UNROLL for (int v = 0; v < kVectors; ++v) store_ints(out + v * kLanes, sums[v]);
