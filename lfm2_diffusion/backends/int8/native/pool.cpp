@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace lfm2 {
@@ -8,6 +9,8 @@ namespace {
 // Longer than Python takes between two passes of one answer.
 constexpr auto kPatience = std::chrono::milliseconds(3);
 constexpr int kSpinsPerYield = 256;
+// A claim waits for the thread's loads and stores in flight, so each takes one in so many of a share's open items.
+constexpr int kClaimedPart = 2;
 
 void relax() {
 #ifdef __x86_64__
@@ -77,11 +80,12 @@ void Pool::work(int thread) {
   int finished = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Share& share = shares_[(thread + offset) % threads()];
-    while (share.left.load(std::memory_order_relaxed) > 0) {
-      const int left = share.left.fetch_sub(1, std::memory_order_acquire);
-      if (left <= 0) break;
-      call_(body_, share.end - left, thread);
-      ++finished;
+    for (int seen; (seen = share.left.load(std::memory_order_relaxed)) > 0;) {
+      const int claimed = ceil_div(seen, kClaimedPart);
+      int left = share.left.fetch_sub(claimed, std::memory_order_acquire);
+      for (const int stop = std::max(left - claimed, 0); left > stop; --left, ++finished) {
+        call_(body_, share.end - left, thread);
+      }
     }
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);

@@ -23,8 +23,8 @@ class Pool {
   int share_start(int count, int thread) const { return static_cast<int>(int64_t{count} * thread / threads()); }
 
   // Calls body(item, thread) for every item, on all threads, the caller's included. A thread works through its own
-  // share in order, which lets it prefetch, and then helps with the others': one that has lost its core holds up a
-  // single item at most. `body` must not throw.
+  // share in order, which lets it prefetch, and then helps with the others': one that has lost its core holds up only
+  // what it has claimed. `body` must not throw.
   template <typename Body>
   void for_each(int count, const Body& body) {
     run(count, &body,
@@ -35,7 +35,7 @@ class Pool {
   using Call = void (*)(const void* body, int item, int thread);
 
   struct alignas(kCacheLine) Share {
-    std::atomic<int> left{0};  // taking it from n > 0 to n - 1 claims the item `end - n`
+    std::atomic<int> left{0};  // taking it from n > 0 to n - k claims up to k items from `end - n`
     int end = 0;
   };
 

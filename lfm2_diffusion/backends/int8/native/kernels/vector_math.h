@@ -2,6 +2,12 @@
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Asks early for floats that another core has used, to read them or to write them.
+template <bool kToWrite = false>
+[[gnu::always_inline]] inline void prefetch(const float* values, int count) {
+  for (int at = 0; at < count; at += kCacheLine / sizeof *values) __builtin_prefetch(values + at, kToWrite);
+}
+
 template <int kDistance = kLanes / 2>
 float sum_of(Floats v) {
   if constexpr (kDistance == 0)
@@ -29,10 +35,8 @@ float max_of(const float* values, int count) {
   return max_of(max(at < count ? max(even, load(values + at)) : even, odd));
 }
 
-// Fills up the last vector of `values` with what neither a maximum nor a softmax will notice.
-void pad_with_minus_infinity(float* values, int count) {
-  std::fill(values + count, values + round_up(count, kLanes), -kInfinity);
-}
+// Writes a vector behind `values` that neither a maximum nor a softmax will notice.
+void pad_with_minus_infinity(float* values, int count) { store(values + count, splat(-kInfinity)); }
 
 // e^x = 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. Exactly 0 below -87.
 Floats exp(Floats x) {

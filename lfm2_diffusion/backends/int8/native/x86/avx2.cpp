@@ -1,7 +1,7 @@
 // The kernels for AVX2 without VNNI.
 #include "../kernels/prelude.h"
 
-LFM2_BEGIN_TARGET("avx2,fma")
+LFM2_BEGIN_TARGET("avx2,fma,prfchw")
 
 namespace lfm2 {
 namespace {

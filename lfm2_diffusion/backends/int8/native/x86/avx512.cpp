@@ -1,7 +1,7 @@
 // The kernels for AVX-512 without VNNI.
 #include "../kernels/prelude.h"
 
-LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
+LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw")
 
 namespace lfm2 {
 namespace {

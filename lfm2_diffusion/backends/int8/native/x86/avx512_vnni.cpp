@@ -1,7 +1,7 @@
 // The kernels for AVX-512 with VNNI.
 #include "../kernels/prelude.h"
 
-LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")
+LFM2_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,prfchw")
 
 namespace lfm2 {
 namespace {

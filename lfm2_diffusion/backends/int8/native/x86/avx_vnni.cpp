@@ -6,7 +6,7 @@
 #define LFM2_VNNI_ENCODING "vex"
 #endif
 
-LFM2_BEGIN_TARGET("avx2,fma")
+LFM2_BEGIN_TARGET("avx2,fma,prfchw")
 
 namespace lfm2 {
 namespace {
