@@ -5,7 +5,7 @@ It goes best first through a trie of token ids, by the chain rule. A scheme's `S
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from types import MappingProxyType
@@ -126,9 +126,10 @@ class Node(NamedTuple):
 class Ranking:
     """The search for one question's answers, and what it has found."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, floor: Callable[[], float] = lambda: -math.inf) -> None:
+        """An answer below the `floor` is of no use. Other searches may raise that from round to round."""
         self.whole: list[Node] = []
-        self.question, self._trie = question, question.answers
+        self.question, self._trie, self._floor = question, question.answers, floor
         self._open = [Node(paths) for paths in self._trie.roots()]
         self._rounds = 0
 
@@ -142,7 +143,7 @@ class Ranking:
         if self._rounds > self._trie.most_rounds:
             return []
         rivals = self.whole + self._open if self.question.prior else self.whole
-        bar = max((node.score for node in rivals), default=-math.inf) - self.question.margin
+        bar = max([self._floor(), *(node.score - self.question.margin for node in rivals)])
         beam = self._trie.beam if self._rounds > 1 else None
         self._open.sort(key=self._promise, reverse=True)
         best = [*islice(takewhile(lambda node: self._promise(node) > bar, self._open), beam)]
@@ -193,11 +194,15 @@ class Ranking:
 
 
 def rank(scorer: Scorer, questions: Sequence[Question]) -> Passes[list[Ranking]]:
-    """The questions share each round's passes."""
     rankings = [*map(Ranking, questions)]
+    yield from search(scorer, rankings)
+    return rankings
+
+
+def search(scorer: Scorer, rankings: Sequence[Ranking]) -> Passes[None]:
+    """The rankings share each round's passes."""
     while chosen := [(ranking, node) for ranking in rankings for node in ranking.best_open()]:
         most_rows = max(scorer.rows_a_round // len(chosen), 1)
         found = yield from scorer.rows([ranking.probe(node, most_rows) for ranking, node in chosen])
         for (ranking, node), rows in zip(chosen, found, strict=True):
             ranking.record(node, rows)
-    return rankings

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from dataclasses import replace
 from datetime import date
 from itertools import product
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel
 
 from lfm2_diffusion.decoding.masked.scoring import MaskedScorer
 from lfm2_diffusion.decoding.ranking import Question
-from lfm2_diffusion.tasks.extract import assignment
+from lfm2_diffusion.tasks.extract import assignment, task
 from lfm2_diffusion.tasks.extract.request import Extraction
 from lfm2_diffusion.tasks.extract.spans import Passage, Span, Spans
 from tests.decoding.scripted import ranked
@@ -40,6 +41,7 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map(" ".join).filter(str.strip))
 def test_a_value_is_a_span_of_the_callers_own_text(engine, text):
     with pytest.MonkeyPatch.context() as patch:  # or else every field may be null
+        patch.setattr(task, "MARGIN", math.inf)
         own = assignment.probabilities
         patch.setattr(assignment, "probabilities", lambda odds: own([dict.fromkeys([*one][:1], 30) for one in odds]))
         [result] = engine.extract({"name": "string"}, [text := f"\ufeff {text} Bo"])
@@ -178,3 +180,18 @@ def test_fields_share_the_work_on_a_word_that_comes_thousands_of_times(toy_engin
     counted, token = [], Spans.token
     monkeypatch.setattr(Spans, "token", lambda *given: counted.append(1) or token(*given))
     assert steps(16) < 4 * steps(1)
+
+
+@pytest.mark.parametrize(("copying", "is_searched"), [(-20, False), (-3, True)])
+def test_spans_far_behind_null_are_searched_no_further(toy_engine, monkeypatch, copying, is_searched):
+    null, begun = toy_engine.tokenizer.encode(" none"), []
+
+    def rows(_, probes):
+        begun.extend(probe.ids for probe in probes if probe.ids and probe.ids[0] != null[0])
+        yield from ()
+        return [[{token: -0.1 if token in null else copying for token in ids} for ids in one.wanted] for one in probes]
+
+    monkeypatch.setattr(MaskedScorer, "rows", rows)
+    monkeypatch.setattr(MaskedScorer, "rows_a_round", 100)
+    [result] = replace(toy_engine, planner=replace(toy_engine.planner)).extract("moon", ["Rome is far from Oslo."])
+    assert result["values"] == {"moon": None} and bool(begun) == is_searched

@@ -17,16 +17,17 @@ def probabilities(log_odds: Sequence[Mapping[Span, float]]) -> list[dict[Span, f
     odds = [{span: math.exp(min(value, MAX_LOG_ODDS)) for span, value in field.items()} for field in log_odds]
     spans = {span for field in odds for span in field}
     rivals = {span: {other for other in spans if _is_much_the_same(span, other)} for span in spans}
+    claims = [{span: sum(field.get(other, 0.0) for other in rivals[span]) for span in spans} for field in odds]
     current = [dict(field) for field in odds]
     for _ in range(ROUNDS):
         for place, field in enumerate(odds):
             for span, own in field.items():
-                claims = (
+                pressures = (
                     claim / (1 + sum(value for other, value in current[rival].items() if other not in rivals[span]))
                     for rival in range(len(odds))
-                    if rival != place and (claim := sum(odds[rival].get(other, 0.0) for other in rivals[span]))
+                    if rival != place and (claim := claims[rival][span])
                 )
-                current[place][span] = own / (1 + sum(claims))
+                current[place][span] = own / (1 + sum(pressures))
     return [{span: value / (1 + sum(field.values())) for span, value in field.items()} for field in current]
 
 

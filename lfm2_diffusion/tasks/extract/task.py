@@ -14,9 +14,9 @@ from lfm2_diffusion.decoding.canvas import Canvas
 from lfm2_diffusion.decoding.decoder import Passes
 from lfm2_diffusion.decoding.distributions import log_complement, log_sum
 from lfm2_diffusion.decoding.params import DecodeParams
-from lfm2_diffusion.decoding.ranking import Ids, Node, Question, Ranking, Scorer, rank
+from lfm2_diffusion.decoding.ranking import Ids, Node, Question, Ranking, Scorer, rank, search
 from lfm2_diffusion.decoding.scheme import Scheme
-from lfm2_diffusion.tasks.calibration import Calibrated, Calibration
+from lfm2_diffusion.tasks.calibration import Calibrated, Calibration, Prior
 from lfm2_diffusion.tasks.extract import assignment
 from lfm2_diffusion.tasks.extract.fields import Extracted, Item, Scalar, WantedField
 from lfm2_diffusion.tasks.extract.spans import (
@@ -32,7 +32,7 @@ from lfm2_diffusion.tasks.extract.spans import (
 from lfm2_diffusion.tasks.extract.values import Converter
 from lfm2_diffusion.text.tokenizer import Tokenizer
 
-MARGIN = 2.5  # nats: a path that is so far behind the best span is dropped
+MARGIN = 2.5  # nats: a path that is so far behind the best span, or behind null, is dropped
 MAX_ITEMS = 32  # of a list
 USUAL_GOING_ON = 0.7  # the probability of another item, where the model has not been asked for it
 
@@ -102,22 +102,26 @@ class Reader:
 
     def read(self, scheme: Scheme, params: DecodeParams) -> Passes[Extracted]:
         form, spans_of = self.form, cache(self._spans)  # fields of one type share their spans
-        priors = yield from form.calibration.priors(scheme, params)
+        by_line = yield from form.calibration.priors(scheme, params)
+        priors = {line.field: own for line, own in zip(form.lines, by_line, strict=True)}
         scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
-        searches = [line.search(spans_of(line.field.kind, line.field.is_list), line.listed.lead) for line in copied]
-        rankings = yield from rank(scorer, [*(line.listed for line in form.lines), *searches])
-        found = [*map(self._candidates, rankings[len(form.lines) :])]
+        listed = {line.field: Ranking(line.listed) for line in form.lines}
 
-        readings: dict[WantedField, Reading] = {}
-        log_odds: list[dict[Span, float]] = []
-        for line, prior, ranking in zip(form.lines, priors, rankings, strict=False):
-            nodes = ranking.by_path()
-            if line.field.options:
-                null, *gains = (node.score - fmean(usual.by_text) for node, usual in zip(nodes, prior, strict=True))
-                readings[line.field] = _chosen(line.field, [gain - null for gain in gains])
-            else:
-                eagerness = fmean(log_complement(one) - one for one in prior[0].by_text)
-                log_odds.append(self._by_span(found[len(log_odds)], nodes[0].score + eagerness - form.odds))
+        def against(field: WantedField, margin: float = 0.0) -> float:
+            """The log-probability at which a span is as likely as null, once null has been scored."""
+            eagerness = fmean(log_complement(one) - one for one in priors[field][0].by_text)
+            return max((null.score for null in listed[field].whole), default=-math.inf) + eagerness - form.odds - margin
+
+        questions = (line.search(spans_of(line.field.kind, line.field.is_list), line.listed.lead) for line in copied)
+        searches = [
+            Ranking(question, partial(against, line.field, MARGIN))
+            for line, question in zip(copied, questions, strict=True)
+        ]
+        yield from search(scorer, [*listed.values(), *searches])
+        found = [*map(self._candidates, searches)]
+
+        readings = {field: _chosen(field, ranking, priors[field]) for field, ranking in listed.items() if field.options}
+        log_odds = [self._by_span(own, against(line.field)) for line, own in zip(copied, found, strict=True)]
         likeliest = [*map(self._likeliest, copied, assignment.probabilities(log_odds))]
         placed = self._placed([line.field for line in copied], [places for places, _ in likeliest])
         for line, candidates, value, (_, confidence) in zip(copied, found, placed, likeliest, strict=True):
@@ -201,9 +205,10 @@ class Reader:
         return confidence * (1 - last.goes_on)
 
 
-def _chosen(field: WantedField, gains: Sequence[float]) -> Reading:
+def _chosen(field: WantedField, ranking: Ranking, priors: Sequence[Prior]) -> Reading:
     """From each option's odds against null. Before the text is read, null is as likely as all of them together."""
-    null = math.log(len(gains))
+    first, *rest = (node.score - fmean(prior.by_text) for node, prior in zip(ranking.by_path(), priors, strict=True))
+    gains, null = [gain - first for gain in rest], math.log(len(rest))
     if field.is_list:
         shares = [math.exp(gain - log_sum([gain, null])) for gain in gains]
         items = [option for option, share in zip(field.options, shares, strict=True) if share > 0.5]
