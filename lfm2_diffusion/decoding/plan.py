@@ -24,6 +24,10 @@ class Task(ABC, Generic[R]):
         """Names work that it has yet to do and that others can reuse. A sequence waits while another does the same."""
         return None
 
+    def series(self, params: DecodeParams) -> Hashable:
+        """Names a question that is put to one text after another. Prefix caching keeps only the last of those."""
+        return None
+
     @abstractmethod
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes["R | Handover"]:
         """Fills the canvas, and returns the last frame's `result`. Or it leaves the canvas to another task."""

@@ -174,9 +174,10 @@ class Batcher:
         return sorted(batch, key=lambda chosen: chosen[0].kv_slot.number)
 
     def _chunk(self, pass_: Pass, cost: float) -> Pass:
-        """The whole pass, unless it costs more and can be cut."""
+        """The whole pass, unless it costs more and can be cut. Chunks are even, so that none is tiny."""
         if self._traits.exact_rows and self._cost(pass_) > cost:
-            rows = pass_.cut_at_most(max(int(cost / self._row_cost(pass_.start + int(cost))), 1))
+            chunks = math.ceil(len(pass_.ids) / max(int(cost / self._row_cost(pass_.start + int(cost))), 1))
+            rows = pass_.cut_at_most(math.ceil(len(pass_.ids) / chunks))
             if 0 < rows < len(pass_.ids):
                 return pass_.head(rows)
         return pass_

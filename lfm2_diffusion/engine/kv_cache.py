@@ -163,7 +163,9 @@ class KVCacheManager:
 
 
 def _is_outgrown(kv_slot: KVSlot, plan: Plan) -> bool:
-    """Its prompt, as far as it holds one, begins this plan's."""
+    """Its prompt, as far as it holds one, begins this plan's. Or it had an earlier text of the plan's series."""
+    if (series := plan.task.series(plan)) and series == kv_slot.plan.task.series(kv_slot.plan):
+        return True
     return common_prompt(plan, kv_slot.plan, kv_slot.ids) >= min(len(kv_slot.plan.prompt.ids), len(kv_slot.ids))
 
 

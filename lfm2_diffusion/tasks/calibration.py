@@ -79,6 +79,9 @@ class Calibration:
 class Calibrated(Task[R]):
     calibration: Calibration | None = None  # without one, the scores are the model's own
 
+    def series(self, params: DecodeParams) -> Hashable:
+        return self.calibration and self.calibration.key(params)
+
     def shared_work(self, params: DecodeParams) -> Hashable:
         key = self.calibration and self.calibration.key(params)
         return None if not self.calibration or key in self.calibration.cache.entries else key

@@ -157,6 +157,33 @@ def test_turns_of_one_chat_do_not_pile_up_in_the_pool(causal_engine):
     assert engine.batcher.kv_cache.bytes < 2 * last.positions * engine.backend.traits.bytes_per_position
 
 
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda engine, text: engine.classify("Where?", ["north", "south"], [text]),
+        lambda engine, text: engine.extract(["city"], [text]),
+    ],
+    ids=["labels", "fields"],
+)
+def test_texts_of_one_question_neither_pile_up_nor_push_a_chat_out(causal_engine, ask):
+    engine = fresh(causal_engine)
+    write(engine, chat := plan_of(engine, TEXT[:50], mode="ar"))
+    first = ask(engine, "Rome is 1")
+    held = engine.batcher.kv_cache.bytes
+    for number in range(2, 9):
+        ask(engine, f"Oslo is {number}")
+    assert engine.batcher.kv_cache.bytes < 2 * held
+    assert ask(engine, "Rome is 1") == first and write(engine, chat)[0].cached_tokens == 49
+
+
+def test_a_prefill_has_no_tiny_chunk(causal_engine):
+    for length in range(100, 256, 7):
+        engine = fresh(causal_engine)
+        write(engine, plan_of(engine, TEXT[:length], mode="ar", max_tokens=1))
+        sizes = [len(pass_.ids) for [pass_] in engine.backend.batches]
+        assert sum(sizes) == length and min(sizes) >= 16
+
+
 def test_only_the_same_salt_shares_a_prefix(causal_engine):
     engine = fresh(causal_engine)
     plans = [plan_of(engine, TEXT[:50], mode="ar", cache_salt=salt) for salt in ("a", "b", "", "a")]

@@ -44,6 +44,9 @@ class ChooseTool(Calibrated[None]):
     @abstractmethod
     def hand_over(self, tool: str | None, params: DecodeParams) -> Handover: ...
 
+    def series(self, params: DecodeParams) -> None:
+        """None, as each chat may have a next turn."""
+
     def run(self, scheme: Scheme, canvas: Canvas, traits: Traits) -> Passes[Handover]:
         scores, question = Scores(), self.question
         if len(self.branches) > 1:
