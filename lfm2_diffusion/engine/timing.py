@@ -21,6 +21,7 @@ Figures = dict[str, Any]
 
 ROWS = (1, 8, 16, 32, 96, 192)
 OUTPUT_ROWS, WIDE_ROWS = 16, 48
+STEP_TO_READ = 1.25  # a step also spends time outside the network, however few its rows are
 PASS_ROUNDS = 5
 SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
 
@@ -43,7 +44,7 @@ def ridge_rows(backend: Backend) -> float:
         pass_ = Pass([0] * rows, 0, range(1, rows + 1), range(rows))
         return min(timeit.repeat(partial(backend.run, [(cache, pass_)]), number=1, repeat=3))
 
-    return min(max(seconds(1) / seconds(WIDE_ROWS) * WIDE_ROWS, 2.0), WIDE_ROWS)
+    return min(max(STEP_TO_READ * seconds(1) / seconds(WIDE_ROWS) * WIDE_ROWS, 2.0), WIDE_ROWS)
 
 
 def time_answers(engine: Engine, prompt: str, max_tokens: int, rounds: int) -> list[Figures]:

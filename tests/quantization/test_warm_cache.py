@@ -140,8 +140,8 @@ def test_the_ridge_is_measured_once_for_each_machine_and_changes_no_text(causal_
     assert measured == (3.0, 3.0, 30.0, 9.0) and len({*texts}) == 1
 
 
-@pytest.mark.parametrize(("reading", "ridge"), [(5, 5), (20, 20), (0.1, 2), (500, 48)])
-def test_the_ridge_is_where_reading_and_arithmetic_meet(monkeypatch, reading, ridge):
+@pytest.mark.parametrize(("reading", "ridge"), [(4, 5), (16, 20), (0.1, 2), (500, 48)])
+def test_the_ridge_is_where_arithmetic_meets_the_rest_of_a_step(monkeypatch, reading, ridge):
     backend = SimpleNamespace(new_cache=lambda _: None, run=lambda batch: max(reading, len(batch[0][1].ids)))
     monkeypatch.setattr("timeit.repeat", lambda call, **_: [call(), 1e6])
     assert timing.ridge_rows(backend) == pytest.approx(ridge)
