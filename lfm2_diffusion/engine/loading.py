@@ -255,12 +255,12 @@ class Loader:
         return self._figure(model, self.settings.backend, measure).agreement
 
     def _fit_ridge(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        """Drafts are sized by it. Only where rows are exact, so that a clock never changes a text."""
+        """Narrows the kernel's usual drafts on a slow CPU. Only where rows are exact, so a clock changes no text."""
         drafts = "speculative" in checkpoint.config.scheme.modes
         if drafts and backend.traits.exact_rows and _parameters(checkpoint) > CPU_CACHE_BYTES:
             machine = f"{platform.node()} {self.kernel} {self.threads}"
             figure = self._figure(checkpoint, "ridge", lambda: Figure(ridge_rows=ridge_rows(backend)), machine)
-            backend.traits = replace(backend.traits, ridge_rows=figure.ridge_rows)
+            backend.traits = replace(backend.traits, ridge_rows=min(figure.ridge_rows, backend.traits.ridge_rows))
 
     def _quantize(self, checkpoint: Checkpoint, chats: int, base: Int8Weights | None) -> Stored:
         if not base:

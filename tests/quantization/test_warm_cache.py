@@ -127,8 +127,7 @@ def test_a_model_that_int8_hurts_runs_in_float_unless_int8_is_named_or_alone_fit
 
 @pytest.mark.skipif(usable_kernels() == ["torch"], reason="needs a native kernel")
 def test_the_ridge_is_measured_once_for_each_machine_and_changes_no_text(causal_folder, tmp_path, monkeypatch):
-    ridges = iter([3.0, 30.0, 9.0])
-    monkeypatch.setattr(loading, "CPU_CACHE_BYTES", 0)
+    ridges = iter([2.0, 48.0, 2.5])
     monkeypatch.setattr(loading, "ridge_rows", lambda _: next(ridges))
 
     def start(node, threads):
@@ -136,11 +135,13 @@ def test_the_ridge_is_measured_once_for_each_machine_and_changes_no_text(causal_
         engine = load_engine(Settings.read({"model": str(causal_folder), "cache_dir": tmp_path, "threads": threads}))
         return engine.backend.traits.ridge_rows, engine.answer(Request(prompt="Hi", max_tokens=24)).text
 
+    usual, text = start("a", 2)  # so small a model is not measured
+    monkeypatch.setattr(loading, "CPU_CACHE_BYTES", 0)
     measured, texts = zip(start("a", 2), start("a", 2), start("b", 2), start("b", 1), strict=True)
-    assert measured == (3.0, 3.0, 30.0, 9.0) and len({*texts}) == 1
+    assert measured == (2.0, 2.0, usual, 2.5) and 2.5 < usual < 48 and {*texts} == {text}
 
 
-@pytest.mark.parametrize(("reading", "ridge"), [(4, 5), (16, 20), (0.1, 2), (500, 48)])
+@pytest.mark.parametrize(("reading", "ridge"), [(4, 6), (16, 24), (0.1, 2), (500, 48)])
 def test_the_ridge_is_where_arithmetic_meets_the_rest_of_a_step(monkeypatch, reading, ridge):
     backend = SimpleNamespace(new_cache=lambda _: None, run=lambda batch: max(reading, len(batch[0][1].ids)))
     monkeypatch.setattr("timeit.repeat", lambda call, **_: [call(), 1e6])
