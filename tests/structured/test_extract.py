@@ -195,3 +195,4 @@ def test_spans_far_behind_null_are_searched_no_further(toy_engine, monkeypatch, 
     monkeypatch.setattr(MaskedScorer, "rows_a_round", 100)
     [result] = replace(toy_engine, planner=replace(toy_engine.planner)).extract("moon", ["Rome is far from Oslo."])
     assert result["values"] == {"moon": None} and bool(begun) == is_searched
+    assert type(result["confidence"]["moon"]) is float

@@ -166,7 +166,7 @@ class Reader:
             variants = sum(share for span, share in shares.items() if any(map(span.overlaps, alike)))
             if (whole if line.field.is_list else variants) > 0.5:
                 return [values[span] for span in alike], whole if line.field.is_list else by_value[best]
-        return [], 1 - sum(shares.values())
+        return [], 1.0 - sum(shares.values())
 
     def _placed(self, fields: Sequence[WantedField], places: Sequence[Sequence[Value]]) -> list[Value | None]:
         """Of a value's places, a field takes the one nearest to its own name, and another field's only if it must."""
