@@ -21,7 +21,7 @@ Figures = dict[str, Any]
 
 ROWS = (1, 8, 16, 32, 96, 192)
 OUTPUT_ROWS, WIDE_ROWS = 16, 48
-STEP_TO_READ = 1.5  # a step also spends time outside the network, however few its rows are
+STEP_TO_READ = 1.5  # for a step's time outside the network, and as narrow drafts cost more than wide ones
 PASS_ROUNDS = 5
 SETTLE_SECONDS = 0.02  # for the threads of the last contender to stop spinning
 

@@ -107,16 +107,16 @@ class Reader:
         scorer, copied = scheme.scorer(params), [line for line in form.lines if not line.field.options]
         listed = {line.field: Ranking(line.listed) for line in form.lines}
 
-        def against(field: WantedField, margin: float = 0.0) -> float:
+        def against(field: WantedField) -> float:
             """The log-probability at which a span is as likely as null, once null has been scored."""
             eagerness = fmean(log_complement(one) - one for one in priors[field][0].by_text)
-            return max((null.score for null in listed[field].whole), default=-math.inf) + eagerness - form.odds - margin
+            return max((null.score for null in listed[field].whole), default=-math.inf) + eagerness - form.odds
 
-        questions = (line.search(spans_of(line.field.kind, line.field.is_list), line.listed.lead) for line in copied)
-        searches = [
-            Ranking(question, partial(against, line.field, MARGIN))
-            for line, question in zip(copied, questions, strict=True)
-        ]
+        def search_of(line: Line) -> Ranking:
+            question = line.search(spans_of(line.field.kind, line.field.is_list), line.listed.lead)
+            return Ranking(question, floor=lambda: against(line.field) - MARGIN)
+
+        searches = [*map(search_of, copied)]
         yield from search(scorer, [*listed.values(), *searches])
         found = [*map(self._candidates, searches)]
 

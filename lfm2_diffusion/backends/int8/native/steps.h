@@ -15,7 +15,7 @@ constexpr int kGroup = 64;     // inputs that are rotated together
 constexpr int kRun = 16;       // inputs whose products are added in 16 bits, where the CPU has no dot product
 constexpr int kKeyBlock = 64;  // cached keys that are stored together
 
-// Rows of floats. Each is padded to whole groups, so a kernel may write whole vectors past `width`.
+// Rows of floats. Each is padded to whole groups and a vector more, so a kernel may write whole vectors past `width`.
 struct Rows {
   Buffer<float> buffer;
   int width = 0;

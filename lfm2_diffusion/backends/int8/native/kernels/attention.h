@@ -174,7 +174,7 @@ void cache_head(const Attention& spec, const Rows& qkv, const Span& span, int he
     const int place = span.start + row;
     const float *key = qkv[span.first + row] + (spec.heads + head) * dim, *value = key + spec.kv_heads * dim;
     if (row + kRowsAhead < span.count) {
-      for (const float* next : {key, value}) prefetch(next + kRowsAhead * qkv.stride, dim);
+      for (const float* next : {key, value}) prefetch_floats(next + kRowsAhead * qkv.stride, dim);
     }
     place_head(spec, key, spec.key_weight, angles_of(spec, span, row), 1, room);
     cached.key_scales[place] = round_head(room, dim);
@@ -205,7 +205,9 @@ void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, 
   int base = span.state.positions, seen = 0;  // the places that any of them sees; the scores begin at the first
   float scales[kPieceQueries];
   Sight sights[kPieceQueries];
-  for (int query = 0; query < piece.count; ++query) prefetch(qkv[span.first + row_of(query)] + column_of(query), dim);
+  for (int query = 0; query < piece.count; ++query) {
+    prefetch_floats(qkv[span.first + row_of(query)] + column_of(query), dim);
+  }
   for (int query = 0; query < piece.count; ++query) {
     const int row = row_of(query);
     const float *angles = angles_of(spec, span, row), factor = angles[dim] / std::sqrt(float(dim));
@@ -232,7 +234,7 @@ void attend(const Attention& spec, const Rows& qkv, Piece piece, const Rows& y, 
     scales[query] = scores_to_weights(scores[query], scales[query], cached.value_scales + base, sights[query],
                                       seen - base, scores[kPieceQueries]);
     std::fill_n(heads[query], spec.padded_dim(), 0.0f);
-    prefetch<true>(y[span.first + row_of(query)] + column_of(query), dim);
+    prefetch_floats<true>(y[span.first + row_of(query)] + column_of(query), dim);
   }
   for (int pair = base / 2, pairs = ceil_div(seen, 2); pair < pairs; pair += kValuePairs) {
     for (int at = 0; at < dim; at += kTileColumns) {

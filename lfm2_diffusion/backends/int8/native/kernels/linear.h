@@ -75,7 +75,7 @@ Block quantize_block(const Product& product, const Rows& x, int first, int count
     }
     int8_t* bytes = work.quantized.data() + row * kGroup;
     const float* floats = x[first + row];
-    prefetch(floats, matrix.inputs);
+    prefetch_floats(floats, matrix.inputs);
     for (int group = 0; group < groups; ++group) __builtin_prefetch(bytes + group * group_stride, 1);
     const float mean = matrix.centred ? mean_of(floats, matrix.inputs) : 0;
     const float norm = matrix.norm_eps < 0 ? 1 : inverse_rms(floats, matrix.inputs, matrix.norm_eps, mean);
@@ -99,13 +99,13 @@ void multiply_panel(const Product& product, int panel, const Block& block, const
   const uint16_t* stored_up = adapter ? adapter->up + size_t(panel) * up_size : nullptr;
   const int width = matrix.gated ? kHalfPanel : kPanel;
   const size_t step = ceil_div(4 * kPanel, tiles);
-  for (int at = 0; at < kPanel; at += kCacheLine / sizeof *scales) __builtin_prefetch(scales + at);
+  prefetch_floats(scales, kPanel);
   for (int at = 0; at < up_size; at += kCacheLine / sizeof *stored_up) __builtin_prefetch(stored_up + at);
 
   for (int tile = 0; tile < tiles; ++tile) {
     const int start = part_start(block.count, tiles, tile), count = part_start(block.count, tiles, tile + 1) - start;
     alignas(kCacheLine) int32_t sums[kTileRows][kPanel];
-    for (int row = 0; row < count; ++row) prefetch<true>(y[block.first + start + row] + panel * width, width);
+    for (int row = 0; row < count; ++row) prefetch_floats<true>(y[block.first + start + row] + panel * width, width);
     multiply_rows(count,
                   {matrix.weights + panel * matrix.panel_bytes(), block.rows + start, block.bytes + start * kGroup,
                    block.group_stride, matrix.depth / kGroup, ahead + tile * step * (matrix.depth / 4), step},

@@ -2,9 +2,9 @@
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Asks early for floats that another core has used, to read them or to write them.
+// Asks early for floats that this core does not hold, to read them or to write them.
 template <bool kToWrite = false>
-[[gnu::always_inline]] inline void prefetch(const float* values, int count) {
+[[gnu::always_inline]] inline void prefetch_floats(const float* values, int count) {
   for (int at = 0; at < count; at += kCacheLine / sizeof *values) __builtin_prefetch(values + at, kToWrite);
 }
 
@@ -35,7 +35,7 @@ float max_of(const float* values, int count) {
   return max_of(max(at < count ? max(even, load(values + at)) : even, odd));
 }
 
-// Writes a vector behind `values` that neither a maximum nor a softmax will notice.
+// Writes a vector behind `values` that neither a maximum nor a softmax will notice. There must be room for it.
 void pad_with_minus_infinity(float* values, int count) { store(values + count, splat(-kInfinity)); }
 
 // e^x = 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. Exactly 0 below -87.
